@@ -1,0 +1,54 @@
+#include "parallel.h"
+
+#include <pthread.h>
+#include <sched.h>
+#include <unistd.h>
+
+typedef struct {
+    task_worker worker;
+    void *job;
+    task_queue queue;
+    atomic_int status;
+} crew;
+
+static void *work(void *argument) {
+    crew *shared = argument;
+    secagg_status status = shared->worker(shared->job, &shared->queue);
+    if (status != SECAGG_OK) atomic_store(&shared->status, (int)status);
+    return NULL;
+}
+
+static unsigned within_limits(long threads) {
+    return threads < 1 ? 1 : threads > SECAGG_MAX_THREADS ? SECAGG_MAX_THREADS : (unsigned)threads;
+}
+
+unsigned secagg_default_threads(void) {
+#ifdef CPU_COUNT
+    cpu_set_t allowed;
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
+        return within_limits(CPU_COUNT(&allowed));
+    }
+#endif
+    return within_limits(sysconf(_SC_NPROCESSORS_ONLN));
+}
+
+unsigned secagg_thread_count(const secagg_options *options) {
+    return options && options->threads ? within_limits(options->threads) : secagg_default_threads();
+}
+
+secagg_status secagg_run_tasks(const secagg_options *options, task_worker worker, void *job,
+                               size_t task_count) {
+    if (task_count == 0) return SECAGG_OK;
+    size_t threads = task_count == 1 ? 1 : secagg_thread_count(options);
+    if (threads > task_count) threads = task_count;
+
+    crew shared = {worker, job, {0, task_count}, SECAGG_OK};
+    pthread_t helpers[SECAGG_MAX_THREADS];
+    size_t started = 0;
+    while (started + 1 < threads && pthread_create(&helpers[started], NULL, work, &shared) == 0) {
+        started++;
+    }
+    work(&shared);
+    while (started) pthread_join(helpers[--started], NULL);
+    return (secagg_status)atomic_load(&shared.status);
+}

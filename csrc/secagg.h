@@ -1,0 +1,189 @@
+/* libsecagg: the per-value work of secure aggregation.
+ *
+ * Conventions
+ * - Arguments come in the order options, outputs, inputs; each length follows its buffer.
+ * - A pointer may be NULL only where its call says so, or when its length is 0.
+ * - Buffers need no alignment. They must not overlap, except where a call says so.
+ * - Words are little-endian two's complement, and wrap modulo their width.
+ * - There is no global state: calls are safe from several threads and after a fork.
+ * - Every kernel and every thread count gives the same bytes.
+ * - Timing never depends on keys, seeds, shares or values, beyond whether they were in range.
+ * - A call that returns SECAGG_BAD_ARGUMENT has written nothing.
+ */
+#ifndef SECAGG_H
+#define SECAGG_H
+
+#include <stddef.h>
+#include <stdint.h>
+
+#ifdef SECAGG_BUILDING_SHARED
+#define SECAGG_API __attribute__((visibility("default")))
+#else
+#define SECAGG_API
+#endif
+
+#ifdef __cplusplus
+extern "C" {
+#endif
+
+/* BEGIN DECLARATIONS */
+
+#define SECAGG_KEY_BYTES 32
+#define SECAGG_NONCE_BYTES 12
+#define SECAGG_TAG_BYTES 16
+#define SECAGG_CHUNK_BYTES 262144
+#define SECAGG_MAX_WORD_BYTES 4096
+#define SECAGG_MAX_DIMENSIONS 32
+#define SECAGG_MAX_FRACTION_BITS 149
+#define SECAGG_MAX_HOLDERS 255
+#define SECAGG_MAX_THREADS 256
+
+typedef enum {
+    SECAGG_OK = 0,
+    SECAGG_BAD_ARGUMENT = 1,
+    SECAGG_OUT_OF_RANGE = 2,  /* a value is NaN, infinite or too large */
+    SECAGG_NOT_AUTHENTIC = 3, /* a tag does not match */
+    SECAGG_NO_MEMORY = 4,
+    SECAGG_SYSTEM_FAILURE = 5 /* libcrypto or the system's randomness failed */
+} secagg_status;
+
+/* How a call runs. NULL, like all zeros, selects the defaults. */
+typedef struct {
+    unsigned threads; /* 0: secagg_default_threads() */
+    int portable;     /* nonzero: use the portable kernel even where a faster one would run */
+} secagg_options;
+
+/* Returns a static description of `status`. */
+SECAGG_API const char *secagg_status_text(secagg_status status);
+
+/* Returns the name of the kernel that `options` selects: "avx2" or "portable". */
+SECAGG_API const char *secagg_kernel_name(const secagg_options *options);
+
+/* Returns the number of CPUs that the process may use, at most SECAGG_MAX_THREADS. */
+SECAGG_API unsigned secagg_default_threads(void);
+
+/* Zeroes a buffer in a way that the compiler cannot remove. */
+SECAGG_API void secagg_wipe(void *buffer, size_t size);
+
+/* Asks for huge pages under a large, untouched buffer, which makes filling it much cheaper.
+ * A hint only: the contents stay as they are. */
+SECAGG_API void secagg_advise_large(void *buffer, size_t size);
+
+/* ---- Vectors of words, and LOM masks ---- */
+
+/* A vector is a list of runs, laid end to end. */
+typedef struct {
+    size_t word_bytes; /* 4, or a multiple of 8 up to SECAGG_MAX_WORD_BYTES */
+    size_t count;
+} secagg_run;
+
+/* A mask is the AES-256-CTR stream of `seed` from a zero counter, cut into the vector's words.
+ * A seed must mask one vector only. */
+typedef struct {
+    uint8_t seed[SECAGG_KEY_BYTES];
+    int subtract; /* public; nonzero: subtract the stream, do not add it */
+} secagg_mask;
+
+typedef enum {
+    SECAGG_FLOAT16 = 0,
+    SECAGG_BFLOAT16 = 1,
+    SECAGG_FLOAT32 = 2,
+    SECAGG_FLOAT64 = 3,
+    SECAGG_BOOL = 4,
+    SECAGG_INT8 = 5,
+    SECAGG_INT16 = 6,
+    SECAGG_INT32 = 7,
+    SECAGG_INT64 = 8,
+    SECAGG_UINT8 = 9,
+    SECAGG_UINT16 = 10,
+    SECAGG_UINT32 = 11,
+    SECAGG_UINT64 = 12
+} secagg_dtype;
+
+/* A value becomes the word round(weight * value * 2^fraction_bits): exact, ties to even. */
+typedef struct {
+    secagg_run run; /* words of 4, 8 or 16 bytes */
+    secagg_dtype dtype;
+    unsigned fraction_bits; /* 0 for integers */
+} secagg_encoding;
+
+/* One tensor to encode. It is read in place, in row-major order. */
+typedef struct {
+    secagg_encoding encoding;
+    const void *values;
+    size_t dimensions;        /* 0: the values are contiguous, and the next two are unused */
+    const size_t *shape;      /* its product is encoding.run.count */
+    const ptrdiff_t *strides; /* in bytes */
+    uint64_t weight;          /* timing shows whether it is below 2^32, and no more */
+    uint32_t summands;        /* a word is out of range unless this many of it fit in a word */
+    double clip;              /* nonzero: a float of greater magnitude is out of range */
+} secagg_tensor;
+
+/* Sets `words` to `base` plus the encoded tensors plus the masks, in one pass.
+ * `base` may be `words` itself, or NULL for zeros. On SECAGG_OUT_OF_RANGE, `bad_tensor` (may be
+ * NULL) is the index of the first tensor at fault. After any failure but a bad argument, `words`
+ * is all zero. */
+SECAGG_API secagg_status secagg_encode(const secagg_options *options, uint8_t *words,
+                                       size_t *bad_tensor, const uint8_t *base,
+                                       const secagg_tensor *tensors, size_t tensor_count,
+                                       const secagg_mask *masks, size_t mask_count);
+
+/* Sets `words` to `base` plus the masks. `base` and failures are as for secagg_encode. */
+SECAGG_API secagg_status secagg_apply_masks(const secagg_options *options, uint8_t *words,
+                                            const uint8_t *base, const secagg_run *runs,
+                                            size_t run_count, const secagg_mask *masks,
+                                            size_t mask_count);
+
+/* Adds `words` to `total`. On failure `total` is as it was. */
+SECAGG_API secagg_status secagg_add(const secagg_options *options, uint8_t *total,
+                                    const uint8_t *words, const secagg_run *runs,
+                                    size_t run_count);
+
+/* Sets contiguous `values`, of the encoding's dtype, to word / (divisor * 2^fraction_bits), ties
+ * to even. Floats pass through a double whose relative error is under 2^-51; `peak` (may be NULL)
+ * is the greatest magnitude among those doubles. Returns SECAGG_OUT_OF_RANGE if an integer does
+ * not fit its dtype. A sum is the public result, so timing may depend on it. */
+SECAGG_API secagg_status secagg_decode(const secagg_options *options, void *values, double *peak,
+                                       const uint8_t *words, const secagg_encoding *encoding,
+                                       uint64_t divisor);
+
+/* ---- Authentication of long messages ---- */
+
+/* Returns the size of the tags of a message: one per chunk of SECAGG_CHUNK_BYTES, at least one. */
+SECAGG_API size_t secagg_tags_size(size_t message_size);
+
+/* Writes the AES-256-GMAC of each chunk. Chunk i takes `nonce` XOR i (big-endian) as its nonce.
+ * The tags do not cover the number of chunks: the receiver must know the message's size. */
+SECAGG_API secagg_status secagg_authenticate(const secagg_options *options, uint8_t *tags,
+                                             const uint8_t *message, size_t message_size,
+                                             const uint8_t key[SECAGG_KEY_BYTES],
+                                             const uint8_t nonce[SECAGG_NONCE_BYTES]);
+
+/* Returns SECAGG_NOT_AUTHENTIC unless secagg_authenticate would write exactly `tags`. */
+SECAGG_API secagg_status secagg_verify(const secagg_options *options, const uint8_t *tags,
+                                       const uint8_t *message, size_t message_size,
+                                       const uint8_t key[SECAGG_KEY_BYTES],
+                                       const uint8_t nonce[SECAGG_NONCE_BYTES]);
+
+/* ---- Shamir sharing, byte by byte over the AES field GF(2^8) ---- */
+
+/* Writes `holders` shares of `size` bytes, for the points 1 to `holders`. Any `threshold` of them
+ * give the secrets back; fewer show nothing. To share many secrets, lay them end to end.
+ * After any failure but a bad argument, `shares` is all zero. */
+SECAGG_API secagg_status secagg_shamir_split(const secagg_options *options, uint8_t *shares,
+                                             size_t holders, const uint8_t *secrets, size_t size,
+                                             size_t threshold);
+
+/* Interpolates `share_count` shares of `size` bytes, taken at distinct nonzero `points`.
+ * Too few or damaged shares give wrong secrets, not an error: the caller must check them. */
+SECAGG_API secagg_status secagg_shamir_combine(const secagg_options *options, uint8_t *secrets,
+                                               size_t size, const uint8_t *shares,
+                                               const uint8_t *points, size_t share_count);
+
+/* END DECLARATIONS */
+
+#ifdef __cplusplus
+}
+#endif
+
+#endif

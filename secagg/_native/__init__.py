@@ -1,0 +1,1 @@
+"""The only package that touches `ffi`: it checks sizes, and turns statuses into errors."""

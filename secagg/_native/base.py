@@ -1,0 +1,67 @@
+"""Options, buffers and statuses, as every call into libsecagg needs them."""
+
+import os
+from typing import Any
+
+from .._errors import SecaggError, UsageError
+from .._libsecagg import ffi, lib
+
+__all__ = ["Buffer", "allocate", "check", "ffi", "kernel_name", "lib", "options", "pointer", "wipe"]
+
+Buffer = bytes | bytearray | memoryview
+
+
+def thread_count() -> int:
+    setting = os.environ.get("SECAGG_THREADS", "").strip()
+    if not setting:
+        return int(lib.secagg_default_threads())
+    if not (setting.isdecimal() and 1 <= int(setting) <= lib.SECAGG_MAX_THREADS):
+        raise UsageError(
+            f"SECAGG_THREADS is {setting!r}; set it to a whole number from 1 to "
+            f"{lib.SECAGG_MAX_THREADS}, or unset it"
+        )
+    return int(setting)
+
+
+def options() -> Any:
+    kernel = os.environ.get("SECAGG_KERNEL", "")
+    if kernel not in ("", "portable"):
+        raise UsageError(f"SECAGG_KERNEL is {kernel!r}; set it to 'portable', or unset it")
+    return ffi.new("secagg_options *", (thread_count(), bool(kernel)))
+
+
+def kernel_name() -> str:
+    return str(ffi.string(lib.secagg_kernel_name(options())).decode())
+
+
+def check(status: int) -> None:
+    """Raise for a status that the caller has not handled itself."""
+    if status != lib.SECAGG_OK:
+        raise SecaggError(f"libsecagg: {ffi.string(lib.secagg_status_text(status)).decode()}")
+
+
+def pointer(buffer: Buffer, size: int) -> Any:
+    """Return the address of a buffer that C will take to hold exactly `size` bytes."""
+    address = ffi.from_buffer("uint8_t[]", buffer)
+    if len(address) != size:
+        raise UsageError(f"expected a buffer of {size} bytes, not {len(address)}")
+    return address
+
+
+def allocate(size: int) -> tuple[bytes, memoryview]:
+    """Return zeroed `bytes` and a writable view of them, to fill before anyone else sees them.
+
+    A message built this way needs no last copy, and its pages are touched only once.
+    """
+    try:
+        owner = bytes(size)
+    except MemoryError:
+        raise SecaggError(f"out of memory: this round needs {size:,} more bytes") from None
+    address = ffi.from_buffer("uint8_t[]", owner)
+    lib.secagg_advise_large(address, size)
+    return owner, memoryview(ffi.buffer(address))
+
+
+def wipe(buffer: bytearray | memoryview) -> None:
+    address = ffi.from_buffer("uint8_t[]", buffer, require_writable=True)
+    lib.secagg_wipe(address, len(address))

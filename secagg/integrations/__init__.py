@@ -1,0 +1,1 @@
+"""Adapters for federated learning runtimes. Each imports its runtime; this package does not."""
