@@ -1,0 +1,135 @@
+/* From summed words back to values. The sum is public, so this code may branch on it. */
+#include <math.h>
+
+#include "exact.h"
+#include "formats.h"
+#include "parallel.h"
+
+enum { TASK_VALUES = 1 << 17, BATCH_VALUES = 512 };
+
+typedef struct {
+    uint8_t *values;
+    const uint8_t *words;
+    secagg_encoding encoding;
+    uint64_t divisor;
+    _Atomic uint64_t peak_bits; /* nonnegative doubles order as their bits do */
+} decode_job;
+
+static uint64_t bits_of(double value) { return load64(&value); }
+
+/* A correction from the remainder makes a quotient that a double can hold come out exactly. */
+static double divide_wide(int128 word, double divisor) {
+    double high = (double)word, quotient = high / divisor;
+    if (high == 0x1p127) return quotient;
+    double remainder = fma(-quotient, divisor, high) + (double)(word - (int128)high);
+    return quotient + remainder / divisor;
+}
+
+/* Three roundings at most (word, divisor, quotient), each of 2^-53. */
+static void to_doubles(double *restrict means, const uint8_t *words, secagg_run run,
+                       double divisor) {
+    if (run.word_bytes == 4) {
+        for (size_t i = 0; i < run.count; i++) means[i] = (int32_t)load32(words + 4 * i) / divisor;
+    } else if (run.word_bytes == 8) {
+        for (size_t i = 0; i < run.count; i++) means[i] = (double)(int64_t)load64(words + 8 * i);
+        for (size_t i = 0; i < run.count; i++) means[i] /= divisor;
+    } else {
+        for (size_t i = 0; i < run.count; i++) {
+            means[i] = divide_wide((int128)load128(words + 16 * i), divisor);
+        }
+    }
+}
+
+/* One rounding, straight from the double: a detour through float would round twice. */
+static uint16_t to_half(double value, dtype_format format) {
+    const dtype_format wide = format_of(SECAGG_FLOAT64);
+    float_parts parts = split_float(bits_of(fabs(value)), wide.mantissa_bits);
+    int64_t exponent = parts.exponent - wide.bias + format.bias;
+    int64_t stored = exponent < 1 ? 1 : exponent;
+    int64_t shift = wide.mantissa_bits - format.mantissa_bits + stored - exponent;
+    uint64_t bits = ((uint64_t)(stored - 1) << format.mantissa_bits) +
+                    round_shift64(parts.mantissa, shift > 62 ? 62 : (unsigned)shift);
+    return (uint16_t)(smaller(bits, infinity_bits(format)) | bits_of(value) >> 63 << 15);
+}
+
+static double greatest_magnitude(const double *means, size_t count, double peak) {
+    enum { LANES = 8 }; /* independent chains, so that no comparison waits for the last one */
+    double peaks[LANES] = {peak};
+    for (size_t i = 0; i < count; i++) {
+        double magnitude = fabs(means[i]), *lane = &peaks[i % LANES];
+        *lane = magnitude > *lane ? magnitude : *lane;
+    }
+    for (size_t lane = 0; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
+    return peak;
+}
+
+static void decode_floats(decode_job *job, size_t first, size_t end) {
+    const dtype_format format = format_of(job->encoding.dtype);
+    const size_t word_bytes = job->encoding.run.word_bytes;
+    const double divisor = ldexp((double)job->divisor, (int)job->encoding.fraction_bits);
+    double means[BATCH_VALUES], peak = 0;
+    for (; first < end; first += BATCH_VALUES) {
+        const size_t count = smaller(BATCH_VALUES, end - first);
+        uint8_t *values = job->values + first * format.bytes;
+        to_doubles(means, job->words + first * word_bytes, (secagg_run){word_bytes, count}, divisor);
+        peak = greatest_magnitude(means, count, peak);
+        if (format.bytes == 8) {
+            memcpy(values, means, 8 * count);
+        } else if (format.bytes == 4) {
+            for (size_t i = 0; i < count; i++) memcpy(values + 4 * i, &(float){(float)means[i]}, 4);
+        } else {
+            for (size_t i = 0; i < count; i++) store16(values + 2 * i, to_half(means[i], format));
+        }
+    }
+    uint64_t seen = atomic_load(&job->peak_bits);
+    while (bits_of(peak) > seen &&
+           !atomic_compare_exchange_weak(&job->peak_bits, &seen, bits_of(peak))) {}
+}
+
+static bool decode_integers(const decode_job *job, size_t first, size_t end) {
+    const dtype_format format = format_of(job->encoding.dtype);
+    const size_t word_bytes = job->encoding.run.word_bytes;
+    const unsigned value_bits =
+        job->encoding.dtype == SECAGG_BOOL ? 1 : 8 * format.bytes - format.is_signed;
+    const uint128 most_positive = ((uint128)1 << value_bits) - 1;
+    const uint128 most_negative = format.is_signed ? most_positive + 1 : 0;
+    for (size_t i = first; i < end; i++) {
+        const uint8_t *at = job->words + i * word_bytes;
+        int128 word = word_bytes == 4   ? (int32_t)load32(at)
+                      : word_bytes == 8 ? (int64_t)load64(at)
+                                        : (int128)load128(at);
+        uint128 magnitude = word < 0 ? 0 - (uint128)word : (uint128)word;
+        uint128 mean = magnitude / job->divisor;
+        mean += 2 * (magnitude - mean * job->divisor) + (mean & 1) > job->divisor;
+        if (mean > (word < 0 ? most_negative : most_positive)) return false;
+        uint64_t value = (uint64_t)(word < 0 ? 0 - mean : mean);
+        memcpy(job->values + i * format.bytes, &value, format.bytes);
+    }
+    return true;
+}
+
+static secagg_status decode_worker(void *argument, task_queue *queue) {
+    decode_job *job = argument;
+    for (size_t task; next_task(queue, &task);) {
+        size_t first = task * TASK_VALUES;
+        size_t end = smaller(first + TASK_VALUES, job->encoding.run.count);
+        if (format_of(job->encoding.dtype).mantissa_bits) {
+            decode_floats(job, first, end);
+        } else if (!decode_integers(job, first, end)) {
+            return SECAGG_OUT_OF_RANGE;
+        }
+    }
+    return SECAGG_OK;
+}
+
+secagg_status secagg_decode(const secagg_options *options, void *values, double *peak,
+                            const uint8_t *words, const secagg_encoding *encoding,
+                            uint64_t divisor) {
+    if (!encoding || !encoding_is_valid(encoding) || !divisor) return SECAGG_BAD_ARGUMENT;
+    if (encoding->run.count && (!values || !words)) return SECAGG_BAD_ARGUMENT;
+    decode_job job = {values, words, *encoding, divisor, 0};
+    secagg_status status =
+        secagg_run_tasks(options, decode_worker, &job, divide_up(encoding->run.count, TASK_VALUES));
+    if (peak) store64(peak, job.peak_bits);
+    return status;
+}

@@ -1,0 +1,46 @@
+/* The inner loops. Each instruction set has one table of them, in a file of its own. */
+#ifndef SECAGG_KERNEL_H
+#define SECAGG_KERNEL_H
+
+#include "common.h"
+
+/* Scales floats of 32 bits. A 16-bit float is the same with 16 more mantissa bits, all zero. */
+typedef struct {
+    unsigned mantissa_bits; /* at most 26, so that weight * mantissa stays under 2^59 */
+    int exponent_offset;    /* word = weight * mantissa * 2^(stored exponent + this) */
+    uint32_t weight;
+} float_scale;
+
+typedef struct {
+    const char *name;
+    /* Writes words of 4 or 8 bytes, and returns the greatest bit pattern without its sign.
+     * The words mean nothing unless that greatest value is in range. */
+    uint32_t (*quantize)(uint8_t *words, size_t word_bytes, const uint8_t *floats, size_t count,
+                         const float_scale *scale);
+    /* Sets `result` (may be `left`) to left + right or left - right, word by word. */
+    void (*add)(uint8_t *result, const uint8_t *left, const uint8_t *right, secagg_run run,
+                bool subtract);
+    /* total ^= factor * bytes in GF(2^8). The factor is public. */
+    void (*multiply_add)(uint8_t *total, const uint8_t *bytes, size_t size, uint8_t factor);
+} kernel;
+
+extern const kernel secagg_portable_kernel, secagg_avx2_kernel;
+
+const kernel *secagg_select_kernel(const secagg_options *options);
+
+/* Multiplies each byte by x, modulo x^8 + x^4 + x^3 + x + 1. */
+static inline uint64_t gf_double(uint64_t bytes) {
+    uint64_t carries = bytes >> 7 & 0x0101010101010101;
+    return (bytes & 0x7f7f7f7f7f7f7f7f) << 1 ^ carries * 0x1b;
+}
+
+/* Multiplies each byte by `factor`. Timing depends on the factor alone. */
+static inline uint64_t gf_multiply(uint64_t bytes, uint8_t factor) {
+    uint64_t product = 0;
+    for (; factor; factor >>= 1, bytes = gf_double(bytes)) {
+        product ^= bytes & (0 - (uint64_t)(factor & 1));
+    }
+    return product;
+}
+
+#endif
