@@ -1,0 +1,71 @@
+"""What one cell says: a text, a number, or nothing."""
+
+import re
+import unicodedata
+from typing import NamedTuple
+
+_MISSING = {"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "\\n"}
+_MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+# In a column of texts these can be answers ("pain: none", "test: -").
+_NO_NUMBER = {"none", "missing", "-", "--", ".", "\u2013", "\u2014"}
+
+_INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u200e\u200f\ufeff]")
+_UNIT = re.compile(r" ?([%$€£¥]) ?")
+_NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
+_FORMS = {
+    mark: re.compile(
+        rf"[+-]?(?:(?:\d+|[1-9]\d{{0,2}}(?:[ '\u2019{grouping}]\d{{3}})+)(?:[{mark}]\d*)?"
+        rf"|[{mark}]\d+)(?:[eE][+-]?\d+)?",
+        re.ASCII,
+    )
+    for mark, grouping in (".,", ",.")
+}
+
+
+class Number(NamedTuple):
+    by_mark: dict[str, float]  # its value under each decimal mark that fits: 1.234 has two
+    unit: str
+
+
+def clean(cell: str) -> str:
+    """Return a cell as it looks on screen: accents composed, spaces single, nothing invisible."""
+    if not (cell.isascii() and cell.isprintable()):
+        cell = unicodedata.normalize("NFC", _INVISIBLE.sub("", cell))
+    return " ".join(cell.split())
+
+
+def column_key(name: str) -> str:
+    """Return what stays of a column's name whatever its letter case, spaces and underscores."""
+    return re.sub(r"[ _]", "", unicodedata.normalize("NFKC", clean(name)).casefold())
+
+
+def is_missing(cell: str, *, among_numbers: bool = False) -> bool:
+    folded = cell.lower()
+    return folded in _MISSING or (among_numbers and folded in _NO_NUMBER)
+
+
+def parse_number(cell: str) -> Number | None:
+    unit = ""
+    if not cell.isascii():
+        # Full-width digits become plain; a superscript must not, or 10² would be 102.
+        cell = re.sub("[\uff01-\uff5e]", lambda wide: chr(ord(wide[0]) - 0xFEE0), cell)
+        cell = cell.replace("\u2212", "-").replace("\u2013", "-")
+    if found := _UNIT.search(cell):
+        before, unit, after = cell[: found.start()], found[1], cell[found.end() :]
+        if before.strip("(+-") and after.strip(")-"):
+            return None
+        cell = before + after
+    if negative := _NEGATIVE.fullmatch(cell):
+        cell = "-" + (negative[1] or negative[2])
+    scale = 100 if unit == "%" else 1
+    by_mark = {
+        mark: float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, ".")) / scale
+        for mark, form in _FORMS.items()
+        if form.fullmatch(cell)
+    }
+    return Number(by_mark, unit) if by_mark else None
+
+
+def quoted(cell: str) -> str:
+    """Return a cell for a message: short, and on one line."""
+    return repr(cell if len(cell) <= 40 else cell[:37] + "...")

@@ -1,0 +1,114 @@
+"""A file's bytes as text."""
+
+import codecs
+import re
+from collections.abc import Iterator
+
+from .._errors import UsageError
+
+# UTF-32 comes first: its little-endian mark begins with that of UTF-16.
+_MARKS = {
+    codecs.BOM_UTF32_LE: "utf-32",
+    codecs.BOM_UTF32_BE: "utf-32",
+    codecs.BOM_UTF16_LE: "utf-16",
+    codecs.BOM_UTF16_BE: "utf-16",
+    codecs.BOM_UTF8: "utf-8",
+}
+_NOT_TEXT = {
+    b"PK\x03\x04": "a workbook or zip archive",
+    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\x1f\x8b": "compressed with gzip",
+    b"PAR1": "a Parquet file",
+    b"%PDF": "a PDF",
+}
+# What spreadsheets write around the world. Among all that exist, short texts are guessed badly.
+_LEGACY = (
+    *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
+    *("cp932", "gb18030", "cp949", "cp950", "euc_jp", "koi8_r", "mac_roman", "cp850"),
+)
+_SAMPLE_CELLS = 5000
+
+
+def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[str, str | None]]:
+    """Yield the text, likeliest first, each with its encoding if that is only a guess."""
+    for magic, kind in _NOT_TEXT.items():
+        if data.startswith(magic):
+            raise UsageError(f"{source} is {kind}; save the table as CSV")
+    if known := _marked(data) or encoding:
+        yield _decode(data, source, known), None
+        return
+    try:
+        text = data.decode()
+    except UnicodeDecodeError:
+        pass
+    else:
+        yield text, None
+        return
+    decoded = False
+    for guess in _guesses(data):
+        try:
+            text = data.decode(guess)
+        except UnicodeDecodeError:
+            continue
+        decoded = True
+        yield text, guess
+    if not decoded:
+        raise UsageError(f"cannot tell the encoding of {source}; name it, or save it as UTF-8")
+
+
+def _marked(data: bytes) -> str | None:
+    for mark, encoding in _MARKS.items():
+        if data.startswith(mark):
+            return encoding
+    # In UTF-16 without a mark, every digit and separator has a zero byte on the same side.
+    even, odd = data[0:4096:2], data[1:4096:2]
+    if odd.count(0) > len(odd) / 2 > even.count(0):
+        return "utf-16-le"
+    if even.count(0) > len(even) / 2 > odd.count(0):
+        return "utf-16-be"
+    return None
+
+
+def _decode(data: bytes, source: str, encoding: str) -> str:
+    try:
+        return data.decode(encoding)
+    except LookupError:
+        raise UsageError(f"{encoding!r} is not a text encoding; try utf-8 or cp1252") from None
+    except UnicodeDecodeError as error:
+        line = data[: error.start].decode(encoding, "replace").count("\n") + 1
+        raise UsageError(f"{source}, line {line}: not valid {encoding}; save it as UTF-8") from None
+
+
+def _guesses(data: bytes) -> Iterator[str]:
+    # Digits and separators say nothing about the encoding, and would drown what does.
+    cells = dict.fromkeys(cell for cell in re.split(rb"[\r\n\t,;]+", data) if not cell.isascii())
+    sample = b" ".join(list(cells)[:_SAMPLE_CELLS])
+    if _reads_as_western(sample):
+        yield "cp1252"
+    try:
+        from charset_normalizer import from_bytes
+    except ImportError:
+        raise UsageError(
+            'guessing an encoding needs charset-normalizer: pip install ".[federation]"'
+        ) from None
+    for match in from_bytes(sample, cp_isolation=list(_LEGACY)):
+        yield match.encoding
+    yield from _LEGACY
+
+
+def _reads_as_western(sample: bytes) -> bool:
+    """Tell whether Windows-1252 gives words: accents among plain letters, in a normal case."""
+    text = sample.decode("cp1252", "replace")
+    words = re.findall(
+        r"[A-Za-z\x80-\U0010ffff]+", re.sub("[\xa0°µ²€\u2013\u2019]|£(?= ?\\d)", " ", text)
+    )
+    return "\ufffd" not in text and all(
+        len(word) == 1
+        or (
+            word.isalpha()
+            and (word.islower() or word.istitle() or word.isupper())
+            and not re.search(r"[^\0-\x7f]{3}|^[^\0-\x7f]+$", word)
+        )
+        for word in words
+        if not word.isascii()
+    )
