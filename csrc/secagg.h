@@ -37,6 +37,8 @@ extern "C" {
 #define SECAGG_MAX_FRACTION_BITS 149
 #define SECAGG_MAX_HOLDERS 255
 #define SECAGG_MAX_THREADS 256
+#define SECAGG_JL_MIN_MODULUS_BITS 2048
+#define SECAGG_JL_MAX_MODULUS_BITS 8192
 
 typedef enum {
     SECAGG_OK = 0,
@@ -179,6 +181,75 @@ SECAGG_API secagg_status secagg_shamir_split(const secagg_options *options, uint
 SECAGG_API secagg_status secagg_shamir_combine(const secagg_options *options, uint8_t *secrets,
                                                size_t size, const uint8_t *shares,
                                                const uint8_t *points, size_t share_count);
+
+/* ---- Joye-Libert: the ciphertext of x is (1 + xN) * base^key modulo N^2 ---- */
+
+/* N, odd and at least 3. Numbers are little-endian. A plaintext takes `size` bytes; a base, a pad
+ * or a ciphertext takes twice that. "The group" is the units modulo N^2. Timing may depend on N,
+ * on bases and on finished ciphertexts, which are public. */
+typedef struct {
+    const uint8_t *bytes;
+    size_t size; /* the least multiple of 8 that holds N */
+} secagg_jl_modulus;
+
+/* Keys, laid end to end. */
+typedef struct {
+    const uint8_t *bytes;
+    size_t count;
+    size_t key_bytes;
+    size_t key_bits; /* public; higher bits are ignored */
+    int negate;      /* public; nonzero: raise to minus each key, as decryption needs */
+} secagg_jl_keys;
+
+/* Writes `count` keys of `key_bytes` bytes, uniform below 2^key_bits. A safe key has
+ * 2 * bits(N) + 128 bits. After any failure but a bad argument, `keys` is all zero. */
+SECAGG_API secagg_status secagg_jl_draw_keys(uint8_t *keys, size_t count, size_t key_bytes,
+                                             size_t key_bits);
+
+/* Writes H(context, 0) to H(context, count - 1), which cover the whole group.
+ * Refuses a modulus of fewer than SECAGG_JL_MIN_MODULUS_BITS bits. */
+SECAGG_API secagg_status secagg_jl_hash(uint8_t *bases, size_t count,
+                                        const secagg_jl_modulus *modulus, const uint8_t *context,
+                                        size_t context_size);
+
+/* The long step. Writes pads `first` to `first + count - 1`, where pad i stands for
+ * bases[i / keys->count] ^ keys[i % keys->count]. A pad is secret, is in a form that only this
+ * build of the library can read, and must encrypt one plaintext only. The bases must be in the
+ * group. After any failure but a bad argument, `pads` is all zero. */
+SECAGG_API secagg_status secagg_jl_pads(const secagg_options *options, uint8_t *pads, size_t count,
+                                        size_t first, const secagg_jl_modulus *modulus,
+                                        const uint8_t *bases, size_t base_count,
+                                        const secagg_jl_keys *keys);
+
+/* Packs signed words of w = 32, 64 or 128 bits as balanced digits, floor((bits(N) - 2) / w) to a
+ * plaintext. `count` must be the least number of plaintexts that holds the run. */
+SECAGG_API secagg_status secagg_jl_pack(uint8_t *plaintexts, size_t count,
+                                        const secagg_jl_modulus *modulus, const uint8_t *words,
+                                        const secagg_run *run);
+
+/* Undoes secagg_jl_pack. Returns SECAGG_OUT_OF_RANGE, with `words` all zero, if no words pack to
+ * these plaintexts. A sum that overflows a word carries into the next, mostly unseen. */
+SECAGG_API secagg_status secagg_jl_unpack(uint8_t *words, const secagg_run *run,
+                                          const secagg_jl_modulus *modulus,
+                                          const uint8_t *plaintexts, size_t count);
+
+/* Turns `count` pads into ciphertexts in place, which spends them. Plaintexts count modulo N. */
+SECAGG_API secagg_status secagg_jl_encrypt(const secagg_options *options, uint8_t *pads,
+                                           const secagg_jl_modulus *modulus,
+                                           const uint8_t *plaintexts, size_t count);
+
+/* Multiplies each of `total` by its ciphertext, which adds the plaintexts. The empty product is 1.
+ * Returns SECAGG_OUT_OF_RANGE, with `total` as it was, if a ciphertext is outside the group. */
+SECAGG_API secagg_status secagg_jl_multiply(const secagg_options *options, uint8_t *total,
+                                            const secagg_jl_modulus *modulus,
+                                            const uint8_t *ciphertexts, size_t count);
+
+/* Decrypts with the pads of the negated sum of the keys. Returns SECAGG_NOT_AUTHENTIC, with
+ * `plaintexts` all zero, unless every pad cancels. That shows a wrong key or base, or a missing
+ * ciphertext; it cannot show that a plaintext was altered. */
+SECAGG_API secagg_status secagg_jl_decrypt(const secagg_options *options, uint8_t *plaintexts,
+                                           const secagg_jl_modulus *modulus, const uint8_t *pads,
+                                           const uint8_t *ciphertexts, size_t count);
 
 /* END DECLARATIONS */
 

@@ -1,6 +1,7 @@
-"""The Joye-Libert modulus: the default one, and what any other must satisfy."""
+"""The Joye-Libert modulus: the default one, what any other must satisfy, and new ones."""
 
 import math
+import secrets
 
 from ._errors import UsageError
 
@@ -51,3 +52,24 @@ def _is_easily_factored(modulus: int) -> bool:
         or gmpy2.is_power(modulus)
         or gmpy2.powmod(2, modulus - 1, modulus) == 1
     )
+
+
+def generate_modulus(bits: int = 2048) -> int:
+    """Return the product of two random primes, of 2,048 or 3,072 bits.
+
+    Whoever knows the primes can read single values, so a party outside the federation runs this,
+    in a process that then ends: Python cannot wipe the primes from memory.
+    """
+    if not isinstance(bits, int) or bits not in (2048, 3072):
+        raise UsageError(f"a new modulus has 2048 or 3072 bits, not {bits!r}")
+    return check_modulus(_random_prime(bits // 2) * _random_prime(bits // 2))
+
+
+def _random_prime(bits: int) -> int:
+    import gmpy2
+
+    while True:
+        # With its top two bits set, the product of two such primes has all 2 * bits bits.
+        candidate = secrets.randbits(bits) | 3 << (bits - 2) | 1
+        if gmpy2.is_prime(candidate, 64):
+            return candidate

@@ -1,0 +1,154 @@
+"""Joye and Libert's scheme (2013), for callers who hold long-term keys from a trusted dealer.
+
+Each node protects one vector of integers per time period. The aggregator learns the sum over all
+the nodes. For models, dropouts or no dealer, use `Session(..., scheme="jl")`.
+"""
+
+import struct
+from collections.abc import Iterable
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike, NDArray
+
+from ._errors import DropoutError, PeerError, RangeError, UsageError
+from ._jl_cipher import VectorCipher
+from ._jl_keys import MAX_PERIOD, Key, generate_keys, whole_number
+from ._modulus import RSA_2048, generate_modulus
+from ._native import vectors
+from ._native.base import Buffer
+from ._native.jl import secret_buffer
+from ._native.vectors import Run, Source
+from ._scheme import Progress
+
+__all__ = ["RSA_2048", "Key", "aggregate", "generate_keys", "generate_modulus", "protect"]
+
+_MAGIC, _VERSION = b"SAJM", 1
+# Magic, version, key set, sender, period, bytes per word, number of values.
+_HEADER = struct.Struct("<4sH16sIQHQ")
+
+
+def protect(
+    key: Key,
+    period: int,
+    values: ArrayLike,
+    *,
+    word_bits: int = 64,
+    progress: Progress | None = None,
+) -> bytes:
+    """Encrypt a node's vector of integers, each at most (2^(word_bits - 1) - 1) / nodes in size.
+
+    Two messages for one period reveal their difference, so a key takes rising periods only. To
+    keep that guard across restarts, save the key again before the message leaves.
+    """
+    if not isinstance(key, Key) or key.index == 0:
+        raise UsageError("protect needs a node's key, from generate_keys or Key.load")
+    period = whole_number(period, "period", 0, MAX_PERIOD)
+    if not isinstance(word_bits, int) or word_bits not in (32, 64):
+        raise UsageError(f"word_bits must be 32 or 64, not {word_bits!r}")
+    integers = _integer_vector(values)
+    run = Run(word_bits // 8, integers.size)
+    cipher = _cipher(key, period, run)
+    with key._lock, secret_buffer(run.size) as words, secret_buffer(cipher.size) as pads:
+        if period < key.next_period:
+            raise UsageError(
+                f"this key has protected period {key.next_period - 1}; use a later one, since "
+                "two messages for one period reveal the difference of their values"
+            )
+        source = Source(integers, integers.dtype.name, run.word_bytes, 0, 1, key.nodes)
+        try:
+            vectors.encode(words, [source])
+        except vectors.OutOfRange:
+            limit = (2 ** (word_bits - 1) - 1) // key.nodes
+            raise RangeError(
+                f"{key.nodes} nodes with {word_bits}-bit words can sum values up to {limit:,} in "
+                f"size; scale the values down{' or use word_bits=64' if word_bits < 64 else ''}"
+            ) from None
+        cipher.make_pads(pads, key._secret, progress or _no_progress)
+        cipher.encrypt(pads, words)
+        key.next_period = period + 1
+        return _HEADER.pack(_MAGIC, _VERSION, key._key_set, key.index, period, *run) + pads
+
+
+def aggregate(
+    key: Key, period: int, messages: Iterable[Buffer], *, progress: Progress | None = None
+) -> NDArray[np.int64]:
+    """Return the sum of the nodes' vectors, given one message from each node, in any order."""
+    if not isinstance(key, Key) or key.index != 0:
+        raise UsageError("aggregate needs the aggregator's key, from generate_keys or Key.load")
+    period = whole_number(period, "period", 0, MAX_PERIOD)
+    if isinstance(messages, Buffer | str) or not isinstance(messages, Iterable):
+        raise UsageError("messages must be a list of what protect returned, one from each node")
+    run, product = _multiply_all(key, period, messages)
+    words = memoryview(bytearray(run.size))
+    _cipher(key, period, run).decrypt(words, product, key._secret, progress or _no_progress)
+    return np.frombuffer(words, f"<i{run.word_bytes}").astype(np.int64)
+
+
+def _multiply_all(key: Key, period: int, messages: Iterable[Buffer]) -> tuple[Run, memoryview]:
+    silent = set(range(1, key.nodes + 1))
+    layout = None
+    for message in messages:
+        sender, run, ciphertexts = _parse(key, period, message)
+        if sender not in silent:
+            raise PeerError(f"there are two messages from node {sender}; pass one from each node")
+        silent.remove(sender)
+        if layout is None:
+            layout, group = run, _cipher(key, period, run).group
+            product = memoryview(bytearray(len(ciphertexts)))
+            group.start_product(product)
+        if run != layout:
+            raise PeerError(
+                f"node {sender} sent {run.count} words of {8 * run.word_bytes} bits, but an "
+                f"earlier node sent {layout.count} of {8 * layout.word_bytes}"
+            )
+        try:
+            group.multiply(product, ciphertexts)
+        except PeerError as error:
+            raise PeerError(f"node {sender}: {error}") from None
+    if silent or layout is None:
+        names = [str(index) for index in sorted(silent)]
+        raise DropoutError(
+            f"no message from node {', '.join(names)}; this scheme needs every node", names
+        )
+    return layout, product
+
+
+def _parse(key: Key, period: int, message: Buffer) -> tuple[int, Run, bytes]:
+    if not isinstance(message, Buffer):
+        raise UsageError(f"a message must be bytes, not {type(message).__name__}")
+    data = bytes(message)
+    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
+        raise PeerError("this is not a message from secagg.jl.protect")
+    _, version, key_set, sender, its_period, word_bytes, count = _HEADER.unpack_from(data)
+    if version != _VERSION:
+        raise PeerError(f"a message has format version {version}; upgrade secagg to read it")
+    if key_set != key._key_set or not 1 <= sender <= key.nodes:
+        raise PeerError(f"node {sender} used a key that was not dealt with this aggregator's")
+    if its_period != period:
+        raise PeerError(f"node {sender}'s message is for period {its_period}, not {period}")
+    run = Run(word_bytes, count)
+    if word_bytes not in (4, 8) or len(data) != _HEADER.size + _cipher(key, period, run).size:
+        raise PeerError(f"node {sender}'s message is damaged or cut short")
+    return sender, run, data[_HEADER.size :]
+
+
+def _integer_vector(values: ArrayLike) -> NDArray[Any]:
+    try:
+        array = np.asarray(values)
+        if array.ndim == 1 and array.size and array.dtype.kind in "iub":
+            return array.astype(array.dtype.name, copy=False)  # in this machine's byte order
+    except (TypeError, ValueError, RuntimeError):
+        pass  # the library's own text could quote a value
+    raise UsageError(
+        "values must be a flat, non-empty sequence of integers that fit in 64 bits; scale and "
+        "round floats first, or use a Session"
+    )
+
+
+def _cipher(key: Key, period: int, run: Run) -> VectorCipher:
+    return VectorCipher(key.modulus, b"period" + period.to_bytes(8, "little"), [run], max_keys=1)
+
+
+def _no_progress(done: int, total: int) -> None:
+    pass
