@@ -39,6 +39,7 @@ extern "C" {
 #define SECAGG_MAX_THREADS 256
 #define SECAGG_JL_MIN_MODULUS_BITS 2048
 #define SECAGG_JL_MAX_MODULUS_BITS 8192
+#define SECAGG_FEDBIOMED_NONCE_BYTES 16
 
 typedef enum {
     SECAGG_OK = 0,
@@ -250,6 +251,17 @@ SECAGG_API secagg_status secagg_jl_multiply(const secagg_options *options, uint8
 SECAGG_API secagg_status secagg_jl_decrypt(const secagg_options *options, uint8_t *plaintexts,
                                            const secagg_jl_modulus *modulus, const uint8_t *pads,
                                            const uint8_t *ciphertexts, size_t count);
+
+/* ---- Fed-BioMed's format. For compatibility only: new code uses secagg_apply_masks. ---- */
+
+/* Adds Fed-BioMed's LOM masks to `count` words of 8 bytes. Each is the ChaCha20 encryption, under
+ * its seed and `nonce`, of round, round + 1, ... as big-endian words. After any failure but a bad
+ * argument, `words` is all zero. */
+SECAGG_API secagg_status secagg_fedbiomed_mask(const secagg_options *options, uint8_t *words,
+                                               size_t count, const secagg_mask *masks,
+                                               size_t mask_count,
+                                               const uint8_t nonce[SECAGG_FEDBIOMED_NONCE_BYTES],
+                                               uint64_t round);
 
 /* END DECLARATIONS */
 
