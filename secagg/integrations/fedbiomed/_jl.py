@@ -14,7 +14,7 @@ from ..._native.vectors import Run
 from ._guards import CrypterPeerError, CrypterUsageError, check_vectors, checked, note_masks, warn
 from ._levels import WEIGHT_BITS, Levels, checked_weight
 
-# The format packs this many bits whatever the modulus, and its default has one fewer.
+# The format packs this many bits whatever the modulus.
 _PLAINTEXT_BITS = 1024
 
 
@@ -85,7 +85,7 @@ class SecaggCrypter:
 def _group(biprime: int, key: int) -> Group:
     if not isinstance(key, int):
         raise CrypterUsageError(f"the key must be an int, not {type(key).__name__}")
-    least = _PLAINTEXT_BITS - 1
+    least = _PLAINTEXT_BITS - 1  # two primes of 512 bits may make no more
     if not (isinstance(biprime, int) and biprime % 2 and 2 ** (least - 1) < biprime < 2**MAX_BITS):
         raise CrypterUsageError(f"biprime must be an odd int of {least:,} to {MAX_BITS:,} bits")
     return Group(biprime)
