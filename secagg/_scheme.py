@@ -14,6 +14,10 @@ HEAD = Run(word_bytes=16, count=3)
 CHECK_WORDS = Run(word_bytes=16, count=2)
 
 
+def no_progress(done: int, total: int) -> None:
+    """The `Progress` of a caller who gave none."""
+
+
 class Scheme(Protocol):
     """One round's way from a plain vector to a payload, and from a sum of payloads back.
 
@@ -43,7 +47,10 @@ class Scheme(Protocol):
         *,
         precomputed: bool,
     ) -> None:
-        """Finish the payload. `sources` start with the head. After a failure it is thrown away."""
+        """Finish the payload. `sources` start with the head. After a failure it is thrown away.
+
+        If it was `precomputed`, its masks are in it already, and `masks` is empty.
+        """
 
     def start_total(self, total: memoryview) -> None:
         """Turn a zeroed buffer of `payload_size` bytes into the sum of no payloads."""

@@ -1,0 +1,95 @@
+"""All that a collector has gathered, and the file that holds it."""
+
+import json
+from dataclasses import asdict, dataclass, field
+from enum import IntEnum
+from typing import Any
+
+from . import _tree, _wire
+from ._limits import MAX_NODES
+from ._native.base import Buffer, allocate
+from ._result import Template
+from ._wire import DIGEST_BYTES, Kind
+
+
+class Phase(IntEnum):
+    UPLOADS = 0
+    SIGNATURES = 1
+    SHARES = 2
+    CLOSED = 3
+
+
+REPLY_PHASES = {
+    Kind.UPLOAD: Phase.UPLOADS,
+    Kind.SIGNATURE_REPLY: Phase.SIGNATURES,
+    Kind.SHARES_REPLY: Phase.SHARES,
+}
+
+
+@dataclass(repr=False)
+class Inbox:
+    """One phase's messages, by roster position."""
+
+    fingerprints: dict[int, bytes] = field(default_factory=dict)
+    contents: dict[int, bytes] = field(default_factory=dict)  # of an upload, its sealed shares
+
+
+@dataclass(repr=False)
+class CollectorState:
+    request: bytes
+    template: Template
+    total: memoryview
+    phase: Phase = Phase.UPLOADS
+    inboxes: list[Inbox] = field(default_factory=lambda: [Inbox() for _ in REPLY_PHASES])
+
+    @staticmethod
+    def file_start(request: bytes) -> bytes:
+        return Kind.COLLECTOR.envelope + _wire.blob(request)
+
+    def file_parts(self) -> list[bytes | memoryview]:
+        parts: list[bytes | memoryview] = [
+            self.file_start(self.request),
+            _wire.text(json.dumps(asdict(self.template))),
+            _wire.uint(self.phase, 1),
+        ]
+        for inbox in self.inboxes:
+            parts.append(_wire.uint(len(inbox.contents), 4))
+            for node, content in sorted(inbox.contents.items()):
+                start = _wire.uint(node, 4) + inbox.fingerprints[node] + _wire.uint(len(content), 4)
+                parts += [start, content]
+        parts += [_wire.uint(len(self.total), 8), self.total]
+        return [*parts, _wire.sha256(*parts)]
+
+    @classmethod
+    def parse(cls, data: Buffer) -> "CollectorState":
+        reader = _wire.open_checksummed(data, Kind.COLLECTOR)
+        request, template = reader.blob(), _read_template(reader)
+        phase = Phase(reader.uint(1, Phase.CLOSED, "the phase"))
+        inboxes = [Inbox() for _ in REPLY_PHASES]
+        for inbox in inboxes:
+            for _ in range(reader.uint(4, MAX_NODES, "the number of messages")):
+                node = reader.uint(4)
+                inbox.fingerprints[node] = reader.raw(DIGEST_BYTES)
+                inbox.contents[node] = reader.blob()
+        stored = reader.take(reader.uint(8))
+        reader.end()
+        total = allocate(len(stored))[1]
+        total[:] = stored
+        return cls(request, template, total, phase, inboxes)
+
+
+def _read_template(reader: _wire.Reader) -> Template:
+    def check_leaf(name: Any) -> None:
+        if not isinstance(template.libraries[name], str):
+            raise TypeError
+
+    try:
+        template = Template(**json.loads(reader.blob()))
+        _tree.rebuild(template.values, check_leaf)
+        if template.aux is not None:
+            _tree.rebuild(template.aux, check_leaf)
+        if not isinstance(template.libraries, dict):
+            raise TypeError
+    except (ValueError, TypeError, LookupError, RecursionError):
+        raise reader.damaged("its outline of the values cannot be read") from None
+    return template
