@@ -1,0 +1,65 @@
+# Each target works alone on a fresh machine: it makes its environment and installs what it needs.
+PYTHON ?= python3
+export PYTHON
+
+BIN := .venv/bin
+INSTALL := $(BIN)/pip install --quiet
+NATIVE := CMakeLists.txt pyproject.toml bindings/generate.py $(wildcard csrc/*)
+
+.PHONY: demo test test-integrations test-c test-packaging lint bench
+
+demo: .venv/demo.done
+	$(BIN)/python examples/demo.py
+
+test: .venv/test.done
+	$(BIN)/pytest -m "not runtime"
+
+test-integrations: .venv/test.done .venv-fedbiomed/built.done
+	$(BIN)/pytest -m runtime tests/integrations --ignore-glob='*fedbiomed*'
+	.venv-fedbiomed/bin/pytest tests/integrations/test_fedbiomed*.py
+
+test-c: .venv/lint.done
+	PATH="$(CURDIR)/$(BIN):$$PATH" tests/c/run
+
+test-packaging: .venv/pip.done
+	tests/packaging.sh
+
+lint: .venv/lint.done
+	$(BIN)/ruff check
+	$(BIN)/ruff format --check
+	$(BIN)/mypy
+
+bench: .venv-bench/built.done
+	.venv-bench/bin/pytest bench $(BENCH)
+
+.venv/pip.done:
+	bindings/system-packages.sh
+	$(PYTHON) -m venv .venv
+	$(INSTALL) "pip>=25.1"
+	touch $@
+
+.venv/demo.done: .venv/pip.done $(NATIVE)
+	@echo "Building secagg and installing PyTorch; the first time takes a few minutes."
+	$(INSTALL) --group demo --editable ".[federation]"
+	touch $@
+
+.venv/test.done: .venv/pip.done $(NATIVE)
+	$(INSTALL) --group test --group runtimes --editable ".[federation,dp,tensorboard]"
+	touch $@
+
+.venv/lint.done: .venv/test.done
+	$(INSTALL) --group lint
+	touch $@
+
+.venv-fedbiomed/built.done: .venv/pip.done tests/integrations/fedbiomed-env.sh $(NATIVE)
+	tests/integrations/fedbiomed-env.sh .venv-fedbiomed
+	touch $@
+
+# Fed-BioMed and declearn pin old libraries, so they come without their dependencies.
+.venv-bench/built.done: $(NATIVE)
+	bindings/system-packages.sh
+	$(PYTHON) -m venv .venv-bench
+	.venv-bench/bin/pip install --quiet "pip>=25.1"
+	.venv-bench/bin/pip install --quiet --no-deps --group bench-peers
+	.venv-bench/bin/pip install --quiet --no-warn-conflicts --group bench --editable .
+	touch $@

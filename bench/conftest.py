@@ -1,0 +1,75 @@
+"""Fixtures for every benchmark. A target is a ratio of two timings from the same run.
+
+A missed target is reported in the closing table. It fails nothing, as machines are noisy.
+"""
+
+import json
+import math
+import time
+from pathlib import Path
+
+import pytest
+
+FIGURES = {}
+
+
+def pytest_addoption(parser):
+    parser.addoption("--figures", type=Path, help="write the closing table to this JSON file")
+
+
+@pytest.fixture
+def race(benchmark):
+    """race(name=call, ...) returns each call's best time in seconds, by name.
+
+    The calls take turns, so that noise hits all alike. A contender may be a pair (setup, call):
+    then `call(setup())` runs, and `setup` is not timed.
+    """
+
+    def run(*, rounds=5, clock=time.perf_counter, **contenders):
+        best = dict.fromkeys(contenders, math.inf)
+
+        def one_turn_each():
+            for name, contender in contenders.items():
+                setup, call = contender if isinstance(contender, tuple) else (None, contender)
+                arguments = (setup(),) if setup else ()
+                start = clock()
+                result = call(*arguments)
+                best[name] = min(best[name], clock() - start)
+                del result, arguments
+
+        benchmark.pedantic(one_turn_each, rounds=rounds)
+        benchmark.extra_info.update(best)
+        return best
+
+    return run
+
+
+@pytest.fixture
+def report():
+    """report(label, figure, unit, at_most= or at_least=) adds a row to the closing table."""
+
+    def add(label, figure, unit="x", *, at_most=None, at_least=None):
+        verdict = ""
+        if at_most is not None:
+            verdict = f"{'met' if figure <= at_most else 'MISSED'}: at most {at_most}"
+        if at_least is not None:
+            verdict = f"{'met' if figure >= at_least else 'MISSED'}: at least {at_least}"
+        FIGURES[label] = {"figure": figure, "unit": unit, "target": verdict}
+
+    return add
+
+
+@pytest.fixture
+def threads(monkeypatch):
+    """threads(n) sets how many threads secagg uses."""
+    return lambda count: monkeypatch.setenv("SECAGG_THREADS", str(count))
+
+
+def pytest_terminal_summary(terminalreporter, config):
+    terminalreporter.section("figures")
+    width = max(map(len, FIGURES), default=0)
+    for label, row in FIGURES.items():
+        figure = f"{row['figure']:,.0f}" if row["figure"] >= 1000 else f"{row['figure']:.3g}"
+        terminalreporter.line(f"{label:{width}} {figure:>10} {row['unit']:11} {row['target']}")
+    if path := config.getoption("--figures"):
+        path.write_text(json.dumps(FIGURES, indent=1))

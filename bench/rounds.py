@@ -1,0 +1,54 @@
+"""Real parties and real updates for the benchmarks."""
+
+import itertools
+
+import numpy as np
+
+from secagg import Aggregator, Identity, Node, Session
+
+NARROW = {"clip": 8, "max_weight": 1000}  # gives large float tensors 32-bit words
+WEIGHT = 500
+
+
+def update(values, seed=0):
+    return np.random.default_rng(seed).standard_normal(values, np.float32) * np.float32(0.1)
+
+
+class Parties:
+    """A session and its aggregator. A node's file is made when the node is first used."""
+
+    def __init__(self, folder, nodes, **session_options):
+        self._identities = {f"n{i}": Identity.generate(f"n{i}") for i in range(nodes)}
+        hub = Identity.generate("hub")
+        roster = [identity.public for identity in self._identities.values()]
+        self.session = Session(roster, hub.public, **session_options)
+        self.hub = Aggregator(self.session, hub)
+        self.names = list(self._identities)
+        self._folder, self._nodes, self._rounds = folder, {}, itertools.count(1)
+
+    def node(self, name):
+        if name not in self._nodes:
+            path = self._folder / f"{self.session.fingerprint[:8]}-{name}.db"
+            self._nodes[name] = Node.create(path, self.session, self._identities[name])
+        return self._nodes[name]
+
+    def open_round(self, like, **options):
+        return self.hub.open_round(next(self._rounds), like=like, **options)
+
+    def protecting(self, values, **options):
+        """A (setup, call) pair for `race`, which times one node's `protect` in a new round."""
+        node = self.node(self.names[0])
+        return (
+            lambda: node.join(self.open_round(values, **options).request),
+            lambda joined: joined.protect(values, weight=WEIGHT),
+        )
+
+    def whole_round(self, values, dropping=0, **options):
+        """Every node but the last `dropping` sends `values`."""
+        collector = self.open_round(values, **options)
+        for name in self.names[: len(self.names) - dropping]:
+            collector.add(self.node(name).join(collector.request).protect(values, weight=WEIGHT))
+        while asks := collector.follow_ups():
+            for name, ask in asks.items():
+                collector.add(self.node(name).answer(ask))
+        return collector.finish()
