@@ -1,0 +1,43 @@
+"""Key and configuration files for a test's sites, and the mean that they should reach."""
+
+import json
+
+import numpy as np
+
+from secagg import Identity, Session
+
+NAMES = ["site-1", "site-2", "site-3", "site-4"]
+
+
+def make_sites(folder, **settings):
+    """Write NAME.key, NAME.pub and NAME.json for each site, and server.key. Return the roster."""
+    folder.mkdir(parents=True, exist_ok=True)
+    identities = [Identity.generate(name) for name in [*NAMES, "server"]]
+    for identity in identities:
+        identity.save(folder / f"{identity.name}.key")
+        identity.public.save(folder / f"{identity.name}.pub")
+    *publics, server = (identity.public for identity in identities)
+    roster = Session(publics, server).roster_fingerprint
+    for name in NAMES:
+        configure(folder, name, **{"roster": roster, **settings})
+    return roster
+
+
+def configure(folder, name, **settings):
+    config = {"identity": f"{name}.key", "state": f"{name}-state", **settings}
+    kept = {key: value for key, value in config.items() if value is not None}
+    (folder / f"{name}.json").write_text(json.dumps(kept))
+
+
+def assert_is_weighted_mean(model, updates, weights):
+    """Floats must be within a float32 rounding of the exact mean, and integers the nearest."""
+    assert model.keys() == updates[0].keys()
+    for name in model:
+        actual = np.asarray(model[name])
+        stack = np.stack([np.asarray(update[name]) for update in updates])
+        exact = np.average(stack.astype(np.float64), axis=0, weights=weights)
+        assert (actual.dtype, actual.shape) == (stack.dtype, exact.shape), name
+        if actual.dtype.kind == "f":
+            np.testing.assert_allclose(actual, exact, rtol=2**-23, atol=1e-11, err_msg=name)
+        else:
+            assert np.all(np.abs(actual - exact) <= 0.5), name
