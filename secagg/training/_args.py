@@ -1,0 +1,74 @@
+"""The settings of one round of local training."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any
+
+from .._errors import UsageError
+from ._checks import instance, real, text, whole
+
+MAX_METRICS = 256
+
+
+@dataclass(frozen=True, kw_only=True)
+class DifferentialPrivacy:
+    """DP-SGD: clip each row's gradient to `max_grad_norm`, then add Gaussian noise."""
+
+    noise_multiplier: float
+    max_grad_norm: float
+    delta: float = 1e-5
+
+    def __post_init__(self) -> None:
+        for name, high in (("noise_multiplier", 1e6), ("max_grad_norm", 1e12), ("delta", 1.0)):
+            object.__setattr__(self, name, real(name, getattr(self, name), 0, high, above=True))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingArgs:
+    """How long to train, and how. With neither `epochs` nor `num_updates`, one epoch."""
+
+    epochs: float | None = None
+    num_updates: int | None = None
+    batch_maxnum: int | None = None
+    batch_size: int | None = None
+    learning_rate: float | None = None
+    dry_run: bool = False
+    log_interval: int = 10
+    seed: int | None = None
+    fedprox_mu: float = 0.0
+    privacy: DifferentialPrivacy | None = None
+    validation_ratio: float = 0.0
+    validate_global: bool = True
+    validate_local: bool = True
+    metrics: Sequence[str] = ("accuracy",)
+
+    def __post_init__(self) -> None:
+        for name, check in _NUMBERS.items():
+            value = getattr(self, name)
+            if value is not None or getattr(TrainingArgs, name) is not None:
+                object.__setattr__(self, name, check(name, value))
+        for name in ("dry_run", "validate_global", "validate_local"):
+            instance(name, getattr(self, name), bool)
+        if self.privacy is not None:
+            instance("privacy", self.privacy, DifferentialPrivacy)
+        if self.epochs is not None and self.num_updates is not None:
+            raise UsageError("give epochs or num_updates, not both")
+        names = [self.metrics] if isinstance(self.metrics, str) else self.metrics
+        if not isinstance(names, list | tuple) or len(names) > MAX_METRICS:
+            raise UsageError(f"metrics must be a list of {MAX_METRICS} names or fewer")
+        unique = dict.fromkeys(text("a metric's name", name) for name in names)
+        object.__setattr__(self, "metrics", tuple(unique))
+
+
+_NUMBERS: dict[str, Any] = {
+    "epochs": partial(real, above=True),
+    "num_updates": partial(whole, low=1),
+    "batch_maxnum": partial(whole, low=1),
+    "batch_size": partial(whole, low=1),
+    "learning_rate": partial(real, above=True),
+    "log_interval": whole,
+    "seed": whole,
+    "fedprox_mu": real,
+    "validation_ratio": partial(real, high=1.0),
+}

@@ -1,0 +1,22 @@
+"""Why a round stops early, and how much of that the aggregator may be told."""
+
+from .._errors import PeerError, RangeError, UsageError
+
+
+class PlanError(UsageError):
+    """A plan or request that cannot run. The message holds nothing private, so it is sent."""
+
+
+class RefusalError(PlanError):
+    """The node's policy forbids the request."""
+
+
+class AbortError(PlanError):
+    """The node's operator stopped the task."""
+
+
+def public_reason(error: BaseException) -> str:
+    """Any other exception may quote the node's data or paths, so its text stays on the node."""
+    if isinstance(error, PlanError | PeerError | RangeError):
+        return str(error)
+    return "the details are in the node's log"

@@ -1,0 +1,186 @@
+"""The request that a node gets and the reply that it returns."""
+
+import json
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, get_args
+
+import torch
+
+from .. import SecaggRound
+from .._errors import PeerError, UsageError
+from ._args import DifferentialPrivacy, TrainingArgs
+from ._checks import Tensors, instance, real, tensors, text, whole
+from ._container import decoding, pack, pack_tensors, unpack, unpack_tensors
+
+REQUEST_KIND = b"SATRNREQ"
+REPLY_KIND = b"SATRNREP"
+UPLOAD_KIND = b"SATRNUPL"
+MAX_REASON = 2000
+MAX_ARGS_DEPTH = 32
+
+Outcome = Literal["ok", "refused", "aborted", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainingRequest:
+    """What the aggregator asks of a node.
+
+    `plan` names a class that the node has or, given `source`, a class in that source.
+    With `upload_update=False` the reply leaves the weights out, and the node keeps them for
+    `TrainingNode.contribute`. `TrainingCollector` fills in `secagg` and `state_id`.
+    """
+
+    round: int
+    plan: str
+    parameters: Tensors = field(repr=False)
+    source: str | None = field(default=None, repr=False)
+    model_args: Mapping[str, Any] = field(default_factory=dict)
+    args: TrainingArgs = field(default_factory=TrainingArgs)
+    aux: Tensors = field(default_factory=dict, repr=False)
+    train: bool = True
+    upload_update: bool = True
+    state_id: str | None = None
+    secagg: bytes | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "round", whole("round", self.round))
+        text("plan", self.plan)
+        tensors("parameters", self.parameters)
+        tensors("aux", self.aux)
+        instance("args", self.args, TrainingArgs)
+        instance("train", self.train, bool)
+        instance("upload_update", self.upload_update, bool)
+        object.__setattr__(self, "model_args", as_json_object(self.model_args))
+        if self.source is not None:
+            instance("source", self.source, str)
+        if self.state_id is not None:
+            text("state_id", self.state_id)
+        if self.secagg is not None:
+            instance("secagg", self.secagg, bytes)
+
+    def to_bytes(self) -> bytes:
+        return pack(
+            REQUEST_KIND,
+            {**self._settings(), "state_id": self.state_id, "secure": self.secagg is not None},
+            pack_tensors(self.parameters),
+            pack_tensors(self.aux),
+            self.secagg or b"",
+        )
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "TrainingRequest":
+        with decoding("the training request", PeerError):
+            values, (parameters, aux, secagg) = unpack(REQUEST_KIND, message, 3)
+            args, secure = values.pop("args"), values.pop("secure")
+            privacy = args.pop("privacy")
+            return cls(
+                **values,
+                args=TrainingArgs(
+                    **args, privacy=None if privacy is None else DifferentialPrivacy(**privacy)
+                ),
+                parameters=unpack_tensors(parameters),
+                aux=unpack_tensors(aux),
+                secagg=secagg if secure else None,
+            )
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("round", "plan", "source", "model_args", "train", "upload_update")
+        return {**{name: getattr(self, name) for name in names}, "args": asdict(self.args)}
+
+
+def binding(request: TrainingRequest) -> dict[str, Any]:
+    """What all nodes of a sum must have seen alike.
+
+    The settings count too: with a tiny learning rate for all nodes but one, the sum would
+    show that node's update.
+    """
+    return {
+        "parameters": dict(request.parameters),
+        "aux": dict(request.aux),
+        "settings": pack(REQUEST_KIND, request._settings()),
+    }
+
+
+def as_json_object(model_args: object) -> dict[str, Any]:
+    """`model_args` as a node will decode them, so that both sides build the same model."""
+    instance("model_args", model_args, Mapping)
+    try:
+        decoded: dict[str, Any] = json.loads(json.dumps({**model_args}, allow_nan=False))  # type: ignore[dict-item]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"model_args must hold JSON values only: {error}") from None
+    level: list[Any] = [decoded]
+    for _ in range(MAX_ARGS_DEPTH):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise UsageError(f"model_args must nest less than {MAX_ARGS_DEPTH} deep")
+    return decoded
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Upload:
+    """A node's share of one aggregation: `values` count by `weight`, `aux` as a plain mean."""
+
+    values: dict[str, torch.Tensor]
+    weight: int
+    aux: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def sealed(
+        self, secagg: SecaggRound | None, progress: Callable[[int, int], None] | None = None
+    ) -> bytes:
+        """The upload protected or, without secure aggregation, in the clear."""
+        if secagg is not None:
+            aux = self.aux or None
+            return secagg.protect(self.values, weight=self.weight, aux=aux, progress=progress)
+        blobs = pack_tensors(self.values), pack_tensors(self.aux)
+        return pack(UPLOAD_KIND, {"weight": self.weight}, *blobs)
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "Upload":
+        with decoding("the plain upload", PeerError):
+            header, (values, aux) = unpack(UPLOAD_KIND, message, 2)
+            weight = whole("weight", header["weight"])
+            return cls(unpack_tensors(values), weight, unpack_tensors(aux))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingReply:
+    """A node's answer: an upload, or the step at which it stopped and why."""
+
+    node: str
+    round: int
+    outcome: Outcome = "ok"
+    step: str | None = None
+    reason: str | None = None
+    state_id: str | None = None
+    wall_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    upload: bytes = field(default=b"", repr=False)
+
+    def __post_init__(self) -> None:
+        text("node", self.node)
+        whole("round", self.round)
+        real("wall_seconds", self.wall_seconds)
+        real("cpu_seconds", self.cpu_seconds)
+        instance("upload", self.upload, bytes)
+        if self.outcome not in get_args(Outcome):
+            raise UsageError(f"outcome must be one of {get_args(Outcome)}")
+        for name in ("step", "reason", "state_id"):
+            if getattr(self, name) is not None:
+                text(name, getattr(self, name), MAX_REASON if name == "reason" else 256)
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome == "ok"
+
+    def to_bytes(self) -> bytes:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        upload = values.pop("upload")
+        return pack(REPLY_KIND, values, upload)
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "TrainingReply":
+        with decoding("the training reply", PeerError):
+            values, (upload,) = unpack(REPLY_KIND, message, 1)
+            return cls(**values, upload=upload)

@@ -1,0 +1,172 @@
+"""The PyTorch training plan: the hooks that a user writes, and the model that they build."""
+
+import inspect
+from collections.abc import Mapping, Sequence
+from fnmatch import fnmatchcase
+from typing import Any
+
+import torch
+from torch import nn
+from torch.utils.data import DataLoader, Dataset
+
+from .._errors import StorageError
+from .._files import PathLike, read_file, write_file
+from ._checks import Tensors, layout_mismatch
+from ._container import decoding, detached, pack_tensors, unpack_tensors
+from ._data import Data
+from ._failures import PlanError
+
+# name: (its arguments after self, the types that it may return)
+_HOOKS: dict[str, tuple[tuple[str, ...], tuple[type, ...]]] = {
+    "init_model": ((), (nn.Module,)),
+    "init_optimizer": ((), (torch.optim.Optimizer,)),
+    "training_data": (("data",), (Dataset, DataLoader)),
+    "training_step": (("batch",), (torch.Tensor,)),
+    "validation_data": (("data",), (Dataset, DataLoader)),
+    "testing_step": (("batch",), (Mapping,)),
+    "predict": (("inputs",), (torch.Tensor,)),
+}
+_REQUIRED_HOOKS = ("init_model", "init_optimizer", "training_data", "training_step")
+
+
+class TrainingPlan:
+    """Subclass this, and write the first four hooks. A node builds a new instance each round.
+
+    `local` and `persistent` list the layers that never leave the node, by module name, tensor
+    name or glob. Local ones start afresh each round; persistent ones are kept on the node.
+    """
+
+    local: Sequence[str] = ()
+    persistent: Sequence[str] = ()
+
+    def __init__(self, model_args: Mapping[str, Any] | None = None) -> None:
+        _check_hooks(self)
+        self.model_args = dict(model_args or {})
+        self.model: nn.Module = call_hook(self, "init_model")
+
+    def init_model(self) -> nn.Module:
+        raise NotImplementedError
+
+    def init_optimizer(self) -> torch.optim.Optimizer:
+        raise NotImplementedError
+
+    def training_data(self, data: Any) -> Data:
+        """The node's rows. `data` is whatever its operator gave to `TrainingNode`."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        """The batch's mean loss."""
+        raise NotImplementedError
+
+    def validation_data(self, data: Any) -> Data:
+        """Optional: held-out rows, in place of a split by `validation_ratio`."""
+        raise NotImplementedError
+
+    def testing_step(self, batch: Any) -> Mapping[str, Any]:
+        """Optional: the batch's mean of each of the plan's own metrics, by name."""
+        raise NotImplementedError
+
+    def predict(self, inputs: Any) -> torch.Tensor:
+        """Optional: the outputs that built-in metrics score."""
+        outputs: torch.Tensor = self.model(inputs)
+        return outputs
+
+    def shared_parameters(self) -> dict[str, torch.Tensor]:
+        """A copy of the model's `state_dict`, without the local and persistent layers."""
+        return detached(_shared(self))
+
+    def load_shared_parameters(self, parameters: Tensors) -> None:
+        load_into(self.model, parameters, _shared(self), "the global parameters")
+
+    def export_model(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the whole model, local layers included, as safetensors."""
+        write_file(path, pack_tensors(self.model.state_dict()), overwrite=overwrite)
+
+    def import_model(self, path: PathLike) -> None:
+        """Read a safetensors file of the whole model, or of its shared parameters."""
+        content = read_file(path)
+        with decoding(f"{path} as safetensors", StorageError):
+            given = unpack_tensors(content)
+        shared = _shared(self)
+        expected = shared if given.keys() <= shared.keys() else self.model.state_dict()
+        load_into(self.model, given, expected, f"the tensors in {path}")
+
+
+def build_plan(kind: type[TrainingPlan], model_args: Mapping[str, Any]) -> TrainingPlan:
+    wrong = f"{kind.__name__}.__init__ must take model_args, and pass them to super().__init__"
+    try:
+        inspect.signature(kind).bind(model_args)
+    except TypeError:
+        raise PlanError(wrong) from None
+    plan = kind(model_args)
+    if not hasattr(plan, "model_args") or not hasattr(plan, "model"):
+        raise PlanError(wrong)
+    return plan
+
+
+def has_hook(plan: TrainingPlan, name: str) -> bool:
+    return getattr(type(plan), name) is not getattr(TrainingPlan, name)
+
+
+def call_hook(plan: TrainingPlan, name: str, *arguments: Any) -> Any:
+    result = getattr(plan, name)(*arguments)
+    allowed = _HOOKS[name][1]
+    if not isinstance(result, allowed):
+        raise PlanError(
+            f"{type(plan).__name__}.{name} must return a "
+            f"{' or '.join(kind.__name__ for kind in allowed)}, not {type(result).__name__}"
+        )
+    return result
+
+
+def tagged(plan: TrainingPlan, tag: str) -> dict[str, torch.Tensor]:
+    """The tensors that `plan.local` or `plan.persistent` covers."""
+    patterns = getattr(plan, tag)
+    state = plan.model.state_dict(keep_vars=True)
+    found: set[int] = set()
+    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+        matches = [
+            id(tensor)
+            for name, tensor in state.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
+        # A typing slip would otherwise share a layer that was meant to stay.
+        if not matches:
+            raise PlanError(f"{type(plan).__name__}.{tag} lists {pattern!r}: no such layer")
+        found.update(matches)
+    # By identity, so that a tied weight stays on the node under each of its names.
+    return {name: tensor for name, tensor in state.items() if id(tensor) in found}
+
+
+def shared_trainable(plan: TrainingPlan) -> dict[str, nn.Parameter]:
+    shared = _shared(plan)
+    return {
+        name: parameter
+        for name, parameter in plan.model.named_parameters()
+        if parameter.requires_grad and name in shared
+    }
+
+
+def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) -> None:
+    if mismatch := layout_mismatch(given, expected):
+        raise PlanError(f"{what} do not fit the plan's model: {mismatch}")
+    # Filled up to a whole state_dict: BatchNorm would reset a counter that is left out.
+    state = model.state_dict()
+    state.update(given)
+    model.load_state_dict(state)
+
+
+def _shared(plan: TrainingPlan) -> dict[str, torch.Tensor]:
+    kept = tagged(plan, "local").keys() | tagged(plan, "persistent").keys()
+    return {name: each for name, each in plan.model.state_dict().items() if name not in kept}
+
+
+def _check_hooks(plan: TrainingPlan) -> None:
+    for name, (arguments, _) in _HOOKS.items():
+        wanted = f"{type(plan).__name__}.{name}({', '.join(('self', *arguments))})"
+        if name in _REQUIRED_HOOKS and not has_hook(plan, name):
+            raise PlanError(f"the plan must define {wanted}")
+        try:
+            inspect.signature(getattr(plan, name)).bind(*arguments)
+        except (TypeError, ValueError):
+            raise PlanError(f"the hook {name} has a wrong signature; write {wanted}") from None

@@ -1,0 +1,60 @@
+"""What a node keeps between rounds: one file per state, named by its id."""
+
+import re
+import secrets
+from contextlib import suppress
+
+import torch
+
+from .._errors import StorageError
+from .._files import PathLike, as_path, read_file, write_file
+from ._checks import Tensors
+from ._container import decoding, pack, pack_tensors, unpack, unpack_tensors
+from ._failures import PlanError
+
+STATE_KIND = b"SATRNSTA"
+# A lineage, shared by all states that descend from one first round, then a part of its own.
+_STATE_ID = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
+
+
+class StateStore:
+    def __init__(self, folder: PathLike) -> None:
+        self._folder = as_path(folder)
+        try:
+            self._folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+        except OSError as error:
+            raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
+
+    def load(self, state_id: str | None, plan: str) -> dict[str, torch.Tensor]:
+        if state_id is None:
+            return {}
+        path = self._folder / f"{state_id}.state"
+        if not _STATE_ID.fullmatch(state_id) or not path.exists():
+            raise PlanError(f"the node has no state {state_id}; send the id from its last reply")
+        with decoding(str(path), StorageError):
+            fields, (blob,) = unpack(STATE_KIND, read_file(path), 1)
+            owner, state = fields["plan"], unpack_tensors(blob)
+        if owner != plan:
+            raise PlanError(f"state {state_id} belongs to another plan; send no state id")
+        return state
+
+    def save(self, state: Tensors, plan: str, parent_id: str | None) -> str:
+        """Keep the new state and its parent: the aggregator may never get this round's reply."""
+        lineage = parent_id.partition("-")[0] if parent_id else secrets.token_hex(8)
+        state_id = f"{lineage}-{secrets.token_hex(8)}"
+        content = pack(STATE_KIND, {"plan": plan}, pack_tensors(state))
+        write_file(self._folder / f"{state_id}.state", content, private=True)
+        for path in list(self._folder.glob(f"{lineage}-*.state")):
+            if path.stem not in (state_id, parent_id):
+                with suppress(OSError):
+                    path.unlink()
+        return state_id
+
+
+def prefixed(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
+    """The tensors whose names start with `prefix`, without it."""
+    return {name[len(prefix) :]: each for name, each in tensors.items() if name.startswith(prefix)}
