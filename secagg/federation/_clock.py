@@ -1,0 +1,87 @@
+"""Simulated time: what a round's work and bytes would take on each node's machine and line."""
+
+import math
+from collections import defaultdict
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from ..training._checks import real
+from ..training._seeds import derive_seed
+
+WEEK = 7 * 24 * 3600.0
+PARTS = ("download", "compute", "upload")
+VALIDATION_COST = 1 / 3  # A forward pass, against a forward and a backward one.
+
+
+@dataclass(frozen=True, kw_only=True)
+class NodeProfile:
+    """Speeds are bytes a second. `jitter` is the spread of the log of a round's time."""
+
+    seconds_per_sample: float = 0.05
+    download_speed: float = 12.5e6
+    upload_speed: float = 2.5e6
+    latency: float = 0.1
+    jitter: float = 0.1
+
+    def __post_init__(self) -> None:
+        for name, value in vars(self).items():
+            real(name, value, high=10 if name == "jitter" else 1e18, above=name.endswith("speed"))
+
+
+def random_profile(seed: int, node: str) -> NodeProfile:
+    """The default profile, with each speed off by a log-normal factor."""
+    rng = np.random.default_rng(derive_seed(seed, "profile", node))
+    names = ("seconds_per_sample", "download_speed", "upload_speed")
+    return NodeProfile(**{n: getattr(NodeProfile, n) * rng.lognormal(0, 0.5) for n in names})
+
+
+@dataclass
+class Work:
+    """What one node did in one round."""
+
+    exchanges: int = 0
+    downloaded: int = 0
+    uploaded: int = 0
+    samples: float = 0.0
+
+    def seconds(self, profile: NodeProfile, rng: np.random.Generator) -> dict[str, float]:
+        waiting = self.exchanges * profile.latency
+        parts = (
+            waiting + self.downloaded / profile.download_speed,
+            self.samples * profile.seconds_per_sample,
+            waiting + self.uploaded / profile.upload_speed,
+        )
+        factor = rng.lognormal(0, profile.jitter)
+        return {name: factor * part for name, part in zip(PARTS, parts, strict=True)}
+
+
+@dataclass
+class Costs:
+    """One round's work by node, and the real time that aggregating took."""
+
+    work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
+    aggregation_seconds: float = 0.0
+
+    def exchange(self, node: str, downloaded: int, uploaded: int) -> None:
+        work = self.work[node]
+        work.exchanges += 1
+        work.downloaded += downloaded
+        work.uploaded += uploaded
+
+    def seconds(
+        self, profiles: Mapping[str, NodeProfile], seed: int, round: int
+    ) -> dict[str, dict[str, float]]:
+        return {
+            node: work.seconds(
+                profiles[node], np.random.default_rng(derive_seed(seed, "jitter", node, round))
+            )
+            for node, work in self.work.items()
+        }
+
+
+def convergence_score(times: Sequence[float], best: Sequence[float], budget: float) -> float:
+    """The time-average of the best score so far; `best[i]` holds from `times[i]` to the next."""
+    edges = np.minimum([*times, budget], budget)
+    return math.fsum(np.diff(edges) * best) / budget
