@@ -1,5 +1,6 @@
 """Reading files, and writing them so that a crash leaves the old one or the new one, whole."""
 
+import errno
 import os
 import secrets
 from collections.abc import Iterator
@@ -37,8 +38,7 @@ def new_file(path: PathLike, *, private: bool = False, overwrite: bool = False) 
         try:
             yield draft
             _sync(draft)
-            # Unlike a rename, a link fails if the name was taken in the meantime.
-            (os.replace if overwrite else os.link)(draft, target)
+            (os.replace if overwrite else _take_free_name)(draft, target)
         finally:
             draft.unlink(missing_ok=True)
         _sync(target.parent)
@@ -53,6 +53,17 @@ def write_file(
 ) -> None:
     with new_file(path, private=private, overwrite=overwrite) as draft, draft.open("wb") as file:
         file.writelines(parts)
+
+
+def _take_free_name(draft: Path, target: Path) -> None:
+    """Unlike a rename, both ways fail if the name was taken in the meantime."""
+    try:
+        os.link(draft, target)
+    except OSError as error:
+        if error.errno not in (errno.EPERM, errno.ENOTSUP, errno.ENOSYS):
+            raise
+        target.touch(exist_ok=False)  # FAT and some network shares have no links
+        os.replace(draft, target)
 
 
 def _sync(path: Path) -> None:

@@ -3,6 +3,8 @@
 import os
 from typing import Any
 
+import numpy as np
+
 from .._errors import SecaggError, UsageError
 from .._libsecagg import ffi, lib
 
@@ -42,7 +44,9 @@ def check(status: int) -> None:
 
 def pointer(buffer: Buffer, size: int) -> Any:
     """Return the address of a buffer that C will take to hold exactly `size` bytes."""
-    address = ffi.from_buffer("uint8_t[]", buffer)
+    # Through an array, which the cycle collector ignores. CPython can crash when it
+    # collects a memoryview that cffi has borrowed, as it does once a traceback holds both.
+    address = ffi.from_buffer("uint8_t[]", np.frombuffer(buffer, np.uint8))
     if len(address) != size:
         raise UsageError(f"expected a buffer of {size} bytes, not {len(address)}")
     return address
@@ -63,5 +67,4 @@ def allocate(size: int) -> tuple[bytes, memoryview]:
 
 
 def wipe(buffer: bytearray | memoryview) -> None:
-    address = ffi.from_buffer("uint8_t[]", buffer, require_writable=True)
-    lib.secagg_wipe(address, len(address))
+    lib.secagg_wipe(pointer(buffer, len(buffer)), len(buffer))
