@@ -5,11 +5,11 @@ import secrets
 import struct
 import threading
 from dataclasses import dataclass, field
-from numbers import Integral
 
 from ._errors import StorageError, UsageError
 from ._files import PathLike, read_file, write_file
 from ._jl_cipher import MAX_NODES, key_bits, key_bytes
+from ._limits import whole_number
 from ._modulus import RSA_2048, check_modulus
 from ._native import vectors
 from ._native.base import Buffer
@@ -20,7 +20,6 @@ _MAGIC, _VERSION = b"SAJK", 1
 # Magic, version, key set, index, nodes, next period, size of the modulus.
 _HEADER = struct.Struct("<4sH16sIIQH")
 _CHECKSUM_BYTES = 32
-MAX_PERIOD = 2**63 - 1
 
 
 @dataclass(eq=False)
@@ -95,13 +94,3 @@ def generate_keys(nodes: int, *, modulus: int = RSA_2048) -> tuple[Key, list[Key
         draw_keys(memoryview(key._secret), run, key_bits(modulus))
         vectors.add(memoryview(aggregator_key._secret), key._secret, [run])
     return aggregator_key, node_keys
-
-
-def whole_number(value: object, name: str, least: int, most: int) -> int:
-    if (
-        isinstance(value, bool)
-        or not isinstance(value, Integral)
-        or not least <= int(value) <= most
-    ):
-        raise UsageError(f"{name} must be a whole number from {least} to {most:,}, not {value!r}")
-    return int(value)

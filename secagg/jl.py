@@ -13,13 +13,14 @@ from numpy.typing import ArrayLike, NDArray
 
 from ._errors import DropoutError, PeerError, RangeError, UsageError
 from ._jl_cipher import VectorCipher
-from ._jl_keys import MAX_PERIOD, Key, generate_keys, whole_number
+from ._jl_keys import Key, generate_keys
+from ._limits import MAX_INTEGER, whole_number
 from ._modulus import RSA_2048, generate_modulus
 from ._native import vectors
 from ._native.base import Buffer
 from ._native.jl import secret_buffer
 from ._native.vectors import Run, Source
-from ._scheme import Progress
+from ._scheme import Progress, no_progress
 
 __all__ = ["RSA_2048", "Key", "aggregate", "generate_keys", "generate_modulus", "protect"]
 
@@ -43,7 +44,7 @@ def protect(
     """
     if not isinstance(key, Key) or key.index == 0:
         raise UsageError("protect needs a node's key, from generate_keys or Key.load")
-    period = whole_number(period, "period", 0, MAX_PERIOD)
+    period = whole_number(period, "period", 0, MAX_INTEGER)
     if not isinstance(word_bits, int) or word_bits not in (32, 64):
         raise UsageError(f"word_bits must be 32 or 64, not {word_bits!r}")
     integers = _integer_vector(values)
@@ -64,7 +65,7 @@ def protect(
                 f"{key.nodes} nodes with {word_bits}-bit words can sum values up to {limit:,} in "
                 f"size; scale the values down{' or use word_bits=64' if word_bits < 64 else ''}"
             ) from None
-        cipher.make_pads(pads, key._secret, progress or _no_progress)
+        cipher.make_pads(pads, key._secret, progress or no_progress)
         cipher.encrypt(pads, words)
         key.next_period = period + 1
         return _HEADER.pack(_MAGIC, _VERSION, key._key_set, key.index, period, *run) + pads
@@ -76,12 +77,12 @@ def aggregate(
     """Return the sum of the nodes' vectors, given one message from each node, in any order."""
     if not isinstance(key, Key) or key.index != 0:
         raise UsageError("aggregate needs the aggregator's key, from generate_keys or Key.load")
-    period = whole_number(period, "period", 0, MAX_PERIOD)
+    period = whole_number(period, "period", 0, MAX_INTEGER)
     if isinstance(messages, Buffer | str) or not isinstance(messages, Iterable):
         raise UsageError("messages must be a list of what protect returned, one from each node")
     run, product = _multiply_all(key, period, messages)
     words = memoryview(bytearray(run.size))
-    _cipher(key, period, run).decrypt(words, product, key._secret, progress or _no_progress)
+    _cipher(key, period, run).decrypt(words, product, key._secret, progress or no_progress)
     return np.frombuffer(words, f"<i{run.word_bytes}").astype(np.int64)
 
 
@@ -148,7 +149,3 @@ def _integer_vector(values: ArrayLike) -> NDArray[Any]:
 
 def _cipher(key: Key, period: int, run: Run) -> VectorCipher:
     return VectorCipher(key.modulus, b"period" + period.to_bytes(8, "little"), [run], max_keys=1)
-
-
-def _no_progress(done: int, total: int) -> None:
-    pass

@@ -10,7 +10,7 @@ from pathlib import Path
 
 import pytest
 
-from secagg._errors import SecaggError, UsageError
+from secagg import SecaggError, UsageError
 from secagg.integrations import fedbiomed as ours
 from secagg.jl import RSA_2048
 

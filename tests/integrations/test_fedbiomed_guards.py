@@ -7,7 +7,7 @@ import sys
 import gmpy2
 import pytest
 
-from secagg._errors import PeerError, UsageError
+from secagg import PeerError, UsageError
 from secagg.integrations.fedbiomed import FedBioMedWarning, SecaggCrypter, SecaggLomCrypter, install
 
 pytestmark = pytest.mark.filterwarnings("error")

@@ -6,7 +6,7 @@ import random
 import jl_model as model
 import pytest
 
-from secagg._errors import PeerError, SecaggError
+from secagg import PeerError, SecaggError
 from secagg._modulus import RSA_2048
 from secagg._native.jl import Group, Keys, draw_keys
 from secagg._native.vectors import Run

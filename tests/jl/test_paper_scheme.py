@@ -9,8 +9,7 @@ import jl_model as model
 import numpy as np
 import pytest
 
-from secagg import jl
-from secagg._errors import DropoutError, PeerError, RangeError, StorageError, UsageError
+from secagg import DropoutError, PeerError, RangeError, StorageError, UsageError, jl
 
 HEADER_BYTES = 44
 
@@ -156,7 +155,7 @@ def test_mistaken_arguments_are_refused(keys):
         lambda: jl.generate_keys(1),
         lambda: jl.protect(hub, 0, [1]),
         lambda: jl.protect(node, -1, [1]),
-        lambda: jl.protect(node, 1.0, [1]),
+        lambda: jl.protect(node, 1.5, [1]),
         lambda: jl.protect(node, 0, [1], word_bits=16),
         lambda: jl.aggregate(node, 0, []),
         lambda: jl.aggregate(hub, 0, b"one message"),

@@ -4,18 +4,14 @@ import jl_model as model
 import numpy as np
 import pytest
 
-from secagg._errors import PeerError, RangeError
+from secagg import PeerError, RangeError
 from secagg._jl_scheme import JoyeLibert
 from secagg._modulus import RSA_2048
 from secagg._native import vectors
 from secagg._native.vectors import Mask, Run, Source
-from secagg._scheme import HEAD
+from secagg._scheme import HEAD, no_progress
 
 DIGEST = bytes(range(32))
-
-
-def quiet(done, total):
-    pass
 
 
 def layout(counts):
@@ -32,8 +28,8 @@ def layout(counts):
 def protect(scheme, sources, masks=(), *, precomputed=False):
     payload = memoryview(bytearray(scheme.payload_size))
     if precomputed:
-        scheme.precompute(payload, masks, quiet)
-    scheme.protect(payload, sources, masks, quiet, precomputed=precomputed)
+        scheme.precompute(payload, masks, no_progress)
+    scheme.protect(payload, sources, masks, no_progress, precomputed=precomputed)
     return payload
 
 
@@ -77,7 +73,9 @@ def test_a_refused_payload_leaves_the_total_and_opening_gives_the_sum():
         scheme.add(total, bytes(second[:-512]) + bytes(512))
     assert total == first
     scheme.add(total, second)
-    assert scheme.open(total, total[: vectors.size_of(scheme.masked_runs)], quiet) == b"".join(
+    assert scheme.open(
+        total, total[: vectors.size_of(scheme.masked_runs)], no_progress
+    ) == b"".join(
         model.to_bytes([2 * x for x in integers(source)], source.word_bytes, signed=True)
         for source in sources
     )
@@ -88,7 +86,7 @@ def test_the_sum_of_100000_of_the_largest_keys_decrypts():
     key_sum = 100_000 * (2**4224 - 1)
     total = bytes(48) + model.to_bytes([key_sum], 536)
     total += model.to_bytes(model.encrypt(RSA_2048, b"round" + DIGEST, [9], [key_sum]), 512)
-    assert scheme.open(total, total[:-512], quiet)[48:] == model.to_bytes([9], 4)
+    assert scheme.open(total, total[:-512], no_progress)[48:] == model.to_bytes([9], 4)
 
 
 def test_a_bad_value_is_refused_before_the_long_step():

@@ -8,7 +8,7 @@ from collections.abc import Iterable
 from typing import Any
 
 from ... import _errors
-from ..._jl_keys import whole_number
+from ..._limits import MAX_INTEGER, whole_number
 
 try:
     from fedbiomed.common.exceptions import FedbiomedSecaggCrypterError as _TheirError
@@ -37,7 +37,7 @@ def warn(message: str) -> None:
     warnings.warn(message, FedBioMedWarning, stacklevel=4)
 
 
-def checked(value: object, name: str, least: int, most: int = 2**63 - 1) -> int:
+def checked(value: object, name: str, least: int, most: int = MAX_INTEGER) -> int:
     try:
         return whole_number(value, name, least, most)
     except _errors.UsageError as error:

@@ -11,6 +11,7 @@ from ..._errors import PeerError
 from ..._modulus import MAX_BITS
 from ..._native.jl import Group, Keys, secret_buffer
 from ..._native.vectors import Run
+from ..._scheme import no_progress
 from ._guards import CrypterPeerError, CrypterUsageError, check_vectors, checked, note_masks, warn
 from ._levels import WEIGHT_BITS, Levels, checked_weight
 
@@ -125,7 +126,7 @@ def _pads(
     run = Run(8 * (key.bit_length() // 64 + 1), 1)
     keys = Keys(_joined([abs(key)], run.size), run, 8 * run.size, negate=key < 0)
     with secret_buffer(len(bases)) as pads:
-        group.make_pads(pads, bases, keys, lambda done, total: None)
+        group.make_pads(pads, bases, keys, no_progress)
         yield pads
 
 

@@ -16,14 +16,7 @@ _CHUNK = 8192
 
 
 def checked_weight(weight: int | None) -> int:
-    if weight is None:
-        return 1
-    try:
-        return checked(weight, "weight", 0, 2**WEIGHT_BITS - 1)
-    except CrypterUsageError:  # Fed-BioMed forwards errors to the researcher: quote no weight
-        raise CrypterUsageError(
-            f"the weight must be a whole number from 0 to {2**WEIGHT_BITS - 1:,}"
-        ) from None
+    return 1 if weight is None else checked(weight, "weight", 0, 2**WEIGHT_BITS - 1)
 
 
 class Levels:
