@@ -3,11 +3,9 @@
 import json
 import logging
 import math
-import tempfile
 import time
 from collections.abc import Mapping
 from dataclasses import asdict, is_dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import torch
@@ -20,11 +18,11 @@ from ..training import MetricsStream, TrainingArgs, TrainingPlan, TrainingReques
 from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import detached
 from ..training._messages import as_json_object
-from ..training._plan import build_plan, shared_trainable
+from ..training._plan import build_plan, first_names, shared_trainable
 from ..training._seeds import derive_seed, seeded
 from ..training._validation import REGRESSION_METRICS
 from ._checkpoint import Checkpoint
-from ._clock import WEEK, Costs, NodeProfile, random_profile
+from ._clock import WEEK, NodeProfile, random_profile
 from ._context import RoundContext
 from ._history import History
 from ._hyperparameters import Schedule, scheduled
@@ -105,8 +103,9 @@ class Experiment:
         self._dropout = real("dropout", dropout, 0, 1)
         if dropout and threshold is None:
             raise UsageError("rounds with dropouts need a threshold, such as threshold=2/3")
+        self._own_profiles = dict(profiles or {})
         self._profiles = {name: random_profile(self._seed, name) for name in self._data}
-        for name, profile in (profiles or {}).items():
+        for name, profile in self._own_profiles.items():
             if name not in self._profiles:
                 raise UsageError(f"profiles names {name!r}, which is not a node")
             instance("a profile", profile, NodeProfile)
@@ -125,14 +124,14 @@ class Experiment:
             raise UsageError("resume needs the run's folder, as out=")
         with seeded(derive_seed(self._seed, "model")):
             plan = build_plan(self._plan, self._model_args)
-        self._trainable = tuple(shared_trainable(plan))
+        self._trainable, self._first_names = tuple(shared_trainable(plan)), first_names(plan)
         run = Checkpoint(
             self._settings(plan), History(self._history_rounds), plan.shared_parameters()
         )
         if self._out is not None:
             run.restore(self._out, resume=resume)
         with (
-            tempfile.TemporaryDirectory(prefix="secagg-") as scratch,
+            self._network() as network,
             tqdm(
                 total=rounds,
                 initial=min(rounds, max(0, len(run.rows) - 1)),
@@ -140,7 +139,6 @@ class Experiment:
                 disable=None if progress else True,
             ) as bar,
         ):
-            network = self._network(Path(scratch))
             for number in range(len(run.rows), rounds + 1):
                 if not self._step(number, run, network):
                     log.info("round %d would end after the time budget; stopping", number)
@@ -154,7 +152,8 @@ class Experiment:
 
     def _step(self, number: int, run: Checkpoint, network: Network) -> bool:
         """Do one round, and record it unless it overruns the budget. Round 0 only validates."""
-        start, network.costs = time.perf_counter(), Costs()
+        network.begin_round(number)
+        start = time.perf_counter()
         run.history._begin(number)
         request = TrainingRequest(
             round=number,
@@ -233,7 +232,8 @@ class Experiment:
         given = tensors("a strategy's result", model)
         if mismatch := layout_mismatch(given, run.parameters):
             raise UsageError(f"the strategy's result does not fit the model: {mismatch}")
-        return detached({name: given[name] for name in run.parameters})
+        # A strategy steps a tied weight under its first name only; the others follow it.
+        return detached({name: given[self._first_names[name]] for name in run.parameters})
 
     def _validate(
         self, request: TrainingRequest, state_ids: Mapping[str, str], network: Network
@@ -264,13 +264,12 @@ class Experiment:
         for node, value in seconds.items():
             run.history.store("seconds", value, origin=node, tags="time")
 
-    def _network(self, scratch: Path) -> Network:
+    def _network(self) -> Network:
         stream = self._metrics
         return Network(
             self._plan,
             self._data,
-            states=(self._out or scratch) / "nodes",
-            scratch=scratch,
+            states=self._out and self._out / "nodes",
             scheme=self._scheme,
             session_options={"threshold": self._threshold, "min_nodes": self._min_nodes},
             node_options=lambda name: {
@@ -302,6 +301,7 @@ class Experiment:
             "threshold": self._threshold,
             "min_nodes": self._min_nodes,
             "dropout": self._dropout,
+            "profiles": self._own_profiles,
             "maximize": self._maximize,
         }
         return {n: json.dumps(v, sort_keys=True, default=_describe) for n, v in settings.items()}

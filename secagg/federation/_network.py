@@ -1,10 +1,14 @@
 """Real nodes and a real aggregator in one process, with every byte between them counted."""
 
 import hashlib
+import os
+import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from contextlib import ExitStack, contextmanager
+from itertools import count
 from pathlib import Path
+from tempfile import TemporaryDirectory
 from typing import Any
 
 from .. import Aggregator, Identity, Node, Session
@@ -24,47 +28,74 @@ from ._clock import VALIDATION_COST, Costs
 
 PLAIN = "plain"
 AGGREGATION_STEPS = ("join", "precompute", "protect")
+MEMORY_FOLDER = "/dev/shm"
+ROUNDS_PER_SESSION = 25  # A node's file grows with every upload of its session.
 
 
 class Network:
-    """Each one starts a new session, so that a resumed run can repeat a round but no mask."""
+    """The nodes and their aggregator. Use it in a `with` block, which removes their files.
+
+    Sessions never outlive it, so a resumed run can repeat a round but no mask.
+    """
 
     def __init__(
         self,
         plan: type[TrainingPlan],
         data: Mapping[str, Any],
         *,
-        states: Path,
-        scratch: Path,
+        states: Path | None,
         scheme: str,
         session_options: Mapping[str, Any],
         node_options: Callable[[str], Mapping[str, Any]],
     ) -> None:
         self.costs = Costs()
+        self._names, self._scheme, self._session_options = tuple(data), scheme, session_options
         self._aggregator: Aggregator | None = None
-        parties: dict[str, Node] = {}
-        if scheme != PLAIN:
-            ids = {name: Identity.generate(name) for name in data}
-            hub = Identity.generate(
-                next(n for i in range(len(ids) + 1) if (n := f"hub{i}") not in ids)
-            )
-            publics = [each.public for each in ids.values()]
-            session = Session(publics, hub.public, scheme=scheme, **session_options)
-            self._aggregator = Aggregator(session, hub)
-            parties = {n: Node.create(scratch / f"{_folder(n)}.db", session, ids[n]) for n in ids}
-        self._parties = parties
-        self.nodes = {
-            name: TrainingNode(
-                name,
-                rows,
-                plans=[plan],
-                state=states / _folder(name),
-                secagg=parties.get(name),
-                policy="forced" if parties else "off",
-                **node_options(name),
-            )
-            for name, rows in data.items()
-        }
+        self._parties: dict[str, Node] = {}
+        with ExitStack() as self._session_files, ExitStack() as files:
+            states = states or Path(files.enter_context(TemporaryDirectory(prefix="secagg-")))
+            self._start_session()
+            self.nodes = {
+                name: TrainingNode(
+                    name,
+                    rows,
+                    plans=[plan],
+                    state=states / _folder(name),
+                    secagg=self._parties.get(name),
+                    policy="off" if scheme == PLAIN else "forced",
+                    **node_options(name),
+                )
+                for name, rows in data.items()
+            }
+            self._files, self._session_files = files.pop_all(), self._session_files.pop_all()
+
+    def __enter__(self) -> "Network":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._files:
+            self._session_files.close()
+
+    def begin_round(self, number: int) -> None:
+        self.costs = Costs()
+        if number and number % ROUNDS_PER_SESSION == 0:
+            self._session_files.close()
+            self._start_session()
+            for name, party in self._parties.items():
+                self.nodes[name].secagg = party
+
+    def _start_session(self) -> None:
+        if self._scheme == PLAIN:
+            return
+        ids = {name: Identity.generate(name) for name in self._names}
+        hub = Identity.generate(next(n for i in count() if (n := f"hub{i}") not in ids))
+        publics = [each.public for each in ids.values()]
+        session = Session(publics, hub.public, scheme=self._scheme, **self._session_options)
+        folder = self._session_files.enter_context(
+            TemporaryDirectory(prefix="secagg-", dir=_memory_folder())
+        )
+        self._aggregator = Aggregator(session, hub)
+        self._parties = {n: Node.create(Path(folder, _folder(n)), session, ids[n]) for n in ids}
 
     def run(
         self,
@@ -152,3 +183,10 @@ class Network:
 def _folder(node: str) -> str:
     """A node's name is the user's text, so it never becomes a path."""
     return hashlib.sha256(node.encode()).hexdigest()[:32]
+
+
+def _memory_folder() -> str | None:
+    """Nodes sync their files at every upload, which is wasted on a session that dies with us."""
+    if os.access(MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(MEMORY_FOLDER).free > 2**30:
+        return MEMORY_FOLDER
+    return None

@@ -66,7 +66,7 @@ class ExperimentResult:
         for axes in (score, time, size):
             axes.set_xlabel("round")
             axes.xaxis.set_major_locator(MaxNLocator(integer=True))
-            axes.legend(ncols=3)
+            axes.legend(ncols=3, fontsize="small", columnspacing=1)
         if path is not None:
             kind = as_path(path).suffix[1:].lower() or "png"
             if kind not in figure.canvas.get_supported_filetypes():

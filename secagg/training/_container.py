@@ -3,10 +3,12 @@
     8 bytes  kind
     1 byte   format version
     then sections, each a little-endian 64-bit length and that many bytes; the first is JSON
+    in a file, then the SHA-256 of all that
 
 No length is trusted beyond the bytes at hand, so decoding takes memory in step with the input.
 """
 
+import hashlib
 import json
 import struct
 from collections.abc import Iterator, Mapping
@@ -21,6 +23,7 @@ from ._checks import Tensors
 
 VERSION = 1
 MAX_FIELDS_BYTES = 16 << 20
+CHECKSUM_BYTES = 32
 _LENGTH = struct.Struct("<Q")
 
 
@@ -54,6 +57,18 @@ def unpack(kind: bytes, message: bytes, blob_count: int) -> tuple[dict[str, Any]
     if len(sections[0]) > MAX_FIELDS_BYTES:
         raise UsageError(f"its fields exceed {MAX_FIELDS_BYTES} bytes")
     return json.loads(bytes(sections[0])), [bytes(section) for section in sections[1:]]
+
+
+def with_checksum(content: bytes) -> tuple[bytes, bytes]:
+    """The parts of a file. Safetensors alone would not notice a flipped bit."""
+    return content, hashlib.sha256(content).digest()
+
+
+def without_checksum(file: bytes) -> bytes:
+    content = file[:-CHECKSUM_BYTES]
+    if with_checksum(content)[1] != file[-CHECKSUM_BYTES:]:
+        raise UsageError("it is damaged or cut short")
+    return content
 
 
 @contextmanager

@@ -147,6 +147,13 @@ def shared_trainable(plan: TrainingPlan) -> dict[str, nn.Parameter]:
     }
 
 
+def first_names(plan: TrainingPlan) -> dict[str, str]:
+    """Each name in the `state_dict`, and its tensor's first name: tied weights have several."""
+    first: dict[int, str] = {}
+    state = plan.model.state_dict(keep_vars=True)
+    return {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
+
+
 def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) -> None:
     if mismatch := layout_mismatch(given, expected):
         raise PlanError(f"{what} do not fit the plan's model: {mismatch}")

@@ -75,7 +75,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, strategy):
 KILLED_RUN = """
 import os, signal, sys
 from digits_plan import Personal, digits
-from secagg.federation import Experiment, Scaffold
+from secagg.federation import Experiment, Scaffold, _network
+
+_network.MEMORY_FOLDER = os.getcwd()  # A killed process cannot remove its files.
 
 def strategy(round):
     model = Scaffold()(round)
@@ -123,8 +125,10 @@ def test_a_folder_is_neither_overwritten_nor_resumed_with_other_settings(tmp_pat
     with pytest.raises(UsageError, match="differs in strategy and seed"):
         Experiment(Digits, DATA, out=tmp_path, seed=1, strategy="clipped").run(2, resume=True)
     checkpoint = tmp_path / "checkpoint.bin"
-    checkpoint.write_bytes(checkpoint.read_bytes()[:-1])
-    with pytest.raises(StorageError, match="cut short"):
+    content = bytearray(checkpoint.read_bytes())
+    content[-100] ^= 1
+    checkpoint.write_bytes(content)
+    with pytest.raises(StorageError, match="damaged"):
         Experiment(Digits, DATA, out=tmp_path).run(2, resume=True)
     checkpoint.unlink()
     with pytest.raises(StorageError, match="exists already"):

@@ -122,6 +122,17 @@ def test_a_frozen_layer_stays_put(strategy):
         assert np.array_equal(model["body.weight"], previous["body.weight"])
 
 
+@pytest.mark.parametrize("strategy", [FedAvgM(), Scaffold(learning_rate=0.5)])
+def test_tied_weights_take_the_servers_step_under_every_name(strategy):
+    class Tied(Digits):
+        def init_model(self):
+            shared = torch.nn.Linear(64, 64)
+            return torch.nn.Sequential(shared, torch.nn.Tanh(), shared)
+
+    model = Experiment(Tied, DATA, strategy=strategy).run(2).parameters
+    assert torch.equal(model["0.weight"], model["2.weight"])
+
+
 def test_percentiles_hold_their_accuracy_over_the_whole_range():
     rng = np.random.default_rng(0)
     values = {
