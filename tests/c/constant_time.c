@@ -1,0 +1,111 @@
+/* Marks every secret as undefined, so that Valgrind reports any branch or address that depends
+ * on one. With the argument "leak" it passes a secret where a public number belongs, which must
+ * be reported. */
+#include <valgrind/memcheck.h>
+
+#include "check.h"
+
+#define SECRET(pointer, size) ((void)VALGRIND_MAKE_MEM_UNDEFINED(pointer, size))
+#define PUBLIC(pointer, size) ((void)VALGRIND_MAKE_MEM_DEFINED(pointer, size))
+
+static secagg_mask secret_mask(int subtract) {
+    secagg_mask mask = random_mask(subtract);
+    SECRET(mask.seed, sizeof mask.seed);
+    return mask;
+}
+
+static void vectors(const secagg_options *options) {
+    enum { VALUES = 37 };
+    const secagg_mask masks[] = {secret_mask(0), secret_mask(1)};
+    uint8_t values[16 * VALUES], words[536 * VALUES], total[536 * VALUES] = {0};
+    for (secagg_dtype dtype = SECAGG_FLOAT16; dtype <= SECAGG_UINT64; dtype++) {
+        for (unsigned variant = 0; variant < 24; variant++) {
+            secagg_tensor tensor = {
+                {{4u << variant % 3, VALUES}, dtype, dtype <= SECAGG_FLOAT64 ? 9 : 0},
+                values, variant / 3 % 2, &(size_t){VALUES}, &(ptrdiff_t){16},
+                .weight = variant / 6 % 2 ? (uint64_t)1 << 40 : 5, .summands = 3,
+                .clip = variant / 12 * 2.5};
+            /* The header makes public whether the weight is below 2^32. */
+            SECRET(&tensor.weight, sizeof(uint32_t));
+            fill(values, sizeof values);
+            if (variant % 5) memset(values, 0, sizeof values);
+            SECRET(values, sizeof values);
+            secagg_status status = secagg_encode(options, words, NULL, total, &tensor, 1, masks, 2);
+            CHECK(status == SECAGG_OK || (variant % 5 == 0 && status == SECAGG_OUT_OF_RANGE));
+        }
+    }
+    const size_t widths[] = {4, 8, 16, 536};
+    for (size_t i = 0; i < COUNT(widths); i++) {
+        const secagg_run run = {widths[i], VALUES};
+        OK(secagg_apply_masks(options, words, total, &run, 1, masks, 2));
+        OK(secagg_add(options, total, words, &run, 1));
+    }
+    OK(secagg_fedbiomed_mask(options, words, VALUES, masks, 2, (uint8_t[16]){0}, 1));
+}
+
+static void tags(void) {
+    uint8_t key[SECAGG_KEY_BYTES] = {1}, nonce[SECAGG_NONCE_BYTES] = {0}, message[300] = {0};
+    uint8_t tag[SECAGG_TAG_BYTES];
+    SECRET(key, sizeof key);
+    OK(secagg_authenticate(NULL, tag, message, sizeof message, key, nonce));
+    OK(secagg_verify(NULL, tag, message, sizeof message, key, nonce));
+    CHECK(secagg_verify(NULL, tag, message, 299, key, nonce) == SECAGG_NOT_AUTHENTIC);
+}
+
+static void shares(const secagg_options *options, bool leak) {
+    enum { SIZE = 77, HOLDERS = 4 };
+    uint8_t secrets[SIZE] = {0}, split[HOLDERS * SIZE], points[] = {1, 2, 3};
+    SECRET(secrets, SIZE);
+    OK(secagg_shamir_split(options, split, HOLDERS, secrets, SIZE, 3));
+    if (leak) SECRET(points, 1);
+    OK(secagg_shamir_combine(options, secrets, SIZE, split, points, 3));
+}
+
+static void joye_libert(size_t size) {
+    enum { CIPHERTEXTS = 3, KEYS = 2, KEY_BYTES = 40, KEY_BITS = 301, WORDS = 140, WHOLE = 2 * 264 };
+    uint8_t n[264], bases[2 * WHOLE], key_bytes[KEYS * KEY_BYTES], words[4 * WORDS], sent[4 * WORDS];
+    uint8_t pads[CIPHERTEXTS * WHOLE], total[CIPHERTEXTS * WHOLE] = {0}, plain[CIPHERTEXTS * 264];
+    fill(n, size), fill(sent, sizeof sent), memcpy(words, sent, sizeof words);
+    n[0] |= 1, n[size - 1] |= 0x80;
+    const secagg_jl_modulus modulus = {n, size};
+    const secagg_run run = {4, WORDS};
+    secagg_jl_keys keys = {key_bytes, KEYS, KEY_BYTES, KEY_BITS, 0};
+    OK(secagg_jl_hash(bases, 2, &modulus, NULL, 0));
+    OK(secagg_jl_draw_keys(key_bytes, KEYS, KEY_BYTES, KEY_BITS));
+    SECRET(key_bytes, sizeof key_bytes), SECRET(words, sizeof words);
+
+    OK(secagg_jl_pads(NULL, pads, CIPHERTEXTS, 0, &modulus, bases, 2, &keys));
+    OK(secagg_jl_pack(plain, CIPHERTEXTS, &modulus, words, &run));
+    OK(secagg_jl_encrypt(NULL, pads, &modulus, plain, CIPHERTEXTS));
+    for (size_t i = 0; i < CIPHERTEXTS; i++) total[i * 2 * size] = 1;
+    OK(secagg_jl_multiply(NULL, total, &modulus, pads, CIPHERTEXTS));
+    keys.negate = 1;
+    OK(secagg_jl_pads(NULL, pads, CIPHERTEXTS, 0, &modulus, bases, 2, &keys));
+    OK(secagg_jl_decrypt(NULL, plain, &modulus, pads, total, CIPHERTEXTS));
+    OK(secagg_jl_unpack(words, &run, &modulus, plain, CIPHERTEXTS));
+    PUBLIC(words, sizeof words);
+    SAME(words, sent, sizeof words);
+}
+
+/* The library's own randomness is as secret as its inputs. */
+long __real_getrandom(void *bytes, size_t size, unsigned flags);
+long __wrap_getrandom(void *bytes, size_t size, unsigned flags) {
+    long got = __real_getrandom(bytes, size, flags);
+    SECRET(bytes, size);
+    return got;
+}
+
+int main(int argc, char **argv) {
+    CHECK(RUNNING_ON_VALGRIND);
+    if (argc > 1 && strcmp(argv[1], "leak") == 0) {
+        shares(NULL, true);
+        return 0;
+    }
+    for (int portable = 0; portable < 2; portable++) {
+        vectors(&(secagg_options){1, portable});
+        shares(&(secagg_options){1, portable}, false);
+    }
+    tags();
+    joye_libert(256);
+    joye_libert(264);
+}

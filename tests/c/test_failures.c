@@ -1,0 +1,50 @@
+/* When memory, randomness or threads run out, a call says so and leaves nothing half done.
+ * The linker sends the library's calls to the wrappers here. */
+#include <errno.h>
+#include <pthread.h>
+
+#include "check.h"
+
+static bool no_memory, no_randomness, no_threads;
+
+#define WRAP(type, name, parameters, arguments, failing, failure) \
+    type __real_##name parameters;                                \
+    type __wrap_##name parameters { return failing ? failure : __real_##name arguments; }
+WRAP(void *, malloc, (size_t size), (size), no_memory, NULL)
+WRAP(void *, calloc, (size_t count, size_t size), (count, size), no_memory, NULL)
+WRAP(void *, aligned_alloc, (size_t to, size_t size), (to, size), no_memory, NULL)
+WRAP(long, getrandom, (void *to, size_t size, unsigned flags), (to, size, flags), no_randomness,
+     (errno = EIO, -1))
+WRAP(int, pthread_create, (pthread_t * id, const pthread_attr_t *how, void *(*run)(void *), void *on),
+     (id, how, run, on), no_threads, EAGAIN)
+
+#define FAILS(call, status, output)            \
+    do {                                       \
+        memset(output, 1, sizeof output);      \
+        CHECK((call) == status);               \
+        CHECK(all_zero(output, sizeof output)); \
+    } while (0)
+
+int main(void) {
+    static uint8_t words[1 << 20], expected[1 << 20], small[16];
+    const uint8_t secret[8] = {7}, base[16] = {2};
+    const secagg_mask mask = random_mask(0);
+    const secagg_run run = {8, sizeof words / 8};
+    const secagg_jl_modulus modulus = {secret, 8};
+    const secagg_jl_keys keys = {secret, 1, 8, 64, 0};
+    const secagg_options four = {4, 0};
+
+    OK(secagg_apply_masks(&four, expected, NULL, &run, 1, &mask, 1));
+    no_threads = true;
+    OK(secagg_apply_masks(&four, words, NULL, &run, 1, &mask, 1));
+    SAME(words, expected, sizeof words);
+
+    no_randomness = true;
+    FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_SYSTEM_FAILURE, small);
+    FAILS(secagg_jl_draw_keys(small, 2, 8, 64), SECAGG_SYSTEM_FAILURE, small);
+
+    no_memory = true;
+    FAILS(secagg_apply_masks(NULL, words, words, &run, 1, &mask, 1), SECAGG_NO_MEMORY, words);
+    FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_NO_MEMORY, small);
+    FAILS(secagg_jl_pads(NULL, small, 1, 0, &modulus, base, 1, &keys), SECAGG_NO_MEMORY, small);
+}
