@@ -5,14 +5,14 @@
 
 #include "check.h"
 
-static bool no_memory, no_randomness, no_threads;
+static bool no_memory, no_aligned_memory, no_randomness, no_threads;
 
 #define WRAP(type, name, parameters, arguments, failing, failure) \
     type __real_##name parameters;                                \
     type __wrap_##name parameters { return failing ? failure : __real_##name arguments; }
 WRAP(void *, malloc, (size_t size), (size), no_memory, NULL)
 WRAP(void *, calloc, (size_t count, size_t size), (count, size), no_memory, NULL)
-WRAP(void *, aligned_alloc, (size_t to, size_t size), (to, size), no_memory, NULL)
+WRAP(void *, aligned_alloc, (size_t to, size_t size), (to, size), no_aligned_memory, NULL)
 WRAP(long, getrandom, (void *to, size_t size, unsigned flags), (to, size, flags), no_randomness,
      (errno = EIO, -1))
 WRAP(int, pthread_create, (pthread_t * id, const pthread_attr_t *how, void *(*run)(void *), void *on),
@@ -46,5 +46,7 @@ int main(void) {
     no_memory = true;
     FAILS(secagg_apply_masks(NULL, words, words, &run, 1, &mask, 1), SECAGG_NO_MEMORY, words);
     FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_NO_MEMORY, small);
+
+    no_memory = false, no_aligned_memory = true; /* GMP aborts if its own malloc fails */
     FAILS(secagg_jl_pads(NULL, small, 1, 0, &modulus, base, 1, &keys), SECAGG_NO_MEMORY, small);
 }
