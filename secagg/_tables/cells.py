@@ -10,6 +10,7 @@ _MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#
 _NO_NUMBER = {"none", "missing", "-", "--", ".", "\u2013", "\u2014"}
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u200e\u200f\ufeff]")
+_PLAIN = re.compile(r"-?\d+(?:([.,])(?!\d{3}$)\d+)?", re.ASCII)
 _UNIT = re.compile(r" ?([%$€£¥]) ?")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 _FORMS = {
@@ -23,8 +24,18 @@ _FORMS = {
 
 
 class Number(NamedTuple):
-    by_mark: dict[str, float]  # its value under each decimal mark that fits: 1.234 has two
-    unit: str
+    """A cell's value under each decimal mark that fits: 1.234 has two."""
+
+    with_point: float | None
+    with_comma: float | None
+    unit: str = ""
+
+    def value(self, mark: str) -> float | None:
+        return self.with_point if mark == "." else self.with_comma
+
+    @property
+    def only_mark(self) -> str | None:
+        return "." if self.with_comma is None else "," if self.with_point is None else None
 
 
 def clean(cell: str) -> str:
@@ -45,6 +56,9 @@ def is_missing(cell: str, *, among_numbers: bool = False) -> bool:
 
 
 def parse_number(cell: str) -> Number | None:
+    if plain := _PLAIN.fullmatch(cell):  # most cells
+        value, mark = float(cell.replace(",", ".")), plain[1]
+        return Number(None if mark == "," else value, None if mark == "." else value)
     unit = ""
     if not cell.isascii():
         # Full-width digits become plain; a superscript must not, or 10² would be 102.
@@ -58,12 +72,13 @@ def parse_number(cell: str) -> Number | None:
     if negative := _NEGATIVE.fullmatch(cell):
         cell = "-" + (negative[1] or negative[2])
     scale = 100 if unit == "%" else 1
-    by_mark = {
-        mark: float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, ".")) / scale
-        for mark, form in _FORMS.items()
+    with_point, with_comma = (
+        float(re.sub(rf"[^\deE+\-{mark}]", "", cell).replace(mark, ".")) / scale
         if form.fullmatch(cell)
-    }
-    return Number(by_mark, unit) if by_mark else None
+        else None
+        for mark, form in _FORMS.items()
+    )
+    return None if with_point is with_comma is None else Number(with_point, with_comma, unit)
 
 
 def quoted(cell: str) -> str:

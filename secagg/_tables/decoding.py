@@ -27,6 +27,8 @@ _LEGACY = (
     *("cp932", "gb18030", "cp949", "cp950", "euc_jp", "koi8_r", "mac_roman", "cp850"),
 )
 _SAMPLE_CELLS = 5000
+_WESTERN_SIGNS = re.compile(r"[\xa0°µ²€®“”\u2013\u2019]|£(?= ?\d)")
+_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}|^[^\0-\x7f]+$|[a-z][À-ÞŒŠŽŸ]")
 
 
 def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[str, str | None]]:
@@ -98,17 +100,8 @@ def _guesses(data: bytes) -> Iterator[str]:
 
 def _reads_as_western(sample: bytes) -> bool:
     """Tell whether Windows-1252 gives words: accents among plain letters, in a normal case."""
-    text = sample.decode("cp1252", "replace")
-    words = re.findall(
-        r"[A-Za-z\x80-\U0010ffff]+", re.sub("[\xa0°µ²€\u2013\u2019]|£(?= ?\\d)", " ", text)
-    )
+    text = _WESTERN_SIGNS.sub(" ", sample.decode("cp1252", "replace"))
+    words = [word for word in re.findall(r"[A-Za-z\x80-\uffff]{2,}", text) if not word.isascii()]
     return "\ufffd" not in text and all(
-        len(word) == 1
-        or (
-            word.isalpha()
-            and (word.islower() or word.istitle() or word.isupper())
-            and not re.search(r"[^\0-\x7f]{3}|^[^\0-\x7f]+$", word)
-        )
-        for word in words
-        if not word.isascii()
+        word.isalpha() and not _NOT_WESTERN.search(word) for word in words
     )

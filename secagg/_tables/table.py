@@ -42,15 +42,15 @@ class Table:
         """Return a column's numbers, with NaN for the missing. Any other text is an error."""
         index = self._index(name)
         parsed: dict[str, Number] = {}
+        first = None
         for cell, number in self._distinct(index).items():
-            if number is None or not all(map(math.isfinite, number.by_mark.values())):
+            if number is None or math.isinf(number.with_point or number.with_comma or 0):
                 raise self._bad(index, cell, "is not a number; correct it, or leave the cell empty")
-            first = next(iter(parsed), None)
-            if first is not None and parsed[first].unit != number.unit:
+            parsed[cell], first = number, first or cell
+            if parsed[first].unit != number.unit:
                 raise self._bad(index, cell, f"is not in the unit of {quoted(first)}; use one unit")
-            parsed[cell] = number
         mark = self._decimal_mark(index, parsed)
-        values = {cell: number.by_mark[mark] for cell, number in parsed.items()}
+        values = {cell: number.value(mark) for cell, number in parsed.items()}
         return np.array([values.get(cell, math.nan) for cell in self.columns[index]], np.float64)
 
     def error(self, row: int, name: str, problem: str) -> UsageError:
@@ -90,25 +90,27 @@ class Table:
     def _decimal_mark(self, index: int, parsed: dict[str, Number]) -> str:
         mark, reason = self.decimal, "the one asked for"
         for cell, number in parsed.items():
-            if mark is None and len(number.by_mark) == 1:
-                mark, reason = next(iter(number.by_mark)), f"as in {quoted(cell)}"
-            if mark is not None and mark not in number.by_mark:
+            if mark is None and number.only_mark:
+                mark, reason = number.only_mark, f"as in {quoted(cell)}"
+            if mark is not None and number.value(mark) is None:
                 raise self._bad(index, cell, f"does not have the decimal mark {mark!r} ({reason})")
         if mark is not None:
             return mark
-        unclear = [cell for cell, number in parsed.items() if len({*number.by_mark.values()}) > 1]
+        unclear = [
+            cell for cell, number in parsed.items() if number.with_point != number.with_comma
+        ]
         if not unclear or (self.separator == "," and all("," not in cell for cell in unclear)):
             return "."
         elsewhere = {
-            next(iter(number.by_mark))
+            number.only_mark
             for other in range(len(self.names))
             if self._is_numeric(other)
             for number in self._distinct(other).values()
-            if number and len(number.by_mark) == 1
+            if number and number.only_mark
         }
         if len(elsewhere) == 1:
             return elsewhere.pop()
-        small, large = sorted(parsed[unclear[0]].by_mark.values(), key=abs)
+        small, large = sorted((parsed[unclear[0]].value(mark) or 0 for mark in ".,"), key=abs)
         raise self._bad(
             index, unclear[0], f"may be {small:g} or {large:g}; name the decimal mark (--decimal)"
         )
