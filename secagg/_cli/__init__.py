@@ -1,0 +1,64 @@
+"""The `secagg` command. Whatever goes wrong ends as one line and a non-zero exit status."""
+
+import io
+import os
+import sys
+from collections.abc import Sequence
+
+from .. import __version__
+from .._errors import SecaggError
+from . import aggregator, node, parties, tools, train
+from .arguments import Parser
+from .terminal import warn
+
+
+def main(argv: Sequence[str] | None = None) -> int:
+    if isinstance(sys.stdout, io.TextIOWrapper):
+        sys.stdout.reconfigure(errors="backslashreplace")  # any name prints under any locale
+    arguments = _parser().parse_args(argv)
+    try:
+        arguments.run(arguments)
+        sys.stdout.flush()
+    except KeyboardInterrupt:
+        warn("interrupted")
+        return 130
+    except BrokenPipeError:
+        # The reader has left, as `head` does. Python would complain at its last flush.
+        os.dup2(os.open(os.devnull, os.O_WRONLY), sys.stdout.fileno())
+        return 141
+    except Exception as error:
+        if os.environ.get("SECAGG_TRACEBACK"):
+            raise
+        warn(f"error: {_explain(error)}")
+        return 1
+    return 0
+
+
+def _explain(error: Exception) -> str:
+    if isinstance(error, SecaggError | OSError):
+        return str(error)
+    if isinstance(error, MemoryError):
+        return "out of memory"
+    return f"{type(error).__name__}: {error} (SECAGG_TRACEBACK=1 shows where)"
+
+
+def _parser() -> Parser:
+    parser = Parser(prog="secagg", description="Secure aggregation for federated learning.")
+    parser.add_argument("--version", action="version", version=f"secagg {__version__}")
+    commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
+    for declare in (
+        parties.declare_identity,
+        parties.declare_session,
+        parties.declare_node,
+        aggregator.declare_open,
+        node.declare_protect,
+        aggregator.declare_follow_up,
+        node.declare_answer,
+        aggregator.declare_aggregate,
+        tools.declare_simulate,
+        train.declare_train,
+        tools.declare_inspect,
+        tools.declare_info,
+    ):
+        declare(commands)
+    return parser

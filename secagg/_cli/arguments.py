@@ -1,0 +1,83 @@
+"""What the commands' parsers have in common."""
+
+import argparse
+from collections.abc import Callable
+from fractions import Fraction
+from typing import Any, NoReturn, TypeAlias
+
+from .._errors import UsageError
+from .terminal import warn
+
+Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+
+class Parser(argparse.ArgumentParser):
+    def __init__(self, **options: Any) -> None:
+        # An abbreviation in a script would break when a later release adds an option.
+        super().__init__(**options, allow_abbrev=False)
+
+    def error(self, message: str) -> NoReturn:
+        warn(f"error: {message}; see `{self.prog} --help`")
+        self.exit(2)
+
+    def add_file(self, option: str, help: str) -> None:
+        self.add_argument(option, required=True, metavar="FILE", help=help)
+
+    def add_output(self, help: str, *, required: bool = True, metavar: str = "FILE") -> None:
+        self.add_argument("-o", "--out", required=required, metavar=metavar, help=help)
+        self.add_argument("--force", action="store_true", help="replace outputs that exist")
+
+    def add_scheme(self) -> None:
+        self.add_argument(
+            "--scheme",
+            choices=("lom", "jl"),
+            default="lom",
+            help="low-overhead masking (the default) or Joye-Libert",
+        )
+
+    def add_key(self) -> None:
+        self.add_argument("--key", help="the entry of a .pt file that holds the state dict")
+
+    def add_range(self) -> None:
+        self.add_argument(
+            "--clip",
+            action="append",
+            metavar="[TENSOR=]LIMIT",
+            help="declare that no value is beyond LIMIT; with --max-weight it halves uploads",
+        )
+        self.add_argument("--max-weight", type=whole, metavar="N", help="the largest weight")
+
+
+def add_command(
+    commands: Commands, name: str, run: Callable[[argparse.Namespace], None], summary: str
+) -> Parser:
+    parser = commands.add_parser(name, help=summary, description=summary)
+    parser.set_defaults(run=run)
+    return parser
+
+
+def whole(text: str) -> int:
+    if not text.strip().isdecimal():
+        raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
+    return int(text)
+
+
+def fraction(text: str) -> Fraction:
+    try:
+        return Fraction(text)
+    except (ValueError, ZeroDivisionError):
+        raise argparse.ArgumentTypeError(f"{text!r} is not a fraction like 2/3 or 0.7") from None
+
+
+def range_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Return the `clip` and `max_weight` of a round, from the options of `add_range`."""
+    limits = {}
+    for text in arguments.clip or ():
+        name, _, limit = text.rpartition("=")
+        try:
+            limits[name] = float(limit)
+        except ValueError:
+            raise UsageError(f"--clip takes LIMIT or TENSOR=LIMIT, not {text!r}") from None
+    if "" in limits and len(arguments.clip) > 1:
+        raise UsageError("give one --clip LIMIT for all tensors, or --clip TENSOR=LIMIT for each")
+    return {"clip": limits.get("", limits or None), "max_weight": arguments.max_weight}

@@ -1,0 +1,78 @@
+"""A node's part of a round."""
+
+import os
+import secrets
+from argparse import Namespace
+from pathlib import Path
+
+from .. import Node
+from .._errors import StorageError
+from .._files import new_file, read_file, write_file
+from .arguments import Commands, add_command, whole
+from .checkpoints import bare_names, read_checkpoint
+from .outputs import check_output
+from .terminal import progress, say
+
+
+def declare_protect(commands: Commands) -> None:
+    parser = add_command(commands, "protect", _protect, "turn a checkpoint into a masked upload")
+    parser.add_argument("checkpoint", help="a .safetensors, .npz or .pt file")
+    parser.add_file("--node", "your node's file")
+    parser.add_file("--request", "the round's request")
+    parser.add_argument(
+        "--weight", type=whole, default=1, metavar="N", help="usually your samples (default: 1)"
+    )
+    parser.add_argument(
+        "--model", metavar="FILE", help="the model as received, if the round has one"
+    )
+    parser.add_key()
+    parser.add_output("the upload")
+
+
+def _protect(arguments: Namespace) -> None:
+    inputs = [arguments.checkpoint, arguments.node, arguments.request, arguments.model]
+    check_output(arguments.out, force=arguments.force, inputs=inputs)
+    model = read_checkpoint(arguments.model, key=arguments.key) if arguments.model else None
+    secagg_round = Node.open(arguments.node).join(read_file(arguments.request), model=model)
+    # A request made in Python may carry a prefix that reading a checkpoint takes off.
+    asked = dict(zip(bare_names(secagg_round.encoding), secagg_round.encoding, strict=True))
+    arrays = read_checkpoint(arguments.checkpoint, key=arguments.key)
+    values = {asked.get(name, name): array for name, array in arrays.items()}
+    upload = None
+    try:
+        with new_file(arguments.out, overwrite=arguments.force) as draft, draft.open("r+b") as file:
+            # A node protects once per round, so the upload's room on disk is taken first.
+            if hasattr(os, "posix_fallocate"):
+                os.posix_fallocate(file.fileno(), 0, secagg_round.upload_size)
+            with progress("protecting") as report:
+                upload = secagg_round.protect(values, weight=arguments.weight, progress=report)
+            file.write(upload)
+    except (StorageError, KeyboardInterrupt) as error:
+        if upload is None:
+            raise
+        kept = _rescue(upload, Path(arguments.node))
+        raise StorageError(f"{str(error) or 'interrupted'}; {kept}") from error
+    say(f"wrote {arguments.out}: round {secagg_round.round}, {len(upload):,} bytes")
+
+
+def _rescue(upload: bytes, node_file: Path) -> str:
+    spare = node_file.with_name(f"rescued-{secrets.token_hex(4)}.upload")
+    try:
+        write_file(spare, upload)
+    except StorageError:
+        return "the upload is lost, and this node cannot protect again in this round"
+    return f"the upload is in {spare} instead: send that, as it cannot be made again"
+
+
+def declare_answer(commands: Commands) -> None:
+    parser = add_command(commands, "answer", _answer, "answer a follow-up")
+    parser.add_argument("ask", help="the .ask file that the aggregator sent you")
+    parser.add_file("--node", "your node's file")
+    parser.add_output("the answer")
+
+
+def _answer(arguments: Namespace) -> None:
+    check_output(arguments.out, force=arguments.force, inputs=[arguments.ask, arguments.node])
+    answer = Node.open(arguments.node).answer(read_file(arguments.ask))
+    write_file(arguments.out, answer, overwrite=arguments.force)
+    say(f"wrote {arguments.out}")

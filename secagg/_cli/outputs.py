@@ -1,0 +1,46 @@
+"""Naming outputs, and finding out before the work whether they can be written."""
+
+import os
+import secrets
+from collections.abc import Iterable
+from pathlib import Path
+
+from .._errors import StorageError, UsageError
+from .._files import PathLike, write_file
+
+_LONGEST_STEM = 200  # most file systems stop at 255 bytes
+
+
+def check_output(path: PathLike, *, force: bool, inputs: Iterable[PathLike | None] = ()) -> None:
+    target = Path(path)
+    if any(other and os.path.realpath(other) == os.path.realpath(target) for other in inputs):
+        raise UsageError(f"this command needs {path} for something else; choose another output")
+    try:
+        target.lstat()
+    except FileNotFoundError:
+        pass
+    except OSError as error:
+        raise StorageError(f"cannot write {path}: {error.strerror}") from error
+    else:
+        if not target.is_file():
+            raise StorageError(f"{path} is not a plain file; name a file to write")
+        if not force:
+            raise StorageError(f"{path} exists already; choose another name, or pass --force")
+    # Permissions do not tell all: take the very steps that the real write will take.
+    probe = target.parent / f".secagg-{secrets.token_hex(8)}.probe"
+    try:
+        write_file(probe, overwrite=force)
+    except StorageError as error:
+        raise StorageError(str(error).replace(str(probe), str(path))) from error
+    probe.unlink()
+
+
+def file_stem(name: str) -> str:
+    """Return a party's name with all but letters, digits, '_' and inner '-' or '.' as %XX."""
+    stem = "".join(
+        char
+        if char.isalnum() or char == "_" or (index and char in "-.")
+        else "".join(f"%{byte:02X}" for byte in char.encode())
+        for index, char in enumerate(name)
+    )
+    return stem.encode()[:_LONGEST_STEM].decode(errors="ignore")
