@@ -158,7 +158,7 @@ class Collector(RoundFacts):
         state, sealed_size = self._state, self._format.shares.stop - self._format.shares.start
         if (
             len(state.total) != self._scheme.payload_size
-            or state.template.libraries.keys() != self.encoding.keys()
+            or not state.template.fits(self._request.layout)
             or any(len(sealed) != sealed_size for sealed in self._sealed.values())
             or any(len(signature) != SIGNATURE_BYTES for signature in self._signatures.values())
             or any(inbox.contents for inbox in state.inboxes[state.phase + 1 :])

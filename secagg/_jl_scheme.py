@@ -16,6 +16,7 @@ KEYS_PER_BASE = 128
 class JoyeLibert:
     # Without it, whoever saw every upload would learn the sum of the keys, and so of the values.
     masks_with_aggregator = True
+    checks_range_first = True
 
     def __init__(self, modulus: int, digest: bytes, runs: Sequence[Run]) -> None:
         self._cipher = VectorCipher(modulus, b"round" + digest, runs[1:], max_keys=KEYS_PER_BASE)

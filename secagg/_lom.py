@@ -10,6 +10,7 @@ from ._scheme import Progress
 
 class Lom:
     masks_with_aggregator = False
+    checks_range_first = False
 
     def __init__(self, runs: Sequence[Run]) -> None:
         self.masked_runs = runs

@@ -28,6 +28,12 @@ class Template:
     aux: _tree.Outline | None
     libraries: Mapping[str, str]
 
+    def fits(self, layout: Layout) -> bool:
+        return self.libraries.keys() == layout.encodings.keys() and all(
+            _tensors.can_restore(str(self.libraries[name]), encoding.shape)
+            for name, encoding in layout.encodings.items()
+        )
+
 
 class Result:
     """The outcome of `Collector.finish` or `simulate`.

@@ -113,10 +113,12 @@ class SecaggRound(RoundFacts):
                 cohort = _wire.bitmap(self._request.cohort)
                 if not self._file.spend(self.round, self.tag, self._request.digest, cohort):
                     raise self._spent_error()
-            except BaseException as error:
+            except OutOfRange as error:
+                if self._format.scheme.checks_range_first:
+                    self._precomputed = precomputed
+                raise _update.range_error(layout, sources, error.index) from None
+            except BaseException:
                 wipe(view)
-                if isinstance(error, OutOfRange):
-                    raise _update.range_error(layout, sources, error.index) from None
                 raise
         return upload
 

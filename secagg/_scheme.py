@@ -35,6 +35,10 @@ class Scheme(Protocol):
     def masks_with_aggregator(self) -> bool:
         """Whether each node adds one more mask, which the aggregator removes."""
 
+    @property
+    def checks_range_first(self) -> bool:
+        """Whether a value out of range leaves a precomputed payload fit for another try."""
+
     def precompute(self, payload: memoryview, masks: Sequence[Mask], progress: Progress) -> None:
         """Fill a zeroed payload with all that does not depend on the values."""
 
@@ -47,7 +51,7 @@ class Scheme(Protocol):
         *,
         precomputed: bool,
     ) -> None:
-        """Finish the payload. `sources` start with the head. After a failure it is thrown away.
+        """Finish the payload. `sources` start with the head. A failure may spoil it.
 
         If it was `precomputed`, its masks are in it already, and `masks` is empty.
         """

@@ -1,5 +1,6 @@
 """One array, tensor or number: what it is, its bytes in place, and the way back."""
 
+import re
 import sys
 from importlib import import_module
 from typing import Any, NamedTuple
@@ -45,6 +46,12 @@ def describe(name: str, leaf: Any) -> TensorInfo:
             f"tensor {name!r} has dtype {info.dtype}; convert it to one of {', '.join(DTYPES)}"
         )
     return info
+
+
+def can_restore(library: str, shape: tuple[int, ...]) -> bool:
+    if library in ("python", "numpy-scalar"):
+        return shape == ()
+    return re.fullmatch(r"numpy|torch:[a-z_]+(:[0-9]+)?", library) is not None
 
 
 def as_array(name: str, leaf: Any, info: TensorInfo) -> NDArray[Any]:
