@@ -1,0 +1,6 @@
+import pytest
+
+
+@pytest.fixture(params=["lom", "jl"])
+def scheme(request):
+    return request.param

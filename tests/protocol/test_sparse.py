@@ -1,0 +1,68 @@
+import numpy as np
+import pytest
+from parties import Parties
+from scipy.stats import hypergeom
+
+from secagg import Aggregator, DropoutError, Identity, Session, SparseGraph, UsageError, simulate
+from secagg._graph import Graph
+
+GRAPH = SparseGraph(corrupt=0.05, dropping=0.33)
+
+
+def large_session(nodes, **options):
+    hub = Identity.generate("hub")
+    roster = [Identity.generate(f"n{index}").public for index in range(nodes)]
+    return Session(roster, hub.public, **options), hub
+
+
+def test_parameters_agree_with_federated_compute():
+    assert (GRAPH.parameters(100), GRAPH.parameters(1000)) == ((28, 6), (72, 24))
+
+
+@pytest.mark.parametrize("nodes", [3, 10, 57, 300, 10_000, 100_000])
+@pytest.mark.parametrize(("corrupt", "dropping"), [(0.05, 0.33), (0.2, 0.1), (0, 0)])
+def test_parameters_meet_both_tail_bounds(nodes, corrupt, dropping):
+    k, t = SparseGraph(corrupt=corrupt, dropping=dropping).parameters(nodes)
+    assert nodes * hypergeom.sf(t - 1, nodes - 1, int(corrupt * nodes + 1e-9), k) < 2**-41
+    assert nodes * hypergeom.sf(k - t, nodes - 1, int(dropping * nodes + 1e-9), k) < 2**-20
+
+
+def test_fractions_that_no_graph_withstands_are_refused():
+    with pytest.raises(UsageError, match="less than 1"):
+        SparseGraph(corrupt=0.5, dropping=0.5)
+    with pytest.raises(UsageError, match="lower either"):
+        SparseGraph(corrupt=0.4, dropping=0.4).parameters(10_000)
+
+
+def test_the_graph_is_regular_symmetric_and_depends_on_the_session():
+    session, hub = large_session(120, sparse=GRAPH)
+    graph = Graph(session, range(20, 120))
+    neighbours = {node: graph.neighbours(node) for node in graph.cohort}
+    assert {len(set(each) - {node}) for node, each in neighbours.items()} == {28}
+    assert all(node in neighbours[other] for node, each in neighbours.items() for other in each)
+    twin = Session(session.nodes, hub.public, sparse=GRAPH)
+    assert Graph(twin, range(20, 120)).neighbours(20) != neighbours[20]
+
+
+def test_a_dense_threshold_points_large_cohorts_to_the_sparse_graph():
+    with pytest.raises(UsageError, match="sparse="):
+        Aggregator(*large_session(201, threshold=2 / 3)).open_round(1, like=1.0)
+
+
+def test_nodes_drop_at_every_phase(tmp_path, scheme):
+    names = [f"n{index}" for index in range(30)]
+    parties = Parties(tmp_path, names, sparse=GRAPH, scheme=scheme)
+    assert GRAPH.parameters(30)[0] < 29
+    collector = parties.hub.open_round(1, like=0.0)
+    for index in range(3, 30):
+        collector.add(parties.upload(names[index], collector, float(index), weight=index))
+    parties.answer(collector, collector.follow_ups(), silent=names[:6])
+    parties.answer(collector, collector.follow_ups(), silent=names[:9])
+    result = collector.finish()
+    assert result.nodes == tuple(names[3:])
+    assert result.mean == np.average(range(3, 30), weights=range(3, 30))
+
+
+def test_more_dropouts_than_declared_stop_the_round():
+    with pytest.raises(DropoutError, match="7 are needed"):
+        simulate([1.0] * 10, sparse=GRAPH, drop=[f"node{index}" for index in range(4)])
