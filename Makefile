@@ -18,8 +18,8 @@ test-integrations: .venv/test.done .venv-fedbiomed/built.done
 	$(BIN)/pytest -m runtime tests/integrations --ignore-glob='*fedbiomed*'
 	.venv-fedbiomed/bin/pytest tests/integrations/test_fedbiomed*.py
 
-test-c: .venv/lint.done
-	PATH="$(CURDIR)/$(BIN):$$PATH" tests/c/run
+test-c:
+	tests/c/run
 
 test-packaging: .venv/pip.done
 	tests/packaging.sh
