@@ -52,15 +52,16 @@ static uint16_t to_half(double value, dtype_format format) {
     return (uint16_t)(smaller(bits, infinity_bits(format)) | bits_of(value) >> 63 << 15);
 }
 
-static double greatest_magnitude(const double *means, size_t count, double peak) {
-    enum { LANES = 8 }; /* independent chains, so that no comparison waits for the last one */
-    double peaks[LANES] = {peak};
-    for (size_t i = 0; i < count; i++) {
-        double magnitude = fabs(means[i]), *lane = &peaks[i % LANES];
-        *lane = magnitude > *lane ? magnitude : *lane;
+/* Folds the batch in half until one value is left: unlike a running maximum, that vectorises. */
+static double greatest_magnitude(double means[BATCH_VALUES], size_t count) {
+    memset(means + count, 0, (BATCH_VALUES - count) * sizeof *means);
+    for (size_t half = BATCH_VALUES / 2; half; half /= 2) {
+        for (size_t i = 0; i < half; i++) {
+            double left = fabs(means[i]), right = fabs(means[half + i]);
+            means[i] = left > right ? left : right;
+        }
     }
-    for (size_t lane = 0; lane < LANES; lane++) peak = peaks[lane] > peak ? peaks[lane] : peak;
-    return peak;
+    return means[0];
 }
 
 static void decode_floats(decode_job *job, size_t first, size_t end) {
@@ -72,7 +73,6 @@ static void decode_floats(decode_job *job, size_t first, size_t end) {
         const size_t count = smaller(BATCH_VALUES, end - first);
         uint8_t *values = job->values + first * format.bytes;
         to_doubles(means, job->words + first * word_bytes, (secagg_run){word_bytes, count}, divisor);
-        peak = greatest_magnitude(means, count, peak);
         if (format.bytes == 8) {
             memcpy(values, means, 8 * count);
         } else if (format.bytes == 4) {
@@ -80,6 +80,7 @@ static void decode_floats(decode_job *job, size_t first, size_t end) {
         } else {
             for (size_t i = 0; i < count; i++) store16(values + 2 * i, to_half(means[i], format));
         }
+        peak = fmax(peak, greatest_magnitude(means, count));
     }
     uint64_t seen = atomic_load(&job->peak_bits);
     while (bits_of(peak) > seen &&

@@ -136,18 +136,23 @@ static uint64_t quantize_any(uint8_t *words, const uint8_t *values, size_t count
     return peak;
 }
 
-static uint64_t quantize_narrow_floats(const kernel *loops, uint8_t *words,
-                                       uint8_t *restrict widened, const uint8_t *values,
-                                       size_t count, dtype_format format,
-                                       const secagg_tensor *tensor) {
-    const unsigned padding = 32 - 8 * format.bytes, mantissa_bits = format.mantissa_bits + padding;
-    for (size_t i = 0; padding && i < count; i++) {
-        store32(widened + 4 * i, (uint32_t)load16(values + 2 * i) << 16);
+static inline uint32_t float16_as_float32(uint32_t bits) {
+    const uint32_t magnitude = bits & 0x7fff, rebias = (127 - 15) << 23;
+    const uint32_t subnormal = 0 - ((magnitude - 0x400) >> 31);
+    const uint32_t not_finite = 0 - ((0x7bff - magnitude) >> 31);
+    const uint32_t normal = (magnitude << 13) + rebias + (not_finite & rebias);
+    const float small = (float)(int32_t)magnitude * 0x1p-24f;
+    return (bits & 0x8000) << 16 | (load32(&small) & subnormal) | (normal & ~subnormal);
+}
+
+static const uint8_t *as_float32(uint8_t *restrict widened, const uint8_t *values, size_t count,
+                                 secagg_dtype dtype) {
+    if (dtype == SECAGG_FLOAT32) return values;
+    for (size_t i = 0; i < count; i++) {
+        uint32_t bits = load16(values + 2 * i);
+        store32(widened + 4 * i, dtype == SECAGG_FLOAT16 ? float16_as_float32(bits) : bits << 16);
     }
-    int offset = (int)tensor->encoding.fraction_bits - format.bias - (int)mantissa_bits;
-    float_scale scale = {mantissa_bits, offset, (uint32_t)tensor->weight};
-    return loops->quantize(words, tensor->encoding.run.word_bytes, padding ? widened : values,
-                           count, &scale) >> padding;
+    return widened;
 }
 
 bool secagg_encode_block(const kernel *loops, uint8_t *words, encode_scratch *scratch,
@@ -159,10 +164,13 @@ bool secagg_encode_block(const kernel *loops, uint8_t *words, encode_scratch *sc
     } else {
         values = (const uint8_t *)tensor->values + first * format.bytes;
     }
-    bool narrow = format.mantissa_bits && format.bytes <= 4 &&
-                  tensor->encoding.run.word_bytes <= 8 && tensor->weight <= UINT32_MAX;
-    uint64_t peak = narrow ? quantize_narrow_floats(loops, words, scratch->widened, values, count,
-                                                    format, tensor)
-                           : quantize_any(words, values, count, format, tensor);
-    return peak_in_range(peak, format, tensor);
+    const secagg_encoding *encoding = &tensor->encoding;
+    if (!format.mantissa_bits || format.bytes > 4 || encoding->run.word_bytes > 8 ||
+        encoding->fraction_bits > QUICK_FRACTION_BITS || tensor->weight >> QUICK_WEIGHT_BITS) {
+        return peak_in_range(quantize_any(words, values, count, format, tensor), format, tensor);
+    }
+    uint32_t peak = loops->quantize(words, (secagg_run){encoding->run.word_bytes, count},
+                                    as_float32(scratch->widened, values, count, encoding->dtype),
+                                    (uint32_t)tensor->weight, encoding->fraction_bits);
+    return peak_in_range(peak, format_of(SECAGG_FLOAT32), tensor);
 }

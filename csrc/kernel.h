@@ -4,19 +4,16 @@
 
 #include "common.h"
 
-/* Scales floats of 32 bits. A 16-bit float is the same with 16 more mantissa bits, all zero. */
-typedef struct {
-    unsigned mantissa_bits; /* at most 26, so that weight * mantissa stays under 2^59 */
-    int exponent_offset;    /* word = weight * mantissa * 2^(stored exponent + this) */
-    uint32_t weight;
-} float_scale;
+/* Within these, weight * value * 2^fraction_bits is exact in a double (24 + 29 bits), and a
+ * subnormal value gives 0, so a CPU that is set to flush subnormals gets the same words. */
+enum { QUICK_WEIGHT_BITS = 29, QUICK_FRACTION_BITS = 64 };
 
 typedef struct {
     const char *name;
-    /* Writes words of 4 or 8 bytes, and returns the greatest bit pattern without its sign.
-     * The words mean nothing unless that greatest value is in range. */
-    uint32_t (*quantize)(uint8_t *words, size_t word_bytes, const uint8_t *floats, size_t count,
-                         const float_scale *scale);
+    /* Writes float32 values as words of 4 or 8 bytes, and returns the greatest bit pattern without
+     * its sign. The words mean nothing unless that greatest value is in range. */
+    uint32_t (*quantize)(uint8_t *words, secagg_run run, const uint8_t *floats, uint32_t weight,
+                         unsigned fraction_bits);
     /* Sets `result` (may be `left`) to left + right or left - right, word by word. */
     void (*add)(uint8_t *result, const uint8_t *left, const uint8_t *right, secagg_run run,
                 bool subtract);

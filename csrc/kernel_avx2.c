@@ -3,6 +3,7 @@
 
 #ifdef __x86_64__
 #include <immintrin.h>
+#include <math.h>
 
 enum { LANE_BYTES = 32, FLOATS_PER_STEP = 8 };
 
@@ -10,60 +11,47 @@ static inline __m256i load(const uint8_t *from) { return _mm256_loadu_si256((con
 
 static inline void store(uint8_t *to, __m256i value) { _mm256_storeu_si256((void *)to, value); }
 
-/* round(mantissa * weight * 2^(left - right)) in four lanes, as round_shift64 does it.
- * Shifts of 64 and more give 0 here, so they need no clamp. */
-static inline __m256i scale_lanes(__m256i mantissa, __m256i weight, __m256i left, __m256i right) {
-    const __m256i one = _mm256_set1_epi64x(1);
-    __m256i product = _mm256_sllv_epi64(_mm256_mul_epu32(mantissa, weight), left);
-    __m256i even = _mm256_andnot_si256(_mm256_srlv_epi64(product, right), one);
-    __m256i half = _mm256_sub_epi64(_mm256_sllv_epi64(one, right), even);
-    __m256i doubled = _mm256_add_epi64(product, product);
-    return _mm256_srli_epi64(_mm256_srlv_epi64(_mm256_add_epi64(doubled, half), right), 1);
+/* Ties go to even, whatever rounding mode the caller has set. No other step below rounds. */
+static inline __m256d nearest(__m256d value) {
+    return _mm256_round_pd(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
 }
 
-static inline __m256i with_sign(__m256i magnitude, __m256i sign) {
-    return _mm256_sub_epi64(_mm256_xor_si256(magnitude, sign), sign);
+/* Adding 1.5 * 2^52 to a small whole number leaves it in the low bits. */
+static inline __m256i to_integers(__m256d whole) {
+    const __m256d shifter = _mm256_set1_pd(0x1.8p52);
+    return _mm256_sub_epi64(_mm256_castpd_si256(_mm256_add_pd(whole, shifter)),
+                            _mm256_castpd_si256(shifter));
 }
 
-static uint32_t quantize(uint8_t *words, size_t word_bytes, const uint8_t *floats, size_t count,
-                         const float_scale *scale) {
-    const __m256i zero = _mm256_setzero_si256(), one = _mm256_set1_epi32(1);
-    const __m256i mantissa_bits = _mm256_set1_epi32((int)scale->mantissa_bits);
-    const __m256i offset = _mm256_set1_epi32(scale->exponent_offset + 1);
-    const __m256i weight = _mm256_set1_epi64x(scale->weight);
-    __m256i peaks = zero;
+/* AVX2 has no conversion to 64 bits, so the word is put together from two halves. */
+static inline __m256i to_wide_words(__m256d exact) {
+    __m256d high = nearest(_mm256_mul_pd(exact, _mm256_set1_pd(0x1p-32)));
+    __m256d low = nearest(_mm256_fnmadd_pd(high, _mm256_set1_pd(0x1p32), exact));
+    return _mm256_add_epi64(_mm256_slli_epi64(to_integers(high), 32), to_integers(low));
+}
+
+static uint32_t quantize(uint8_t *words, secagg_run run, const uint8_t *floats, uint32_t weight,
+                         unsigned fraction_bits) {
+    const __m256d scale = _mm256_set1_pd(weight * ldexp(1, (int)fraction_bits));
+    __m256i peaks = _mm256_setzero_si256();
     size_t i = 0;
-    for (; i + FLOATS_PER_STEP <= count; i += FLOATS_PER_STEP) {
-        __m256i bits = load(floats + 4 * i);
-        /* Unpacking works within each half, so this order makes 64-bit words come out in line. */
-        if (word_bytes == 8) bits = _mm256_permute4x64_epi64(bits, _MM_SHUFFLE(3, 1, 2, 0));
-        __m256i magnitude = _mm256_and_si256(bits, _mm256_set1_epi32(INT32_MAX));
-        peaks = _mm256_max_epu32(peaks, magnitude);
-
-        __m256i stored = _mm256_srlv_epi32(magnitude, mantissa_bits);
-        __m256i above_least = _mm256_subs_epu16(stored, one);
-        __m256i mantissa = _mm256_sub_epi32(magnitude, _mm256_sllv_epi32(above_least, mantissa_bits));
-        __m256i shift = _mm256_add_epi32(above_least, offset);
-        __m256i left = _mm256_max_epi32(shift, zero), right = _mm256_sub_epi32(left, shift);
-
-        __m256i low = scale_lanes(_mm256_unpacklo_epi32(mantissa, zero), weight,
-                                  _mm256_unpacklo_epi32(left, zero),
-                                  _mm256_unpacklo_epi32(right, zero));
-        __m256i high = scale_lanes(_mm256_unpackhi_epi32(mantissa, zero), weight,
-                                   _mm256_unpackhi_epi32(left, zero),
-                                   _mm256_unpackhi_epi32(right, zero));
-        if (word_bytes == 4) {
-            __m256 packed = _mm256_shuffle_ps(_mm256_castsi256_ps(low), _mm256_castsi256_ps(high),
-                                              _MM_SHUFFLE(2, 0, 2, 0));
-            store(words + 4 * i, _mm256_sign_epi32(_mm256_castps_si256(packed), bits));
-        } else {
-            __m256i sign = _mm256_srai_epi32(bits, 31);
-            store(words + 8 * i, with_sign(low, _mm256_unpacklo_epi32(sign, sign)));
-            store(words + 8 * i + LANE_BYTES, with_sign(high, _mm256_unpackhi_epi32(sign, sign)));
+    for (; i + FLOATS_PER_STEP <= run.count; i += FLOATS_PER_STEP) {
+        const uint8_t *from = floats + 4 * i;
+        peaks = _mm256_max_epu32(peaks, _mm256_and_si256(load(from), _mm256_set1_epi32(INT32_MAX)));
+        for (size_t half = 0; half < 2; half++) {
+            __m128 values = _mm_castsi128_ps(_mm_loadu_si128((const void *)(from + 16 * half)));
+            __m256d exact = _mm256_mul_pd(_mm256_cvtps_pd(values), scale);
+            uint8_t *to = words + run.word_bytes * (i + 4 * half);
+            if (run.word_bytes == 4) {
+                _mm_storeu_si128((void *)to, _mm256_cvttpd_epi32(nearest(exact)));
+            } else {
+                store(to, to_wide_words(exact));
+            }
         }
     }
-    uint32_t rest = secagg_portable_kernel.quantize(words + word_bytes * i, word_bytes,
-                                                    floats + 4 * i, count - i, scale);
+    run.count -= i;
+    uint32_t rest = secagg_portable_kernel.quantize(words + run.word_bytes * i, run, floats + 4 * i,
+                                                    weight, fraction_bits);
     __m128i peak = _mm_max_epu32(_mm256_castsi256_si128(peaks), _mm256_extracti128_si256(peaks, 1));
     peak = _mm_max_epu32(peak, _mm_cvtsi32_si128((int)rest));
     peak = _mm_max_epu32(peak, _mm_srli_si128(peak, 8));

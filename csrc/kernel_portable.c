@@ -1,19 +1,21 @@
 #include "exact.h"
+#include "formats.h"
 #include "kernel.h"
 
-static uint32_t quantize(uint8_t *words, size_t word_bytes, const uint8_t *floats, size_t count,
-                         const float_scale *shared_scale) {
-    const float_scale scale = *shared_scale;
+static uint32_t quantize(uint8_t *words, secagg_run run, const uint8_t *floats, uint32_t weight,
+                         unsigned fraction_bits) {
+    const dtype_format format = format_of(SECAGG_FLOAT32);
+    const int offset = (int)fraction_bits - format.bias - (int)format.mantissa_bits;
     uint64_t peak = 0;
-    for (size_t i = 0; i < count; i++) {
+    for (size_t i = 0; i < run.count; i++) {
         uint32_t bits = load32(floats + 4 * i), magnitude = bits & INT32_MAX;
         peak = larger64(peak, magnitude);
-        float_parts parts = split_float(magnitude, scale.mantissa_bits);
-        int64_t shift = parts.exponent + scale.exponent_offset;
-        uint64_t product = parts.mantissa * scale.weight << clamp_shift(shift, 63);
+        float_parts parts = split_float(magnitude, format.mantissa_bits);
+        int64_t shift = parts.exponent + offset;
+        uint64_t product = parts.mantissa * weight << clamp_shift(shift, 63);
         uint64_t sign = mask_if(bits >> 31);
         uint64_t word = (round_shift64(product, clamp_shift(-shift, 62)) ^ sign) - sign;
-        if (word_bytes == 4) {
+        if (run.word_bytes == 4) {
             store32(words + 4 * i, (uint32_t)word);
         } else {
             store64(words + 8 * i, word);

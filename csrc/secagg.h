@@ -117,7 +117,7 @@ typedef struct {
     size_t dimensions;        /* 0: the values are contiguous, and the next two are unused */
     const size_t *shape;      /* its product is encoding.run.count */
     const ptrdiff_t *strides; /* in bytes */
-    uint64_t weight;          /* timing shows whether it is below 2^32, and no more */
+    uint64_t weight;          /* timing shows whether it is below 2^29, and no more */
     uint32_t summands;        /* a word is out of range unless this many of it fit in a word */
     double clip;              /* nonzero: a float of greater magnitude is out of range */
 } secagg_tensor;

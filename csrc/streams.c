@@ -2,7 +2,7 @@
 
 #include <stdlib.h>
 
-enum { AES_BYTES = 16 };
+enum { AES_BYTES = 16, CACHE_LINE = 64 };
 
 static _Alignas(64) const uint8_t zeros[BLOCK_BYTES];
 
@@ -38,11 +38,22 @@ static bool seek(EVP_CIPHER_CTX *cipher, size_t position, uint8_t *scratch) {
            read_stream(cipher, scratch, position % AES_BYTES);
 }
 
+/* A part at a time: a burst of misses would stall the core as long as the reads themselves. */
+static void prefetch_part(upcoming memory, size_t part, size_t parts) {
+    const size_t step = divide_up(memory.size, parts * CACHE_LINE) * CACHE_LINE;
+    for (size_t at = part * step; at < smaller((part + 1) * step, memory.size); at += CACHE_LINE) {
+        __builtin_prefetch(memory.start + at, 0, 2);
+    }
+}
+
 secagg_status secagg_streams_apply(const kernel *loops, mask_streams *streams, uint8_t *words,
-                                   uint8_t scratch[BLOCK_BYTES], size_t position, secagg_run run) {
+                                   uint8_t scratch[BLOCK_BYTES], size_t position, secagg_run run,
+                                   upcoming input, upcoming output) {
     const size_t size = run.word_bytes * run.count;
     for (size_t i = 0; i < streams->count; i++) {
         EVP_CIPHER_CTX *cipher = streams->ciphers[i];
+        prefetch_part(input, i, streams->count);
+        prefetch_part(output, i, streams->count);
         bool in_place = position == streams->position || seek(cipher, position, scratch);
         if (!in_place || !read_stream(cipher, scratch, size)) return SECAGG_SYSTEM_FAILURE;
         loops->add(words, words, scratch, run, streams->masks[i].subtract);

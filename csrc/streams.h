@@ -18,8 +18,15 @@ secagg_status secagg_streams_open(mask_streams *streams, const secagg_mask *mask
 
 void secagg_streams_close(mask_streams *streams);
 
+/* Memory that is needed next. The cipher leaves the bus idle, so it is fetched meanwhile. */
+typedef struct {
+    const uint8_t *start;
+    size_t size;
+} upcoming;
+
 /* Masks at most a block of `words`, which lie `position` bytes into the vector. */
 secagg_status secagg_streams_apply(const kernel *loops, mask_streams *streams, uint8_t *words,
-                                   uint8_t scratch[BLOCK_BYTES], size_t position, secagg_run run);
+                                   uint8_t scratch[BLOCK_BYTES], size_t position, secagg_run run,
+                                   upcoming input, upcoming output);
 
 #endif

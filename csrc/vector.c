@@ -61,6 +61,15 @@ static void report_bad_tensor(vector_job *job, size_t index) {
     while (index < first && !atomic_compare_exchange_weak(&job->bad_tensor, &first, index)) {}
 }
 
+static upcoming next_input(const vector_job *job, const cursor *at) {
+    if (job->base) return (upcoming){job->base + at->position, at->block.word_bytes * at->block.count};
+    if (!job->tensors || job->tensors[at->index].dimensions) return (upcoming){NULL, 0};
+    const secagg_tensor *tensor = &job->tensors[at->index];
+    const size_t bytes = format_of(tensor->encoding.dtype).bytes, next = at->first + at->block.count;
+    return (upcoming){(const uint8_t *)tensor->values + next * bytes,
+                      smaller(at->block.count, tensor->encoding.run.count - next) * bytes};
+}
+
 static secagg_status mask_worker(void *argument, task_queue *queue) {
     vector_job *job = argument;
     _Alignas(64) struct {
@@ -79,7 +88,8 @@ static secagg_status mask_worker(void *argument, task_queue *queue) {
             report_bad_tensor(job, at.index);
         }
         status = secagg_streams_apply(job->loops, &streams, block, scratch.stream, at.position,
-                                      at.block);
+                                      at.block, next_input(job, &at),
+                                      (upcoming){job->words + at.position, size});
         if (job->base) {
             job->loops->add(job->words + at.position, job->base + at.position, block, at.block,
                             false);

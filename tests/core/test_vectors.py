@@ -9,6 +9,7 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
+import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -130,6 +131,26 @@ def test_every_16_bit_float(dtype, word_bytes, fraction_bits):
 def test_ties_go_to_even(dtype, word_bytes):
     halves = source((np.arange(-20, 21) / 2).astype(numpy_dtype(dtype)), word_bytes)
     assert encode([halves]) == expected([halves])
+
+
+@pytest.mark.parametrize("weight", [1, 2**29 - 1, 2**29 + 1])
+@pytest.mark.parametrize("word_bytes", [4, 8])
+def test_float32_at_every_magnitude_that_fits(weight, word_bytes):
+    rng = np.random.default_rng(weight)
+    values = rng.uniform(-1, 1, 3000) * 2.0 ** rng.integers(-3, 8 * word_bytes - 1, 3000) / weight
+    sources = [source((values / 2**f).astype("f4"), word_bytes, f, weight) for f in (0, 30, 64, 65)]
+    assert encode(sources) == expected(sources)
+
+
+def test_words_do_not_depend_on_whether_the_cpu_flushes_subnormals():
+    tiny = [np.arange(1, 99, dtype=f"u{size}").view(f"f{size}") for size in (2, 4)]
+    sources = [source(each, 8, bits, 2**28) for each, bits in zip(tiny, (20, 140), strict=True)]
+    wanted = expected(sources)
+    torch.set_flush_denormal(True)
+    try:
+        assert encode(sources) == wanted
+    finally:
+        torch.set_flush_denormal(False)
 
 
 @pytest.mark.parametrize("count", [0, 1, 7, 8, 9, 511, 512, 513, 1023, 1025, 2047, 2048, 2049])
