@@ -22,31 +22,30 @@ _SEQUENCES: dict[str, Callable[[Any], Any]] = {"list": list, "tuple": tuple}
 def flatten(values: Any, prefix: str = "") -> tuple[dict[str, Any], Outline]:
     """Return the leaves by name, and the outline that `rebuild` takes."""
     leaves: dict[str, Any] = {}
+    return leaves, _visit(values, (), prefix, leaves)
 
-    def visit(branch: Any, path: tuple[str, ...]) -> Any:
-        if len(path) > MAX_NESTING:
-            raise UsageError(f"the values are nested more than {MAX_NESTING} deep; flatten them")
-        if isinstance(branch, Mapping):
-            container = "ordered-dict" if isinstance(branch, OrderedDict) else "dict"
-            items = list(branch.items())
-        elif isinstance(branch, list | tuple):
-            container = "list" if isinstance(branch, list) else "tuple"
-            items = list(enumerate(branch))
-        else:
-            return ["leaf", add_leaf(prefix + ("/".join(path) if path else "values"), branch)]
-        if not all(isinstance(key, str | int) for key, _ in items):
-            raise UsageError("the keys of a mapping of values must be text or integers")
-        return [container, [[key, visit(child, (*path, str(key)))] for key, child in items]]
 
-    def add_leaf(name: str, leaf: Any) -> str:
+def _visit(branch: Any, path: tuple[str, ...], prefix: str, leaves: dict[str, Any]) -> Outline:
+    if len(path) > MAX_NESTING:
+        raise UsageError(f"the values are nested more than {MAX_NESTING} deep; flatten them")
+    if isinstance(branch, Mapping):
+        container = "ordered-dict" if isinstance(branch, OrderedDict) else "dict"
+        items = list(branch.items())
+    elif isinstance(branch, list | tuple):
+        container = "list" if isinstance(branch, list) else "tuple"
+        items = list(enumerate(branch))
+    else:
+        name = prefix + ("/".join(path) if path else "values")
         if name in leaves:
             raise UsageError(f"two tensors are both named {name!r}; rename one")
         if len(leaves) == MAX_TENSORS:
             raise UsageError(f"a round holds at most {MAX_TENSORS:,} tensors; join small ones")
-        leaves[printable(name, "a tensor's name", MAX_TENSOR_NAME_BYTES)] = leaf
-        return name
-
-    return leaves, visit(values, ())
+        leaves[printable(name, "a tensor's name", MAX_TENSOR_NAME_BYTES)] = branch
+        return ["leaf", name]
+    if not all(isinstance(key, str | int) for key, _ in items):
+        raise UsageError("the keys of a mapping of values must be text or integers")
+    children = [[key, _visit(child, (*path, str(key)), prefix, leaves)] for key, child in items]
+    return [container, children]
 
 
 def rebuild(outline: Outline, leaf: Callable[[str], Any]) -> Any:
