@@ -1,6 +1,7 @@
 """The server's side of a federation, for any runtime: who is who, and the steps of a round."""
 
 import logging
+import os
 from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from fractions import Fraction
@@ -98,7 +99,7 @@ class Server(Generic[Address]):
         self._settled: set[Address] = set()  # members, former members and outsiders
         self._session: Session | None = None
         if roster is not None:
-            if isinstance(roster, str):
+            if isinstance(roster, str | os.PathLike):
                 raise UsageError("roster must list the sites' public key files")
             self._start([PublicIdentity.load(path) for path in roster])
 

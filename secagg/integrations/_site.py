@@ -101,6 +101,12 @@ class Site:
             raise PeerError("this site has sent its upload for this round; it never sends a second")
         return JoinedRound(secagg_round, metric_names)
 
+    def keep_private(self, failure: str) -> Path:
+        """Write the details of a failure where no runtime's log collection looks."""
+        path = self._config.state / "last-failure.txt"
+        write_file(path, failure.encode(errors="replace"), private=True, overwrite=True)
+        return path
+
     def _issue_ticket(self) -> str:
         try:
             self._config.state.mkdir(mode=0o700, parents=True, exist_ok=True)

@@ -162,6 +162,17 @@ def test_differences_and_weights_are_not_mixed(federation):
         federation.train()
 
 
+def test_why_a_result_failed_stays_out_of_the_logs_that_nvflare_streams(federation, caplog):
+    def diverged(site, task):
+        return FLModelUtils.to_shareable(FLModel(params=MODEL | {"w": MODEL["w"] * np.nan}))
+
+    federation.script = diverged
+    with pytest.raises(DropoutError, match="site-1: the site failed"):
+        federation.train()
+    assert "'w'" in (federation.keys / "site-1-state/last-failure.txt").read_text()
+    assert "'w'" not in caplog.text
+
+
 def test_a_refusing_site_gives_its_reason_or_is_survived(federation):
     configure(federation.keys, "site-4", threshold="3/4", min_nodes=4)
     with pytest.raises(DropoutError, match="site-4: the server asks for min_nodes=3"):

@@ -2,6 +2,7 @@
 
 import copy
 import math
+import os
 import queue
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from fractions import Fraction
@@ -56,7 +57,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
                 f"{refused[0]} works on each site's update, but secure aggregation reveals only "
                 "their weighted mean; leave it out"
             )
-        if isinstance(roster, str):
+        if isinstance(roster, str | os.PathLike):
             raise UsageError("roster must list the sites' public key files")
         # Whether a round can do without a site is for the protocol to say.
         super().__init__(*args, **{"num_clients": None, **kwargs, "ignore_result_error": True})

@@ -1,5 +1,7 @@
 """The site's side in NVFlare. No part takes arguments, since a job's come from the server."""
 
+import traceback
+
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
 from nvflare.apis.executor import Executor
 from nvflare.apis.filter import Filter
@@ -10,7 +12,7 @@ from nvflare.apis.signal import Signal
 
 from ..._errors import PeerError, UsageError
 from .._envelope import KEY, checked, field
-from .._site import SEE_SITE_LOG, JoinedRound, Site, log, reason_for_server
+from .._site import SEE_SITE_LOG, JoinedRound, Site, reason_for_server
 from ._tasks import EXPLAIN, STEP_TASK, own_folder, task_of
 
 # Private properties of the context. The first two last for one task. They also let a filter run
@@ -63,8 +65,9 @@ class SecaggOutputFilter(Filter):  # type: ignore[misc]
             metrics = result.get_meta_prop(MetaKey.INITIAL_METRICS) or {}
             upload = joined.protect(result.data, weight, metrics)
         except Exception:
-            log.exception("secagg: the task failed, and nothing was sent")
-            raise UsageError(SEE_SITE_LOG) from None
+            # NVFlare streams its error log to the server, unless the site has turned that off.
+            path = _site(fl_ctx).keep_private(traceback.format_exc())
+            raise UsageError(f"the result could not be protected; the cause is in {path}") from None
         return _cleared(upload, result.data_kind, fl_ctx)
 
 

@@ -1,4 +1,4 @@
-"""Loaded by every Python process that a runtime test starts, to keep its traffic on loopback."""
+"""Loaded by every Python process that a runtime test starts. Keeps its traffic on loopback."""
 
 import os
 import sys
@@ -18,3 +18,10 @@ if os.environ.get("SECAGG_TEST_RUNTIME") == "nvflare":
 
     # The original finds the address by connecting a UDP socket to a private network.
     authenticator._get_client_ip = lambda: "127.0.0.1"
+
+if any(part.endswith(("flower-superlink", "flower-supernode")) for part in sys.orig_argv):
+    from flwr.supercore.corestate import in_memory_corestate, sql_corestate
+
+    # Flower starts an app's process anew unless it reports within 30 s. On a busy machine
+    # none ever would. Dead SuperNodes are still noticed in the usual time.
+    in_memory_corestate.HEARTBEAT_DEFAULT_INTERVAL = sql_corestate.HEARTBEAT_DEFAULT_INTERVAL = 900
