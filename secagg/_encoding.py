@@ -49,8 +49,8 @@ def choose(
     elif clip is None or max_weight is None:
         word_bits, fraction_bits, clip = 64, 63 - PRODUCT_BITS - (nodes - 1).bit_length(), None
     else:
-        word_bits, clip = 32, _as_stored(clip, dtype)
-        fraction_bits = _largest_fit(clip, max_weight if weighted else 1, nodes)
+        word_bits = 32
+        fraction_bits = _largest_fit(admitted(clip, dtype), max_weight if weighted else 1, nodes)
         if fraction_bits < 0:
             raise RangeError(
                 f"tensor {name!r}: {nodes} nodes at clip={clip:g} and max_weight={max_weight} can "
@@ -73,7 +73,7 @@ def summands(encoding: TensorEncoding, nodes: int) -> int:
     return nodes
 
 
-def _as_stored(clip: float, dtype: str) -> float:
+def admitted(clip: float, dtype: str) -> float:
     """A tensor clamped to 0.1 holds the nearest float32, which is a little more. Admit it."""
     digits, least_exponent = _PRECISION[dtype]
     step = max(math.frexp(clip)[1] - digits, least_exponent)

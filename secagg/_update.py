@@ -35,7 +35,7 @@ def sources(layout: Layout, values: Any, aux: Any, weight: Any) -> list[Source]:
             encoding.fraction_bits,
             weight if encoding.weighted else 1,
             _encoding.summands(encoding, layout.nodes),
-            encoding.clip or 0.0,
+            _encoding.admitted(encoding.clip, encoding.dtype) if encoding.clip else 0.0,
         )
         found.append(source)
     return found
@@ -48,9 +48,9 @@ def range_error(layout: Layout, found: list[Source], index: int) -> RangeError:
             f"tensor {name!r} holds NaN or infinity, so nothing was sent; check the training, or "
             "sit this round out"
         )
-    if source.clip:
+    if clip := layout.encodings[name].clip:
         return RangeError(
-            f"tensor {name!r} holds a value beyond clip={source.clip:g}, and nothing is clipped "
+            f"tensor {name!r} holds a value beyond clip={clip:g}, and nothing is clipped "
             "silently; clamp it yourself, or have the round opened with a larger clip or none"
         )
     limit = 2 ** (8 * source.word_bytes - 1 - source.fraction_bits) / source.summands

@@ -76,6 +76,12 @@ def test_a_round_shows_its_terms_before_protect(tmp_path):
         parties.node("c").join(collector.request)
 
 
+def test_a_node_sees_the_clip_as_it_was_declared(parties):
+    collector = parties.hub.open_round(1, like=np.zeros(5000, "f4"), clip=0.1, max_weight=9)
+    joined = parties.node("a").join(collector.request)
+    assert (joined.encoding["values"].clip, joined.max_weight) == (0.1, 9)
+
+
 def test_no_mask_recurs_between_values_aux_vars_tags_and_rounds(parties):
     blocks = []
     for number, tag in ((1, ""), (1, "x"), (2, "")):
