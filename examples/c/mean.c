@@ -64,7 +64,8 @@ static void lom(void) {
 }
 
 static void joye_libert(void) {
-    /* A key's word has room above the key for the sum of all keys. One ciphertext holds 31 words. */
+    /* A key's word has room above the key for the sum of all keys. One ciphertext holds 31 words.
+     */
     enum { N_BYTES = sizeof rsa_2048, KEY_BITS = 2 * 2048 + 128, KEY_BYTES = KEY_BITS / 8 + 8 };
     const secagg_jl_modulus modulus = {(const uint8_t *)rsa_2048, N_BYTES};
     const uint8_t context[] = "round 1"; /* never twice under one key */

@@ -9,12 +9,12 @@
 
 #include "secagg.h"
 
-#define CHECK(condition)                                                       \
-    do {                                                                       \
-        if (!(condition)) {                                                    \
+#define CHECK(condition)                                                            \
+    do {                                                                            \
+        if (!(condition)) {                                                         \
             fprintf(stderr, "%s:%d: failed: %s\n", __FILE__, __LINE__, #condition); \
-            exit(1);                                                           \
-        }                                                                      \
+            exit(1);                                                                \
+        }                                                                           \
     } while (0)
 #define OK(call) CHECK((call) == SECAGG_OK)
 #define REFUSED(call) CHECK((call) == SECAGG_BAD_ARGUMENT)
@@ -23,8 +23,9 @@
 
 /* Both kernels, with fewer and with more threads than there are tasks. */
 static const secagg_options all_options[] = {{1, 0}, {1, 1}, {2, 0}, {3, 1}, {64, 0}};
-#define EACH(options) \
-    for (const secagg_options *options = all_options; options < all_options + COUNT(all_options); options++)
+#define EACH(options)                                                                             \
+    for (const secagg_options *options = all_options; options < all_options + COUNT(all_options); \
+         options++)
 
 /* SplitMix64: the same inputs on every run. */
 static inline uint64_t next_random(void) {

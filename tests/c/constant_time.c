@@ -22,11 +22,15 @@ static void vectors(const secagg_options *options) {
         for (unsigned variant = 0; variant < 24; variant++) {
             secagg_tensor tensor = {
                 {{4u << variant % 3, VALUES}, dtype, dtype <= SECAGG_FLOAT64 ? 9 : 0},
-                values, variant / 3 % 2, &(size_t){VALUES}, &(ptrdiff_t){16},
-                .weight = variant / 6 % 2 ? (uint64_t)1 << 40 : 5, .summands = 3,
+                values,
+                variant / 3 % 2,
+                &(size_t){VALUES},
+                &(ptrdiff_t){16},
+                .weight = variant / 6 % 2 ? (uint64_t)1 << 40 : 5,
+                .summands = 3,
                 .clip = variant / 12 * 2.5};
-            /* The header makes public whether the weight is below 2^32. */
-            SECRET(&tensor.weight, sizeof(uint32_t));
+            /* The header makes public whether the weight is below 2^29. */
+            CHECK(VALGRIND_SET_VBITS(&tensor.weight, &(uint64_t){(1 << 29) - 1}, 8) == 1);
             fill(values, sizeof values);
             if (variant % 5) memset(values, 0, sizeof values);
             SECRET(values, sizeof values);
@@ -62,8 +66,16 @@ static void shares(const secagg_options *options, bool leak) {
 }
 
 static void joye_libert(size_t size) {
-    enum { CIPHERTEXTS = 3, KEYS = 2, KEY_BYTES = 40, KEY_BITS = 301, WORDS = 140, WHOLE = 2 * 264 };
-    uint8_t n[264], bases[2 * WHOLE], key_bytes[KEYS * KEY_BYTES], words[4 * WORDS], sent[4 * WORDS];
+    enum {
+        CIPHERTEXTS = 3,
+        KEYS = 2,
+        KEY_BYTES = 40,
+        KEY_BITS = 301,
+        WORDS = 140,
+        WHOLE = 2 * 264
+    };
+    uint8_t n[264], bases[2 * WHOLE], key_bytes[KEYS * KEY_BYTES], words[4 * WORDS],
+        sent[4 * WORDS];
     uint8_t pads[CIPHERTEXTS * WHOLE], total[CIPHERTEXTS * WHOLE] = {0}, plain[CIPHERTEXTS * 264];
     fill(n, size), fill(sent, sizeof sent), memcpy(words, sent, sizeof words);
     n[0] |= 1, n[size - 1] |= 0x80;

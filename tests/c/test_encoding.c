@@ -7,8 +7,9 @@
 static const struct {
     size_t bytes;
     int mantissa_bits, bias;
-} formats[] = {{2, 10, 15}, {2, 7, 127}, {4, 23, 127}, {8, 52, 1023}, {1, 0, 0}, {1, 0, 0}, {2, 0, 0},
-               {4, 0, 0},   {8, 0, 0},   {1, 0, 0},    {2, 0, 0},     {4, 0, 0}, {8, 0, 0}};
+} formats[] = {{2, 10, 15}, {2, 7, 127}, {4, 23, 127}, {8, 52, 1023}, {1, 0, 0},
+               {1, 0, 0},   {2, 0, 0},   {4, 0, 0},    {8, 0, 0},     {1, 0, 0},
+               {2, 0, 0},   {4, 0, 0},   {8, 0, 0}};
 
 static void read_signed(mpz_t number, const uint8_t *bytes, size_t size, bool is_signed) {
     uint8_t flipped[16];
@@ -64,12 +65,14 @@ static bool model_encode(mpz_t word, const uint8_t *bytes, const secagg_tensor *
 static secagg_tensor random_tensor(size_t count) {
     secagg_tensor tensor = {.encoding.run.count = count};
     tensor.encoding.run.word_bytes = (size_t)4 << next_random() % 3;
-    tensor.encoding.dtype = (secagg_dtype)(next_random() % 2 ? next_random() % 4 : next_random() % 13);
+    tensor.encoding.dtype =
+        (secagg_dtype)(next_random() % 2 ? next_random() % 4 : next_random() % 13);
     tensor.summands = 1 + (uint32_t)(next_random() % 17);
     tensor.weight = next_random();
     tensor.weight >>= next_random() % 2 ? 52 + next_random() % 12 : next_random() % 64;
     if (formats[tensor.encoding.dtype].mantissa_bits) {
-        size_t most = next_random() % 8 ? 6 * tensor.encoding.run.word_bytes : SECAGG_MAX_FRACTION_BITS;
+        size_t most =
+            next_random() % 8 ? 6 * tensor.encoding.run.word_bytes : SECAGG_MAX_FRACTION_BITS;
         tensor.encoding.fraction_bits = (unsigned)(next_random() % (most + 1));
         if (next_random() % 4 == 0) tensor.clip = (double)(next_random() % 1000) / 10;
     }
@@ -88,7 +91,8 @@ static void encoding_is_exact(void) {
         const size_t width = tensor.encoding.run.word_bytes;
         uint8_t *values = buffer(VALUES * size), *words = buffer(VALUES * width);
         tensor.values = values;
-        const size_t unchecked = next_random() % (2 * VALUES); /* the one that may be out of range */
+        const size_t unchecked =
+            next_random() % (2 * VALUES); /* the one that may be out of range */
         bool in_range = true;
         for (size_t i = 0; i < VALUES; i++) {
             uint8_t *value = values + i * size;
@@ -126,8 +130,10 @@ static void every_short_value_round_trips(void) {
     const struct {
         secagg_dtype dtype;
         unsigned first, end, fraction_bits;
-    } cases[] = {{SECAGG_FLOAT16, 0, 0x7c00, 24},      {SECAGG_FLOAT16, 0x8001, 0xfc00, 24},
-                 {SECAGG_BFLOAT16, 0x3b00, 0x4700, 24}, {SECAGG_INT16, 0, PATTERNS, 0},
+    } cases[] = {{SECAGG_FLOAT16, 0, 0x7c00, 24},
+                 {SECAGG_FLOAT16, 0x8001, 0xfc00, 24},
+                 {SECAGG_BFLOAT16, 0x3b00, 0x4700, 24},
+                 {SECAGG_INT16, 0, PATTERNS, 0},
                  {SECAGG_UINT16, 0, PATTERNS, 0}};
     uint8_t *words = buffer(16 * PATTERNS);
     for (size_t c = 0; c < COUNT(cases); c++) {
@@ -135,7 +141,8 @@ static void every_short_value_round_trips(void) {
         for (size_t i = 0; i < count; i++) values[i] = (uint16_t)(cases[c].first + i);
         for (int portable = 0; portable < 2; portable++) {
             const secagg_options options = {2, portable};
-            secagg_encoding encoding = {{8 << portable, count}, cases[c].dtype, cases[c].fraction_bits};
+            secagg_encoding encoding = {
+                {8 << portable, count}, cases[c].dtype, cases[c].fraction_bits};
             secagg_tensor tensor = {encoding, values, .weight = 7, .summands = 3};
             OK(secagg_encode(&options, words, NULL, NULL, &tensor, 1, NULL, 0));
             OK(secagg_decode(&options, back, NULL, words, &encoding, 7));
@@ -148,16 +155,18 @@ static void every_short_value_round_trips(void) {
 static void decoding_rounds_to_even(void) {
     const int32_t words[] = {1, 3, 5, -1, -3, 254, -257};
     int8_t means[7];
-    OK(secagg_decode(NULL, means, NULL, (const uint8_t *)words, &(secagg_encoding){{4, 7}, SECAGG_INT8, 0}, 2));
+    OK(secagg_decode(NULL, means, NULL, (const uint8_t *)words,
+                     &(secagg_encoding){{4, 7}, SECAGG_INT8, 0}, 2));
     SAME(means, ((int8_t[]){0, 2, 2, 0, -2, 127, -128}), 7);
     for (secagg_dtype dtype = SECAGG_BOOL; dtype <= SECAGG_UINT64; dtype++) {
         const __int128 too_large = (__int128)1 << 8 * formats[dtype].bytes;
         secagg_encoding encoding = {{16, 1}, dtype, 0};
-        CHECK(secagg_decode(NULL, &(uint64_t){0}, NULL, (const uint8_t *)&too_large, &encoding, 1) ==
-              SECAGG_OUT_OF_RANGE);
+        CHECK(secagg_decode(NULL, &(uint64_t){0}, NULL, (const uint8_t *)&too_large, &encoding,
+                            1) == SECAGG_OUT_OF_RANGE);
     }
     double halves[7], peak;
-    OK(secagg_decode(NULL, halves, &peak, (const uint8_t *)words, &(secagg_encoding){{4, 7}, SECAGG_FLOAT64, 1}, 1));
+    OK(secagg_decode(NULL, halves, &peak, (const uint8_t *)words,
+                     &(secagg_encoding){{4, 7}, SECAGG_FLOAT64, 1}, 1));
     CHECK(halves[4] == -1.5 && peak == 128.5);
 }
 
@@ -195,7 +204,8 @@ static void one_pass_equals_its_steps(void) {
     stored[COLUMNS - 1][0] = NAN;
     EACH(options) {
         size_t bad = 0;
-        CHECK(secagg_encode(options, words, &bad, base, tensors, 2, masks, 2) == SECAGG_OUT_OF_RANGE);
+        CHECK(secagg_encode(options, words, &bad, base, tensors, 2, masks, 2) ==
+              SECAGG_OUT_OF_RANGE);
         CHECK(bad == 1 && all_zero(words, SIZE));
     }
     release(base), release(encoded), release(expected), release(words);
@@ -206,8 +216,13 @@ static void bad_arguments(void) {
     const float values[] = {1, 2};
     uint8_t words[64] = {0};
     secagg_tensor bad[CASES];
-    bad[0] = (secagg_tensor){{{8, 2}, SECAGG_FLOAT32, 9}, values, 1, &(size_t){2}, &(ptrdiff_t){4},
-                             .weight = 1, .summands = 1};
+    bad[0] = (secagg_tensor){{{8, 2}, SECAGG_FLOAT32, 9},
+                             values,
+                             1,
+                             &(size_t){2},
+                             &(ptrdiff_t){4},
+                             .weight = 1,
+                             .summands = 1};
     for (size_t i = 1; i < CASES; i++) bad[i] = bad[0];
     OK(secagg_encode(NULL, (uint8_t[16]){0}, NULL, NULL, bad, 1, NULL, 0));
     bad[0].encoding.run.word_bytes = 24;
@@ -222,7 +237,8 @@ static void bad_arguments(void) {
     bad[9].strides = NULL;
     for (size_t i = 0; i < CASES; i++) {
         REFUSED(secagg_encode(NULL, words, NULL, NULL, &bad[i], 1, NULL, 0));
-        if (i < BAD_ENCODINGS) REFUSED(secagg_decode(NULL, words, NULL, words + 16, &bad[i].encoding, 1));
+        if (i < BAD_ENCODINGS)
+            REFUSED(secagg_decode(NULL, words, NULL, words + 16, &bad[i].encoding, 1));
     }
     const secagg_encoding *good = &bad[4].encoding;
     REFUSED(secagg_encode(NULL, words, NULL, NULL, NULL, 1, NULL, 0));

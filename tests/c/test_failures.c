@@ -15,13 +15,14 @@ WRAP(void *, calloc, (size_t count, size_t size), (count, size), no_memory, NULL
 WRAP(void *, aligned_alloc, (size_t to, size_t size), (to, size), no_aligned_memory, NULL)
 WRAP(long, getrandom, (void *to, size_t size, unsigned flags), (to, size, flags), no_randomness,
      (errno = EIO, -1))
-WRAP(int, pthread_create, (pthread_t * id, const pthread_attr_t *how, void *(*run)(void *), void *on),
+WRAP(int, pthread_create,
+     (pthread_t * id, const pthread_attr_t *how, void *(*run)(void *), void *on),
      (id, how, run, on), no_threads, EAGAIN)
 
-#define FAILS(call, status, output)            \
-    do {                                       \
-        memset(output, 1, sizeof output);      \
-        CHECK((call) == status);               \
+#define FAILS(call, status, output)             \
+    do {                                        \
+        memset(output, 1, sizeof output);       \
+        CHECK((call) == status);                \
         CHECK(all_zero(output, sizeof output)); \
     } while (0)
 

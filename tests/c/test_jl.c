@@ -60,7 +60,8 @@ static void check_ciphertexts(size_t size, uint8_t top, size_t count, size_t key
         SAME(back, plain, count * size);
 
         sent[(count - 1) * whole] ^= 2;
-        CHECK(secagg_jl_decrypt(options, back, &modulus, pads, sent, count) == SECAGG_NOT_AUTHENTIC);
+        CHECK(secagg_jl_decrypt(options, back, &modulus, pads, sent, count) ==
+              SECAGG_NOT_AUTHENTIC);
         CHECK(all_zero(back, count * size));
         for (int outside = 0; outside <= 0xff; outside += 0xff) {
             memcpy(pads, expected, count * whole), memcpy(sent, expected, count * whole);
@@ -92,7 +93,8 @@ static void packing(void) {
         release(words), release(back);
     }
     /* The digits -1 and 1 make 2^32 - 1. */
-    OK(secagg_jl_pack(plain, 1, &modulus, (const uint8_t *)(int32_t[]){-1, 1}, &(secagg_run){4, 2}));
+    OK(secagg_jl_pack(plain, 1, &modulus, (const uint8_t *)(int32_t[]){-1, 1},
+                      &(secagg_run){4, 2}));
     SAME(plain, &(uint32_t){UINT32_MAX}, 4);
     CHECK(all_zero(plain + 4, SIZE - 4));
     release(n_bytes);
@@ -150,7 +152,8 @@ static void bad_arguments(void) {
     REFUSED(secagg_jl_pads(NULL, output, 1, SIZE_MAX, &good, input, 1, &keys));
     REFUSED(secagg_jl_pads(NULL, output, 1, 0, &good, input + 1, 1, &keys));
     REFUSED(secagg_jl_pads(NULL, output, 1, 0, &good, input, 1, NULL));
-    REFUSED(secagg_jl_pads(NULL, output, 1, 0, &good, input, 1, &(secagg_jl_keys){input, 1, 8, 65, 0}));
+    REFUSED(
+        secagg_jl_pads(NULL, output, 1, 0, &good, input, 1, &(secagg_jl_keys){input, 1, 8, 65, 0}));
     REFUSED(secagg_jl_encrypt(NULL, output, &good, NULL, 1));
     REFUSED(secagg_jl_multiply(NULL, NULL, &good, input, 1));
     REFUSED(secagg_jl_decrypt(NULL, output, &good, NULL, input, 1));

@@ -85,7 +85,7 @@ static void layouts(void) {
         }
     }
     /* Long enough for many tasks, whose borders fall inside words and inside AES blocks. */
-    const secagg_run mixed[] = {{4, 3},       {536, 700}, {8, 0},      {SECAGG_MAX_WORD_BYTES, 70},
+    const secagg_run mixed[] = {{4, 3},      {536, 700}, {8, 0},    {SECAGG_MAX_WORD_BYTES, 70},
                                 {16, 20001}, {4, 50001}, {8, 30001}};
     check_layout(mixed, COUNT(mixed));
 }
@@ -129,7 +129,8 @@ static void bad_arguments(void) {
     uint8_t words[64] = {0}, other[64] = {1};
     const secagg_mask mask = random_mask(0);
     const secagg_run good = {8, 1};
-    const secagg_run bad[] = {{0, 1}, {2, 1}, {12, 1}, {SECAGG_MAX_WORD_BYTES + 8, 1},
+    const secagg_run bad[] = {{0, 1},        {2, 1},
+                              {12, 1},       {SECAGG_MAX_WORD_BYTES + 8, 1},
                               {8, SIZE_MAX}, {16, SIZE_MAX / 16 + 2}};
     for (size_t i = 0; i < COUNT(bad); i++) {
         const secagg_run runs[] = {good, bad[i]};

@@ -33,7 +33,8 @@ static void concurrent_callers_agree(void) {
         CHECK(pthread_create(&callers[i], NULL, protect, &uploads[i]) == 0);
     }
     for (size_t i = 0; i < CALLERS; i++) CHECK(pthread_join(callers[i], NULL) == 0);
-    for (size_t i = 1; i < CALLERS; i++) SAME(uploads[i].tags, uploads[0].tags, sizeof uploads->tags);
+    for (size_t i = 1; i < CALLERS; i++)
+        SAME(uploads[i].tags, uploads[0].tags, sizeof uploads->tags);
 }
 
 static void a_child_works_and_has_its_own_randomness(void) {

@@ -33,7 +33,8 @@ static void every_subset(size_t size, size_t threshold) {
 
 static void most_holders(void) {
     enum { HOLDERS = SECAGG_MAX_HOLDERS, SIZE = 33 };
-    uint8_t secrets[SIZE], shares[HOLDERS * SIZE], again[HOLDERS * SIZE], points[HOLDERS], back[SIZE];
+    uint8_t secrets[SIZE], shares[HOLDERS * SIZE], again[HOLDERS * SIZE], points[HOLDERS],
+        back[SIZE];
     fill(secrets, SIZE);
     for (size_t i = 0; i < HOLDERS; i++) points[i] = (uint8_t)(i + 1);
     OK(secagg_shamir_split(NULL, shares, HOLDERS, secrets, SIZE, HOLDERS));

@@ -60,7 +60,8 @@ static void encode(input *in) {
     memcpy(&tensor.clip, take(in, sizeof tensor.clip), sizeof tensor.clip);
     const secagg_run run = tensor.encoding.run;
     tensor.values = take(in, run.count * dtype_bytes[tensor.encoding.dtype]);
-    uint8_t *one = take(in, run.count * run.word_bytes), *two = take(in, run.count * run.word_bytes);
+    uint8_t *one = take(in, run.count * run.word_bytes),
+            *two = take(in, run.count * run.word_bytes);
     secagg_status status = secagg_encode(&fast, one, NULL, NULL, &tensor, 1, NULL, 0);
     assert(status == secagg_encode(&portable, two, NULL, NULL, &tensor, 1, NULL, 0));
     assert(status == SECAGG_BAD_ARGUMENT || !memcmp(one, two, run.count * run.word_bytes));

@@ -1,0 +1,303 @@
+"""Decoders under one rule: bad bytes raise our own error, and nothing else.
+
+A target is a list of doors, and an input's first byte picks one. Most doors repair the checksum,
+signature or tag, as a peer with the right keys could, so that the bytes reach what lies behind.
+"""
+
+import hashlib
+import json
+import shutil
+from collections.abc import Callable
+from contextlib import suppress
+from functools import partial
+from typing import NamedTuple
+
+import numpy as np
+from stored_rounds import BY_NAME, MODEL, ROUND, ROUNDS, V1, WHOLE_ROUNDS, identity
+
+from secagg import (
+    Collector,
+    Identity,
+    Node,
+    PeerError,
+    PublicIdentity,
+    SecaggError,
+    Session,
+    StorageError,
+    UsageError,
+    _inspect,
+    _tensors,
+    jl,
+)
+from secagg._header import HEADER_BYTES, Header
+from secagg._keys import RoundKeys
+from secagg._native import gmac
+from secagg._native.vectors import STORAGE
+from secagg._session import AGGREGATOR
+from secagg._tables import read_table
+from secagg.integrations import _server
+from secagg.integrations._envelope import bound_model
+from secagg.integrations._site import Site
+from secagg.integrations._site_config import SiteConfig
+
+CHECKSUM_BYTES, SIGNATURE_BYTES = 32, 64
+
+
+class Door(NamedTuple):
+    enter: Callable[[bytes], object]
+    seed: bytes  # a valid input
+
+
+def run(doors, data):
+    if data:
+        doors[data[0] % len(doors)].enter(data[1:])
+
+
+def seeds(doors):
+    return [bytes([index]) + door.seed for index, door in enumerate(doors)]
+
+
+def checksummed(enter, valid):
+    return Door(lambda body: enter(body + hashlib.sha256(body).digest()), valid[:-CHECKSUM_BYTES])
+
+
+def files(scratch):
+    """Identities, sessions, Joye-Libert keys, collector files, node files, and their inspection."""
+
+    def parse(kind, error, data):
+        with suppress(PeerError):
+            _inspect.describe_bytes(data)
+        with suppress(error):
+            assert kind.from_bytes(data).to_bytes() == data
+
+    def resume(stored, phase, data):
+        with suppress(PeerError):
+            _inspect.describe_bytes(data)
+        (scratch / "collector").write_bytes(data)
+        try:
+            collector = Collector.load(scratch / "collector", stored.hub)
+        except StorageError:
+            return
+        with suppress(SecaggError):
+            collector.pending_asks()
+            _ = stored.finish(collector, phase).sum
+
+    def open_node(stored, data):
+        (scratch / "node").write_bytes(data)
+        with suppress(SecaggError):
+            _inspect.describe(scratch / "node")
+            node = Node.open(scratch / "node")
+            _ = node.join(stored.read("request"), model=MODEL).spent
+            node.answer(stored.read("a.signature-ask"))
+            node.answer(stored.read("a.shares-ask"))
+
+    doors = [
+        checksummed(partial(parse, kind, error), (V1 / name).read_bytes())
+        for kind, error, name in (
+            (Identity, PeerError, "identities/a.identity"),
+            (PublicIdentity, PeerError, "identities/a.public"),
+            (jl.Key, UsageError, "jl-keys/1.key"),
+        )
+    ]
+    for stored in WHOLE_ROUNDS:
+        doors.append(checksummed(partial(parse, Session, PeerError), stored.read("session")))
+        for phase, _, _ in stored.phases:
+            saved = stored.read(f"{phase}.collector")
+            doors.append(checksummed(partial(resume, stored, phase), saved))
+        if stored.name == "lom-threshold":
+            doors.append(Door(partial(open_node, stored), stored.read("signed.node")))
+    return doors
+
+
+def requests(scratch):
+    """Requests that the aggregator has signed. One that is accepted must be fit to protect."""
+    hub = identity("hub")
+
+    def join(node, path, unused, body):
+        request = body + hub._sign(body)
+        with suppress(PeerError):
+            _inspect.describe_bytes(request)
+        try:
+            joined = node.join(request, model=MODEL)
+        except PeerError:
+            return
+        if joined.upload_size < 2**20 and node.session.scheme == "lom":
+            zeros = {
+                name: _tensors.restore(np.zeros(it.shape, STORAGE[it.dtype]), it.dtype, "numpy")
+                for name, it in joined.encoding.items()
+            }
+            assert len(joined.protect(zeros)) == joined.upload_size
+            path.write_bytes(unused)
+
+    doors = []
+    for stored in ROUNDS:
+        path = scratch / stored.name
+        node = Node.create(path, stored.session, identity("a"))
+        body = stored.read("request")[:-SIGNATURE_BYTES]
+        doors.append(Door(partial(join, node, path, path.read_bytes()), body))
+    return doors
+
+
+def messages(scratch):
+    """Uploads, asks and replies: as they come, and with contents of the sender's choice."""
+
+    def add(stored, phase, message):
+        with suppress(PeerError):
+            _inspect.describe_bytes(message)
+        collector = stored.collector(phase)
+        before = b"".join(collector._state.file_parts())
+        try:
+            collector.add(message)
+        except PeerError:
+            assert b"".join(collector._state.file_parts()) == before
+            return
+        with suppress(SecaggError):
+            _ = stored.finish(collector, phase).sum
+
+    def answer(stored, stage, ask):
+        with suppress(PeerError):
+            stored.node_a(stage, scratch / "node").answer(ask)
+
+    def keys_of(stored, name, header):
+        position = AGGREGATOR if name == "hub" else stored.session._positions[name]
+        return RoundKeys(stored.session, identity(name), position, header.digest)
+
+    def authentic(stored, enter, valid, sender, recipient):
+        header = Header.parse(memoryview(valid))
+        keys, other = (keys_of(stored, name, header) for name in (sender, recipient))
+        if header.kind.label != "upload":
+            content = header.unseal(other, keys.position, memoryview(valid))
+            return Door(lambda data: enter(header.seal(keys, other.position, data)), content)
+        key = keys.message_key(header.kind, keys.position, other.position)
+
+        def upload(data):
+            body = valid[:HEADER_BYTES] + data
+            tags = bytearray(gmac.tags_size(len(body)))
+            gmac.authenticate(memoryview(tags), body, key, header.nonce)
+            enter(body + tags)
+
+        return Door(upload, valid[HEADER_BYTES : -gmac.tags_size(len(valid))])
+
+    doors = []
+    for stored in WHOLE_ROUNDS:
+        stages = (None, "uploaded", "signed")
+        for (phase, ask, reply), stage in zip(stored.phases, stages, strict=False):
+            routes = [(partial(add, stored, phase), stored.read(f"b.{reply}"), "b", "hub")]
+            if ask:
+                routes.append((partial(answer, stored, stage), stored.read(f"a.{ask}"), "hub", "a"))
+            for enter, valid, *ends in routes:
+                doors.append(authentic(stored, enter, valid, *ends))
+                if stored.name == "lom-threshold":
+                    doors.append(Door(enter, valid))
+    return doors
+
+
+def tables(scratch):
+    def read(data, **options):
+        (scratch / "table.csv").write_bytes(data)
+        with suppress(SecaggError):
+            table = read_table(scratch / "table.csv", **options)
+            for name in table.names:
+                assert len(table.texts(name)) == len(table)
+                if table.is_numeric(name):
+                    assert len(table.numbers(name)) == len(table)
+
+    commas = 'id,age,note\n1,63.5,"a, ""b""\nc"\n2,NA,\n3,"1,200.5",x\n'
+    semicolons = "Visites 2020\r\n\r\nid;âge;taux\r\n1;63,5;1.200,5\r\n2;?;12 %\r\nTotal;;3\r\n"
+    return [
+        Door(read, commas.encode()),
+        Door(read, ("sep=;\n" + commas.replace(",", ";")).encode("utf-8-sig")),
+        Door(partial(read, expect=["id"]), semicolons.encode("cp1252")),
+        Door(partial(read, expect=["id"], decimal=","), semicolons.encode("utf-16")),
+        Door(partial(read, header=False), b"63.0\t1e3\t?\n-9\t.5\t1\n"),
+    ]
+
+
+def training(scratch):
+    """The training layer's messages and files."""
+    import stored_training as stored  # the other targets do without torch
+
+    from secagg.training import TrainingCollector, TrainingReply
+
+    node = stored.node_a(scratch)
+    assert node.require_approval  # so that no source from the fuzzer ever runs
+    shutil.copytree(stored.FOLDER / "run", scratch / "run")
+    state = min((stored.FOLDER / "states").iterdir())
+
+    def check(request):
+        TrainingReply.from_bytes(node.check(request).to_bytes())
+
+    def collect(reply):
+        collector = TrainingCollector(stored.request(1), None, cohort=["a"])
+        with suppress(SecaggError):
+            collector.add(reply)
+            collector.finish()
+
+    def load_state(data):
+        (scratch / "states" / state.name).write_bytes(data)
+        with suppress(SecaggError):
+            node._states.load(state.stem, "Tiny")
+
+    def resume(data):
+        (scratch / "run" / "checkpoint.bin").write_bytes(data)
+        with suppress(SecaggError):
+            stored.experiment(scratch / "run").run(0, resume=True, progress=False)
+
+    return [
+        Door(check, stored.read("secure.request")),
+        Door(check, stored.read("plain.request")),
+        Door(collect, stored.read("plain.reply")),
+        checksummed(load_state, state.read_bytes()),
+        checksummed(resume, stored.read("run/checkpoint.bin")),
+    ]
+
+
+def envelopes(scratch):
+    """The fields of the runtime adapters' messages, and the messages of `secagg.jl`."""
+    stored, config = BY_NAME["lom-threshold"], scratch / "site.json"
+    settings = {"identity": str(V1 / "identities/a.identity"), "state": ".", "threshold": "2/3"}
+    config.write_text(json.dumps(settings | {"roster": stored.session.roster_fingerprint}))
+    site = Site(config)
+    hello = site.reply({"step": b"hello"})
+    sent = {
+        "session": stored.read("session"),
+        "tickets": json.dumps({"a": hello["ticket"].decode()}).encode(),
+        "metrics": b'["loss"]',
+        "step": b"answer",
+        "ask": stored.read("a.signature-ask"),
+    }
+    sent["request"] = stored.hub.open_round(1, like=1.0, model=bound_model(sent, {})).request
+    site.join(sent, {})
+    hub_key = jl.Key.load(V1 / "jl-keys/0.key")
+    first, second = ((V1 / f"jl-keys/{index}.message").read_bytes() for index in (1, 2))
+
+    def receive(name, data):
+        with suppress(PeerError):
+            site.join(sent | {name: data}, {})
+        with suppress(PeerError):
+            site.reply(sent | {name: data})
+
+    def greet(data):
+        with suppress(PeerError):
+            _server._member(hello | {"ticket": data})
+
+    def configure(data):
+        (scratch / "other.json").write_bytes(data)
+        with suppress(UsageError):
+            SiteConfig.load(scratch / "other.json")
+
+    def aggregate(message):
+        with suppress(PeerError):
+            jl.aggregate(hub_key, ROUND, [first, message])
+
+    more = {"sparse": {"corrupt": 0.1, "dropping": 0.2}, "clip": 8.0, "max_weight": 9}
+    more |= {"identity": "~/key", "allow_plain": ["query"]}
+    return [
+        *(Door(partial(receive, name), sent[name]) for name in ("tickets", "metrics", "step")),
+        Door(greet, hello["ticket"]),
+        Door(configure, json.dumps(settings | more).encode()),
+        Door(aggregate, second),
+    ]
+
+
+TARGETS = {each.__name__: each for each in (files, requests, messages, tables, training, envelopes)}
