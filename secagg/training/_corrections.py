@@ -36,8 +36,9 @@ class FedProx:
 
     def __call__(self) -> None:
         for parameter, anchor in self._anchors:
-            pull = self._mu * (parameter.detach() - anchor)
-            parameter.grad = pull if parameter.grad is None else pull + parameter.grad
+            if parameter.requires_grad:
+                pull = self._mu * (parameter.detach() - anchor)
+                parameter.grad = pull if parameter.grad is None else pull + parameter.grad
 
 
 class Scaffold:

@@ -91,9 +91,13 @@ def _optimizer(
     plan: TrainingPlan, learning_rate: float | None, corrections: Sequence[Callable[[], None]]
 ) -> torch.optim.Optimizer:
     optimizer: torch.optim.Optimizer = call_hook(plan, "init_optimizer")
-    own = {id(parameter) for parameter in plan.model.parameters()}
-    if not any(id(each) in own for group in optimizer.param_groups for each in group["params"]):
+    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if not any(id(each) in stepped for each in plan.model.parameters()):
         raise PlanError("init_optimizer must optimize self.model.parameters(), not another model's")
+    # Gradients that no optimizer clears or noises would pile up in SCAFFOLD's control variates.
+    for parameter in plan.model.parameters():
+        if id(parameter) not in stepped:
+            parameter.requires_grad_(False)
     if learning_rate is not None:
         # Groups keep their ratios; the fastest one gets the given rate.
         fastest = max(group["lr"] for group in optimizer.param_groups)

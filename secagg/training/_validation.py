@@ -1,14 +1,13 @@
 """Scoring a model on held-out rows, with scikit-learn's metrics or the plan's own."""
 
-import logging
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
-from torch import nn
+from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader
 
 from ._data import batch_rows
@@ -17,10 +16,31 @@ from ._loop import Runner
 from ._metrics import as_number
 from ._plan import TrainingPlan, call_hook, has_hook
 
-log = logging.getLogger("secagg.training")
-
 REGRESSION_METRICS = {"mse": "mean_squared_error", "mae": "mean_absolute_error"}
 BUILT_IN_METRICS = ("accuracy", "precision", "recall", "f1", "roc_auc", *REGRESSION_METRICS)
+SQUASHING = ("sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax")
+
+
+class _Probabilities(TorchFunctionMode):
+    """Remembers the last result of a sigmoid or softmax.
+
+    The range cannot tell a probability from a logit: a few logits may well lie in [0, 1].
+    """
+
+    last: torch.Tensor | None = None
+
+    def __torch_function__(
+        self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
+    ) -> Any:
+        result = func(*args, **(kwargs or {}))
+        if getattr(func, "__name__", None) in SQUASHING:
+            self.last = result
+        return result
+
+    def cover(self, output: torch.Tensor) -> bool:
+        if self.last is None or not ((output >= 0) & (output <= 1)).all():
+            return False
+        return bool(torch.isin(output.double(), self.last.cpu().double()).all())
 
 
 @torch.no_grad()
@@ -30,22 +50,30 @@ def validate(
     """The plan's own metrics and the named built-in ones, and the number of rows behind them."""
     plan.model.eval()
     sums: dict[str, float] = {}
-    outputs, targets, rows = [], [], 0
+    outputs: list[torch.Tensor] = []
+    targets, rows = [], 0
+    cut = 0.0  # Above it, a single output stands for class 1.
     for batch in runner.batches(loader):
+        own = call_hook(plan, "testing_step", batch) if has_hook(plan, "testing_step") else {}
+        if rows and own.keys() != sums.keys():
+            raise PlanError("testing_step must return the same metrics for every batch")
         count = batch_rows(batch)
         rows += count
-        own = call_hook(plan, "testing_step", batch) if has_hook(plan, "testing_step") else {}
         for name, value in own.items():
             sums[name] = sums.get(name, 0.0) + as_number(name, value) * count
         if built_in := [name for name in names if name not in sums]:
             inputs, target = _inputs_and_target(batch, built_in)
-            outputs.append(call_hook(plan, "predict", inputs).cpu())
+            if outputs:
+                outputs.append(call_hook(plan, "predict", inputs).cpu())
+            else:
+                with _Probabilities() as probabilities:
+                    outputs.append(call_hook(plan, "predict", inputs).cpu())
+                single = outputs[0].numel() == target.numel()
+                cut = 0.5 if single and probabilities.cover(outputs[0]) else 0.0
             targets.append(target.cpu())
     scores = {name: total / rows for name, total in sums.items()}
     if outputs:
         output, target = torch.cat(outputs).double(), torch.cat(targets).double()
-        ends_in_sigmoid = isinstance(list(plan.model.modules())[-1], nn.Sigmoid)
-        cut = 0.5 if ends_in_sigmoid and not has_hook(plan, "predict") else 0.0
         scores |= {name: _score(name, output, target, cut) for name in names if name not in sums}
     return scores, rows
 

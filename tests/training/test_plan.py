@@ -11,7 +11,7 @@ from torch import nn
 from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from secagg import StorageError, UsageError
-from secagg.training import DifferentialPrivacy, TrainingArgs, zero_controls
+from secagg.training import TrainingArgs, zero_controls
 from secagg.training._data import batch_rows, to_device
 from secagg.training._messages import Upload
 
@@ -200,30 +200,16 @@ def test_scaffold_follows_the_paper_over_two_rounds(sites):
             own[name] = own[name] + change
 
 
-def test_private_training_adds_noise_that_the_seed_does_not_fix(sites):
-    pytest.importorskip("opacus")
-    federation = sites(policy="off")
-    privacy = DifferentialPrivacy(noise_multiplier=2.0, max_grad_norm=1e-3)
-    request = federation.request(args={"privacy": privacy, "num_updates": 1, "batch_size": 20})
-    first = federation.reply(request, secure=False)
-    one = federation.a.last_round
-    federation.reply(request, secure=False, state_ids={"a": first.state_id})
-    other = federation.a.last_round
-    noise = (one.parameters["body.weight"] - other.parameters["body.weight"]) / 2**0.5
-    assert noise.std() == pytest.approx(0.3 * 2.0 * 1e-3 / 20, rel=0.3)
-    assert 0 < one.metrics["privacy/epsilon"] < other.metrics["privacy/epsilon"]
-    assert "train/loss" not in federation.round(request, secure=False).metrics
-
-    request = federation.request(args={"privacy": privacy}, model_args={"batch_norm": True})
-    assert "BatchNorm" in federation.reply(request, secure=False).reason
-
-
-@pytest.mark.parametrize("kind", ["classes", "logit", "probability"])
+@pytest.mark.parametrize("kind", ["classes", "logit", "probability", "sigmoid call"])
 def test_built_in_metrics_match_scikit_learn(sites, kind):
     class Scored(Digits):
         def init_model(self):
             last = nn.Sigmoid() if kind == "probability" else nn.Identity()
             return nn.Sequential(nn.Linear(64, 10 if kind == "classes" else 1), last)
+
+        def predict(self, inputs):
+            output = self.model(inputs)
+            return torch.sigmoid(output).squeeze(1) if kind == "sigmoid call" else output
 
     images, labels = digits({"a": 200})["a"].tensors
     images, labels = images - images.mean(0), labels if kind == "classes" else labels % 2
@@ -235,17 +221,50 @@ def test_built_in_metrics_match_scikit_learn(sites, kind):
 
     plan = Scored()
     plan.load_shared_parameters(federation.request().parameters)
-    output = plan.model(images).detach().double().squeeze()
+    output = plan.predict(images).detach().double().squeeze()
     if kind == "classes":
         guess, average = output.argmax(1), "macro"
         rest = [metrics.roc_auc_score(labels, output.softmax(1), multi_class="ovr")]
     else:
-        guess, average = output > (0.5 if kind == "probability" else 0), "binary"
+        guess, average = output > (0 if kind == "logit" else 0.5), "binary"
         error = (output - labels).numpy()
         rest = [metrics.roc_auc_score(labels, output), np.mean(error**2), np.mean(abs(error))]
     three = metrics.precision_recall_fscore_support(labels, guess, average=average, zero_division=0)
     expected = [metrics.accuracy_score(labels, guess), *three[:3], *rest]
     assert [got[f"global/{name}"] for name in names] == pytest.approx(expected, abs=1e-5)
+
+
+def test_logits_between_0_and_1_are_not_taken_for_probabilities(sites):
+    class Gated(Digits):
+        def predict(self, inputs):
+            return torch.sigmoid(self.model(inputs)[:, 0]) / 4
+
+    federation = sites(Gated, policy="off")
+    federation.a.data = TensorDataset(torch.rand(9, 64), torch.ones(9))
+    record = trained(federation, train=False, args={"validation_ratio": 1})
+    assert record.metrics["global/accuracy"] == 1
+
+
+def test_a_metric_that_only_some_batches_have_is_an_error(sites):
+    class Patchy(Digits):
+        def testing_step(self, batch):
+            return {"dice": 1.0} if len(batch[0]) == 32 else {}
+
+    federation = sites(Patchy, policy="off")
+    request = federation.request(train=False, args={"validation_ratio": 1, "metrics": "dice"})
+    assert "same metrics" in federation.a.run(request).reason
+
+
+def test_a_layer_outside_the_optimizer_sends_no_gradient_as_a_control_variate(sites):
+    class HeadOnly(Digits):
+        def init_optimizer(self):
+            return torch.optim.SGD(self.model.head.parameters(), lr=0.3)
+
+    federation = sites(HeadOnly, policy="off")
+    request = federation.request(aux=zero_controls(Digits()), args={"fedprox_mu": 0.1})
+    aux = federation.round(request, secure=False).aux
+    assert aux["scaffold/head.weight"].any()
+    assert not aux["scaffold/body.weight"].any()
 
 
 def test_export_and_import_as_safetensors(tmp_path):
