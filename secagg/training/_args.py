@@ -24,6 +24,8 @@ class DifferentialPrivacy:
             object.__setattr__(self, name, real(name, getattr(self, name), 0, high, above=True))
 
 
+# Requests are bound to these fields as encoded. A field added later must be left out of
+# `TrainingRequest._settings` while it has its default, or older requests would stop matching.
 @dataclass(frozen=True, kw_only=True)
 class TrainingArgs:
     """How long to train, and how. With neither `epochs` nor `num_updates`, one epoch."""

@@ -10,7 +10,7 @@ from .. import Aggregator, Collector
 from .._errors import PeerError, UsageError
 from ._checks import instance
 from ._layout import read_aux, upload_like
-from ._messages import TrainingReply, TrainingRequest, binding
+from ._messages import TRAIN_TAG, TrainingReply, TrainingRequest, binding
 from ._plain import PlainCollector
 
 
@@ -54,13 +54,15 @@ class TrainingCollector:
             self._request = replace(request, secagg=None)
         else:
             instance("aggregator", aggregator, Aggregator)
+            if request.train and options.get("tag", TRAIN_TAG) != TRAIN_TAG:
+                raise UsageError("nodes train once a round; leave tag out, and use a new round")
             self._sum = aggregator.open_round(
                 request.round,
                 like=like.values,
                 aux_like=like.aux,
                 cohort=cohort,
                 model=binding(request),
-                **{"tag": "train" if request.train else "validate", **options},
+                **{"tag": TRAIN_TAG if request.train else "validate", **options},
             )
             self._request = replace(request, secagg=bytes(self._sum.request))
 

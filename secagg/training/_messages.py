@@ -16,6 +16,7 @@ from ._container import decoding, pack, pack_tensors, unpack, unpack_tensors
 REQUEST_KIND = b"SATRNREQ"
 REPLY_KIND = b"SATRNREP"
 UPLOAD_KIND = b"SATRNUPL"
+TRAIN_TAG = "train"
 MAX_REASON = 2000
 MAX_ARGS_DEPTH = 32
 

@@ -7,10 +7,10 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from .. import Node
+from .. import Node, SecaggRound
 from .._errors import PeerError, UsageError
 from .._files import PathLike
-from ._checks import Tensors, instance, tensors, text
+from ._checks import Tensors, instance, real, tensors, text, whole
 from ._container import detached
 from ._failures import RefusalError
 from ._loop import Runner
@@ -30,7 +30,8 @@ class TrainingNode:
     """Runs training requests on its own data, and keeps its state in the folder `state`.
 
     `secagg` is the party that protects its uploads. `metrics` streams this node's own metrics;
-    without it they go to its log only.
+    without it they go to its log only. It refuses to train with less noise than
+    `min_noise_multiplier`, and to join a round that declares less than `clip` or `max_weight`.
     """
 
     def __init__(
@@ -44,6 +45,9 @@ class TrainingNode:
         plans: Iterable[type[TrainingPlan]] = (),
         registry: PlanRegistry | None = None,
         require_approval: bool = True,
+        min_noise_multiplier: float = 0.0,
+        clip: float | None = None,
+        max_weight: int | None = None,
         metrics: MetricsSender | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -67,7 +71,10 @@ class TrainingNode:
         self.policy = policy
         self.registry = registry
         self.require_approval = require_approval
+        self.min_noise_multiplier = real("min_noise_multiplier", min_noise_multiplier)
         self.last_round = RoundRecord()
+        self._clip = None if clip is None else real("clip", clip, above=True)
+        self._max_weight = None if max_weight is None else whole("max_weight", max_weight, 1)
         self._plans = _by_name(plans)
         self._metrics = metrics
         self._device = _usable(device)
@@ -88,9 +95,7 @@ class TrainingNode:
     ) -> bytes:
         """The upload of `values` for a further aggregation, under the node's policy."""
         self._check_policy(secure=secagg_request is not None)
-        joined = None
-        if secagg_request is not None and self.secagg is not None:
-            joined = self.secagg.join(secagg_request, model=model)
+        joined = None if secagg_request is None else self._join(secagg_request, model)
         return Upload(detached(tensors("a node's values", values)), weight).sealed(joined)
 
     def _run(
@@ -108,6 +113,23 @@ class TrainingNode:
             node_round.record.parameters = self.last_round.parameters
         self.last_round = node_round.record
         return reply
+
+    def _join(self, secagg_request: bytes, model: Any) -> SecaggRound:
+        if self.secagg is None:
+            raise RefusalError("the node has no secagg party; send a plain request")
+        joined = self.secagg.join(secagg_request, model=model)
+        # Before any data counts: whether an upload fits a range tells the weight's or value's size.
+        clips = [each.clip for each in joined.encoding.values() if each.clip is not None]
+        for name, asked, agreed in (
+            ("max_weight", joined.max_weight, self._max_weight),
+            ("clip", min(clips, default=None), self._clip),
+        ):
+            if asked is not None and (agreed is None or asked < agreed):
+                raise RefusalError(
+                    f"the node has not agreed to {name}={asked}; open the round without it, or "
+                    f"have the node's operator pass TrainingNode({name}=...)"
+                )
+        return joined
 
     def _check_policy(self, *, secure: bool) -> None:
         if secure and self.policy == "off":

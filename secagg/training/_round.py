@@ -19,7 +19,7 @@ from ._data import make_loader, row_count, split_rows
 from ._failures import AbortError, PlanError, RefusalError, public_reason
 from ._layout import build_upload
 from ._loop import Runner, train
-from ._messages import MAX_REASON, Outcome, TrainingReply, TrainingRequest, binding
+from ._messages import MAX_REASON, TRAIN_TAG, Outcome, TrainingReply, TrainingRequest, binding
 from ._plan import TrainingPlan, build_plan, call_hook, has_hook, load_into, tagged
 from ._privacy import PrivateTraining
 from ._registry import check_approved, run_source
@@ -79,13 +79,26 @@ class NodeRound:
 
     def check_policy(self) -> None:
         self._node._check_policy(secure=self._request.secagg is not None)
+        least, privacy = self._node.min_noise_multiplier, self._args.privacy
+        if self._request.train and (privacy.noise_multiplier if privacy else 0) < least:
+            raise RefusalError(
+                f"the node trains only with differential privacy, at noise_multiplier={least:g} "
+                "or more; set args.privacy"
+            )
 
     def join(self) -> None:
-        if self._request.secagg is not None and self._node.secagg is not None:
-            joined = self._node.secagg.join(self._request.secagg, model=binding(self._request))
-            if joined.spent:
-                raise RefusalError("the node has already protected an upload for this round")
-            self._secagg = joined
+        request = self._request
+        if request.secagg is None:
+            return
+        joined = self._node._join(request.secagg, binding(request))
+        # A seeded round repeats its update exactly, and two cohorts' sums would then give it away.
+        if joined.round != request.round or (request.train and joined.tag != TRAIN_TAG):
+            raise RefusalError(
+                f"the sum must have the request's round and, to train, the tag {TRAIN_TAG!r}"
+            )
+        if joined.spent:
+            raise RefusalError("the node has already protected an upload for this round")
+        self._secagg = joined
 
     def load_plan(self) -> None:
         request, node = self._request, self._node

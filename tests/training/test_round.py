@@ -16,7 +16,7 @@ from secagg.training import (
     TrainingReply,
     zero_controls,
 )
-from secagg.training._messages import Upload
+from secagg.training._messages import Upload, binding
 
 HELD_OUT = {"validation_ratio": 0.2}
 
@@ -112,6 +112,32 @@ def test_a_round_is_protected_once(sites):
     assert federation.reply(federation.request()).ok
     again = federation.reply(federation.request())
     assert (again.outcome, again.step) == ("refused", "join")
+
+
+@pytest.mark.parametrize(("round", "tag"), [(1, "retry"), (2, "train")])
+def test_an_update_is_not_sent_again_under_another_tag_or_round(sites, round, tag):
+    federation = sites()
+    request = federation.request()
+    assert federation.reply(request).ok
+    again = federation.hub.open_round(round, like={}, tag=tag, model=binding(request))
+    reply = federation.a.run(replace(request, secagg=bytes(again.request)))
+    assert (reply.outcome, reply.step) == ("refused", "join")
+    with pytest.raises(UsageError, match="once a round"):
+        federation.open(request, tag="retry")
+
+
+def test_a_range_that_the_operator_has_not_agreed_is_refused_whatever_the_data(sites):
+    wide = {"model_args": {"width": 65}}  # Only large tensors rely on a clip.
+    unset, agreed = sites(), sites(clip=8, max_weight=1000)
+    for federation, options in [
+        (unset, {"max_weight": 99}),
+        (unset, {"max_weight": 100}),
+        (agreed, {"max_weight": 999}),
+        (agreed, {"max_weight": 1000, "clip": 7}),
+    ]:
+        reply = federation.reply(federation.request(**wide), **options)
+        assert (reply.outcome, reply.step) == ("refused", "join")
+    assert agreed.round(agreed.request(**wide), clip=8, max_weight=1000).samples == 225
 
 
 @pytest.mark.parametrize("tag", ["local", "persistent"])
