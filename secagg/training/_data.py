@@ -56,7 +56,7 @@ def row_count(data: Data | None) -> int:
     dataset = data.dataset if isinstance(data, DataLoader) else data
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
         raise PlanError("the plan's dataset must have a length, and rows that can be indexed")
-    if isinstance(data, DataLoader) and not _is_plain(data) and isinstance(data.sampler, Sized):
+    if isinstance(data, DataLoader) and not is_plain(data) and isinstance(data.sampler, Sized):
         return len(data.sampler)
     return len(dataset)
 
@@ -95,7 +95,7 @@ def make_loader(
     return DataLoader(data if rows is None else Subset(data, rows), **options)
 
 
-def _is_plain(loader: DataLoader[Any]) -> bool:
+def is_plain(loader: DataLoader[Any]) -> bool:
     return (
         loader.batch_size is not None
         and type(loader.batch_sampler) is BatchSampler
@@ -105,7 +105,7 @@ def _is_plain(loader: DataLoader[Any]) -> bool:
 
 
 def _options_of(loader: DataLoader[Any], training: bool) -> dict[str, Any]:
-    if not _is_plain(loader):
+    if not is_plain(loader):
         raise PlanError(
             "a DataLoader with its own sampler can be neither split nor given a batch_size; "
             "leave those out, and define validation_data"
