@@ -9,13 +9,15 @@ from enum import Enum
 from .._errors import PeerError, UsageError
 from ._checks import instance, text
 from ._container import pack_tensors
-from ._failures import AbortError, RefusalError, public_reason
+from ._failures import WITHHELD, AbortError, RefusalError, public_reason
 from ._messages import TrainingReply, TrainingRequest
 from ._node import TrainingNode
 
 log = logging.getLogger("secagg.training")
 
 TASKS = ("train", "validate", "submit_model", "configure", "answer")
+# The steps that only check a request against the node.
+CHECKING_STEPS = ("read_request", "join", "load_state", "merge_parameters", "take_aux")
 
 Output = TrainingReply | bytes | None
 
@@ -172,7 +174,10 @@ def _request(payload: bytes, *, train: bool) -> TrainingRequest:
 
 def _as_result(output: Output) -> TaskResult:
     if isinstance(output, TrainingReply):
-        return TaskResult(_CODES[output.outcome], output.to_bytes(), output.reason)
+        unfit = output.step in CHECKING_STEPS and output.reason != WITHHELD
+        bad = output.outcome == "failed" and unfit
+        code = ReturnCode.BAD_REQUEST if bad else _CODES[output.outcome]
+        return TaskResult(code, output.to_bytes(), output.reason)
     if output is not None:
         instance("a task's result", output, bytes)
     if not output:

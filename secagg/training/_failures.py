@@ -2,6 +2,8 @@
 
 from .._errors import PeerError, RangeError, UsageError
 
+WITHHELD = "the details are in the node's log"
+
 
 class PlanError(UsageError):
     """A plan or request that cannot run. The message holds nothing private, so it is sent."""
@@ -19,4 +21,4 @@ def public_reason(error: BaseException) -> str:
     """Any other exception may quote the node's data or paths, so its text stays on the node."""
     if isinstance(error, PlanError | PeerError | RangeError):
         return str(error)
-    return "the details are in the node's log"
+    return WITHHELD

@@ -56,6 +56,13 @@ def test_return_codes_tell_the_failures_apart(sites):
     ]:
         assert real.execute(task, payload).code is ReturnCode.BAD_REQUEST
     assert real.execute("train", federation.request().to_bytes()).code is ReturnCode.REFUSED
+    for collector in (
+        federation.open(federation.request(parameters=Digits({"width": 3}).shared_parameters())),
+        federation.open(federation.request(), state_ids={"a": "unknown"}),
+        sites().open(federation.request()),
+    ):
+        request = collector.request_for("a").to_bytes()
+        assert real.execute("train", request).code is ReturnCode.BAD_REQUEST
 
 
 @pytest.mark.parametrize("names", [{"fit": "train"}, {"train": "validate"}])
