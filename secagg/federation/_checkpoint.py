@@ -1,5 +1,6 @@
 """Everything that an experiment needs to go on, and the folder that holds it."""
 
+import math
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
@@ -8,7 +9,7 @@ import torch
 
 from .._errors import StorageError, UsageError
 from .._files import read_file, write_file
-from ..training._checks import tensors
+from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import (
     decoding,
     pack,
@@ -84,11 +85,28 @@ class Checkpoint:
                 f"the run in {folder} differs in {' and '.join(changed)}; "
                 "resume it with the settings that it had, or choose another folder"
             )
+        with decoding(str(path), StorageError):
+            self._check(loaded)
         # In the model's order, which a file does not keep.
         for name in ("parameters", "best_parameters"):
             loaded[name] = {key: loaded[name][key] for key in self.parameters}
         vars(self).update(loaded)
         self.save_models(folder)  # The run may have been killed between its files.
+
+    def _check(self, loaded: dict[str, Any]) -> None:
+        for name in ("parameters", "best_parameters"):
+            if mismatch := layout_mismatch(loaded[name], self.parameters):
+                raise UsageError(f"its model does not fit the plan: {mismatch}")
+        instance("rows", loaded["rows"], list)
+        whole("best_round", loaded["best_round"], 0, len(loaded["rows"]) - 1)
+        for row in loaded["rows"]:
+            real("time", row["time"])
+            for value in (row["best"], *row.values()):
+                real("a table's entry", value, -math.inf, math.inf)
+        for state_id in loaded["state_ids"].values():
+            text("a state's id", state_id)
+        for seconds in loaded["seconds"].values():
+            real("a node's time", seconds)
 
 
 def _as_tensor(value: torch.Tensor | float) -> torch.Tensor:

@@ -140,7 +140,10 @@ class Experiment:
             ) as bar,
         ):
             for number in range(len(run.rows), rounds + 1):
-                if not self._step(number, run, network):
+                # The user's functions may draw from the global generators, and must resume too.
+                with seeded(derive_seed(self._seed, "steering", number)):
+                    in_time = self._step(number, run, network)
+                if not in_time:
                     log.info("round %d would end after the time budget; stopping", number)
                     break
                 if self._out is not None:

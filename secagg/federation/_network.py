@@ -1,14 +1,11 @@
 """Real nodes and a real aggregator in one process, with every byte between them counted."""
 
 import hashlib
-import os
-import shutil
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
 from itertools import count
 from pathlib import Path
-from tempfile import TemporaryDirectory
 from typing import Any
 
 from .. import Aggregator, Identity, Node, Session
@@ -25,10 +22,10 @@ from ..training._container import pack_tensors
 from ..training._messages import Upload
 from ..training._plain import PlainCollector
 from ._clock import VALIDATION_COST, Costs
+from ._scratch import scratch_folder
 
 PLAIN = "plain"
 AGGREGATION_STEPS = ("join", "precompute", "protect")
-MEMORY_FOLDER = "/dev/shm"
 ROUNDS_PER_SESSION = 25  # A node's file grows with every upload of its session.
 
 
@@ -53,7 +50,7 @@ class Network:
         self._aggregator: Aggregator | None = None
         self._parties: dict[str, Node] = {}
         with ExitStack() as self._session_files, ExitStack() as files:
-            states = states or Path(files.enter_context(TemporaryDirectory(prefix="secagg-")))
+            states = states or files.enter_context(scratch_folder())
             self._start_session()
             self.nodes = {
                 name: TrainingNode(
@@ -91,11 +88,10 @@ class Network:
         hub = Identity.generate(next(n for i in count() if (n := f"hub{i}") not in ids))
         publics = [each.public for each in ids.values()]
         session = Session(publics, hub.public, scheme=self._scheme, **self._session_options)
-        folder = self._session_files.enter_context(
-            TemporaryDirectory(prefix="secagg-", dir=_memory_folder())
-        )
+        # Nodes sync their files at every upload, which is wasted on a session that dies with us.
+        folder = self._session_files.enter_context(scratch_folder(in_memory=True))
         self._aggregator = Aggregator(session, hub)
-        self._parties = {n: Node.create(Path(folder, _folder(n)), session, ids[n]) for n in ids}
+        self._parties = {n: Node.create(folder / _folder(n), session, ids[n]) for n in ids}
 
     def run(
         self,
@@ -183,10 +179,3 @@ class Network:
 def _folder(node: str) -> str:
     """A node's name is the user's text, so it never becomes a path."""
     return hashlib.sha256(node.encode()).hexdigest()[:32]
-
-
-def _memory_folder() -> str | None:
-    """Nodes sync their files at every upload, which is wasted on a session that dies with us."""
-    if os.access(MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(MEMORY_FOLDER).free > 2**30:
-        return MEMORY_FOLDER
-    return None

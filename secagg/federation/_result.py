@@ -31,7 +31,7 @@ COLUMNS = (
 
 @dataclass(frozen=True, eq=False)
 class ExperimentResult:
-    """`score` is the last model's `metric`, pooled over the held-out rows of all nodes."""
+    """`score` is the last model's `metric`: the nodes' mean, weighted by held-out rows."""
 
     metric: str
     score: float

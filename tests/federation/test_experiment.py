@@ -4,6 +4,8 @@ import runpy
 import signal
 import subprocess
 import sys
+import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
@@ -20,9 +22,11 @@ from secagg.federation import (
     FedAvg,
     NodeProfile,
     SlidingWindow,
+    _scratch,
     read_partitions,
     write_predictions,
 )
+from secagg.federation._checkpoint import Checkpoint
 from secagg.federation._clock import convergence_score
 from secagg.training import TrainingArgs
 
@@ -75,9 +79,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, strategy):
 KILLED_RUN = """
 import os, signal, sys
 from digits_plan import Personal, digits
-from secagg.federation import Experiment, Scaffold, _network
+from secagg.federation import Experiment, Scaffold, _scratch
 
-_network.MEMORY_FOLDER = os.getcwd()  # A killed process cannot remove its files.
+_scratch.MEMORY_FOLDER = os.getcwd()
 
 def strategy(round):
     model = Scaffold()(round)
@@ -89,19 +93,58 @@ Experiment(Personal, digits(dict.fromkeys("abc", 50)), strategy=strategy, out=sy
 """
 
 
-def test_a_killed_run_resumes_to_the_same_model(tmp_path):
+def test_a_killed_run_resumes_to_the_same_model_and_leaves_no_keys(tmp_path, monkeypatch):
     def strategy(round):
         rounds.append(round.number)
         return STRATEGIES["scaffold"]()(round)
 
-    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests")}
+    environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", KILLED_RUN, tmp_path / "run"]
     assert subprocess.run(command, env=environment, cwd=tmp_path).returncode == -signal.SIGKILL
+    assert list(tmp_path.glob("secagg-*"))
+    monkeypatch.setattr(_scratch, "MEMORY_FOLDER", tmp_path)
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     rounds, data = [], digits(dict.fromkeys("abc", 50))
     Experiment(Personal, data, strategy=strategy, out=tmp_path / "run").run(4, resume=True)
     assert rounds == [3, 4]
+    assert not list(tmp_path.glob("secagg-*"))
     whole = Experiment(Personal, data, strategy="scaffold").run(4)
     assert same(safetensors.torch.load_file(tmp_path / "run/last.safetensors"), whole.parameters)
+
+
+def test_a_scratch_folder_in_use_is_left_alone(tmp_path, monkeypatch):
+    monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
+    with _scratch.scratch_folder() as one, _scratch.scratch_folder() as other:
+        assert set(tmp_path.iterdir()) == {one, other}
+    assert not list(tmp_path.iterdir())
+
+
+def test_functions_that_draw_from_global_generators_resume_too(tmp_path):
+    def experiment(out):
+        return Experiment(
+            Digits,
+            DATA,
+            selection=lambda context: np.random.choice(context.nodes, 3, replace=False),
+            strategy=lambda r: {n: t + torch.rand(()) for n, t in r.train().parameters.items()},
+            out=out,
+        )
+
+    experiment(tmp_path).run(1)
+    resumed = experiment(tmp_path).run(2, resume=True)
+    assert same(resumed.parameters, experiment(None).run(2).parameters)
+
+
+@pytest.mark.parametrize(
+    "change", [{"best_parameters": {}}, {"best_round": 5}, {"rows": [{}]}, {"seconds": {"a": "1"}}]
+)
+def test_a_checkpoint_that_makes_no_sense_is_a_storage_error(tmp_path, monkeypatch, change):
+    save = Checkpoint.save
+    monkeypatch.setattr(
+        Checkpoint, "save", lambda run, folder: save(replace(run, **change), folder)
+    )
+    Experiment(Digits, DATA, scheme="plain", out=tmp_path).run(0)
+    with pytest.raises(StorageError, match="cannot read"):
+        Experiment(Digits, DATA, scheme="plain", out=tmp_path).run(1, resume=True)
 
 
 def test_a_repeated_round_repeats_no_mask_and_counts_real_sizes(monkeypatch):
