@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._errors import SecaggError
-from . import aggregator, node, parties, tools, train
+from . import aggregator, inspection, node, parties, tools, train
 from .arguments import Parser
 from .terminal import warn
 
@@ -57,7 +57,7 @@ def _parser() -> Parser:
         aggregator.declare_aggregate,
         tools.declare_simulate,
         train.declare_train,
-        tools.declare_inspect,
+        inspection.declare_inspect,
         tools.declare_info,
     ):
         declare(commands)

@@ -18,6 +18,7 @@ Arrays: TypeAlias = dict[str, NDArray[Any]]
 
 # What DataParallel and torch.compile put before every name.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+_ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 
 
@@ -33,6 +34,11 @@ def read_checkpoint(path: str, *, key: str | None = None) -> Arrays:
     if not arrays:
         raise UsageError(f"{path} holds no tensors")
     return dict(zip(bare_names(arrays), arrays.values(), strict=True))
+
+
+def is_checkpoint(head: bytes) -> bool:
+    """Tell from a file's first bytes: a zip, safetensors' JSON, or torch's pickle before 1.6."""
+    return head.startswith((*_ZIP_MARKS, b"\x80")) or head[8:9] == b"{"
 
 
 def bare_names(names: Collection[str]) -> list[str]:
@@ -58,7 +64,9 @@ def write_checkpoint(path: str, arrays: Mapping[str, NDArray[Any]], *, overwrite
 def _read(path: str, key: str | None) -> Arrays:
     with open(path, "rb") as file:
         head = file.read(9)
-    if head.startswith(b"PK\x03\x04") or head.startswith(b"PK\x05\x06"):
+    if not is_checkpoint(head):
+        raise UsageError(f"{path} is not a safetensors, .npz or .pt checkpoint")
+    if head.startswith(_ZIP_MARKS):
         with zipfile.ZipFile(path) as archive:
             pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
         return _read_torch(path, key) if pickled else _read_npz(path)
@@ -66,9 +74,7 @@ def _read(path: str, key: str | None) -> Arrays:
         from safetensors.numpy import load_file
 
         return load_file(path)  # importing ml_dtypes has taught NumPy bfloat16
-    if head.startswith(b"\x80"):
-        return _read_torch(path, key)  # as torch wrote them before 1.6
-    raise UsageError(f"{path} is not a safetensors, .npz or .pt checkpoint")
+    return _read_torch(path, key)
 
 
 def _read_npz(path: str) -> Arrays:

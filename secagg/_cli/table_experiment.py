@@ -85,6 +85,7 @@ def run_experiment(records: Records, arguments: Namespace) -> dict[str, Any]:
         "rows": len(train),
         "dropped_rows": records.dropped_rows,
         "notes": records.notes,
+        "columns": list(dict.fromkeys(column for column, _ in records.feature_names)),
         "features": described,
         "classes": records.classes,
         "strategy": arguments.strategy,

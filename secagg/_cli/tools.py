@@ -6,7 +6,6 @@ from pathlib import Path
 
 from .. import __version__, simulate
 from .._errors import UsageError
-from .._inspect import describe
 from .._native.base import kernel_name, thread_count
 from .aggregator import write_result
 from .arguments import Commands, add_command, range_options, whole
@@ -62,16 +61,6 @@ def _simulate(arguments: Namespace) -> None:
             **range_options(arguments),
         )
     write_result(result, arguments)
-
-
-def declare_inspect(commands: Commands) -> None:
-    parser = add_command(commands, "inspect", _inspect, "describe a file, without its secrets")
-    parser.add_argument("file", help="any file or message of secagg's")
-    parser.add_argument("--json", action="store_true", help="print one JSON object")
-
-
-def _inspect(arguments: Namespace) -> None:
-    show(describe(arguments.file), as_json=arguments.json)
 
 
 def declare_info(commands: Commands) -> None:

@@ -89,7 +89,7 @@ def _locate(
     for raw, guessed in readings(data, source, encoding):
         text = raw.replace("\0", "").replace("\ufeff", "")
         heads = {s: list(islice(_rows(text, s), _HEADER_WITHIN_ROWS)) for s in _SEPARATORS}
-        if not any(row.cells for rows in heads.values() for row in rows):
+        if not (all(heads.values()) and any(row.cells for rows in heads.values() for row in rows)):
             raise UsageError(f"{source} holds no table")
         start = _find_header(heads, wanted) if header else _find_first_row(heads)
         if wanted <= {*map(column_key, start.names)}:
@@ -114,7 +114,7 @@ def _words(cells: list[str]) -> int:
 
 def _find_header(heads: dict[str, list[_Row]], wanted: set[str]) -> _Start:
     """Take the row with most of the wanted names, then with most words; the first of equals."""
-    starts = [_Start(s, row.line, row.cells) for s, rows in heads.items() for row in rows]
+    starts = [_Start(s, r.line, r.cells) for s, rows in heads.items() for r in rows if r.cells]
     return max(
         starts,
         key=lambda start: (

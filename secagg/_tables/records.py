@@ -79,7 +79,9 @@ def gather_records(
     complete = ~np.any([gap for _, gap in gaps], axis=0)
     causes = ", ".join(f"{gap.sum()} in {quoted(name)}" for name, gap in gaps if gap.any())
     if not complete.any():
-        raise UsageError(f"every row has a missing value ({causes}); --ignore such a column")
+        raise UsageError(
+            f"every row has a missing value ({causes}); fill them in, or --ignore such a feature"
+        )
     if dropped := int((~complete).sum()):
         notes.append(f"dropped {dropped} of {len(complete)} rows for missing values: {causes}")
     kept_sites, labels = sites.only(complete), labels.only(complete)

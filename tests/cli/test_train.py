@@ -69,6 +69,7 @@ def test_a_file_from_a_spreadsheet_trains_like_the_clean_one(train, secagg):
     messy = train("--rounds 2")
     assert "dropped 2 of 302 rows" in secagg.err
     assert messy == clean | {"dropped_rows": 2, "notes": messy["notes"]}
+    assert messy["columns"] == ["cost", "dose"]
 
 
 def test_one_file_per_site_with_or_without_a_header(train):

@@ -1,3 +1,5 @@
+import contextlib
+import random
 import re
 from pathlib import Path
 
@@ -134,6 +136,20 @@ def test_a_file_without_a_header_numbers_its_columns(read, content):
     table = read(content, expect=(), header=False)
     assert table.names == ["1", "2", "3"]
     np.testing.assert_array_equal(table.numbers("1"), [1.5, 0.5])
+
+
+def test_any_bytes_give_a_table_or_our_own_error(read):
+    pieces = [*b',,;\t"\n\n\r @1.-(%e\0\xff', *b"Total"]
+    draw = random.Random(0)
+    tables = 0
+    for _ in range(1500):
+        content = bytes(draw.choices(pieces, k=draw.randint(1, 12)))
+        with contextlib.suppress(UsageError):
+            table = read(content, expect=(), header=draw.random() < 0.5)
+            tables += 1
+            for name in table.names:
+                assert len(table.numbers(name)) == len(table)
+    assert tables > 100
 
 
 def test_a_missing_file_is_a_storage_error(tmp_path):
