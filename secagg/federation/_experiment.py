@@ -11,7 +11,7 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .._errors import DropoutError, UsageError
+from .._errors import DropoutError, RangeError, UsageError
 from .._files import PathLike, as_path
 from .._limits import fraction
 from ..training import MetricsStream, TrainingArgs, TrainingPlan, TrainingRequest
@@ -103,6 +103,7 @@ class Experiment:
         self._dropout = real("dropout", dropout, 0, 1)
         if dropout and threshold is None:
             raise UsageError("rounds with dropouts need a threshold, such as threshold=2/3")
+        instance("profiles", profiles or {}, Mapping)
         self._own_profiles = dict(profiles or {})
         self._profiles = {name: random_profile(self._seed, name) for name in self._data}
         for name, profile in self._own_profiles.items():
@@ -113,7 +114,8 @@ class Experiment:
         self._budget = real("budget", budget, above=True)
         self._score = args.metrics[0]
         is_error = self._score in REGRESSION_METRICS or self._score.endswith("loss")
-        self._maximize = not is_error if maximize is None else bool(maximize)
+        self._maximize = not is_error if maximize is None else maximize
+        instance("maximize", self._maximize, bool)
         self._history_rounds = whole("history_rounds", history_rounds, 1)
         self._out = None if out is None else as_path(out)
 
@@ -179,7 +181,9 @@ class Experiment:
                 state_ids, cohort = round._trained.state_ids, round.cohort
                 if "train/loss" in round._trained.metrics:
                     row["train_loss"] = round._trained.metrics["train/loss"]
+            run.strategy_state = tensors("round.state", round.state)
         row |= self._validate(replace(request, parameters=parameters), state_ids, network)
+        row = {name: value for name, value in row.items() if not math.isnan(value)}
 
         parts = network.costs.seconds(self._profiles, self._seed, number)
         seconds = {node: sum(each.values()) for node, each in parts.items()}
@@ -235,6 +239,8 @@ class Experiment:
         given = tensors("a strategy's result", model)
         if mismatch := layout_mismatch(given, run.parameters):
             raise UsageError(f"the strategy's result does not fit the model: {mismatch}")
+        if diverged := [name for name, each in given.items() if not each.isfinite().all()]:
+            raise RangeError(f"the strategy's result holds NaN or infinity in {diverged[0]!r}")
         # A strategy steps a tied weight under its first name only; the others follow it.
         return detached({name: given[self._first_names[name]] for name in run.parameters})
 
@@ -247,6 +253,11 @@ class Experiment:
             raise UsageError(
                 f"no node can measure {self._score!r}; hold rows out with args.validation_ratio "
                 "or the plan's validation_data, or put another metric first"
+            )
+        if not request.round and math.isnan(scores[self._score]):
+            raise RangeError(
+                f"the untrained model's {self._score!r} is NaN or too large to sum on some node; "
+                "look for missing values in the data, or scale the targets down"
             )
         return scores
 

@@ -74,7 +74,9 @@ def validate(
     scores = {name: total / rows for name, total in sums.items()}
     if outputs:
         output, target = torch.cat(outputs).double(), torch.cat(targets).double()
-        scores |= {name: _score(name, output, target, cut) for name in names if name not in sums}
+        for name in (name for name in names if name not in sums):
+            if (score := _score(name, output, target, cut)) is not None:
+                scores[name] = score
     return scores, rows
 
 
@@ -89,7 +91,8 @@ def _inputs_and_target(batch: Any, names: Sequence[str]) -> tuple[Any, torch.Ten
     return batch[0], batch[1]
 
 
-def _score(name: str, output: torch.Tensor, target: torch.Tensor, cut: float) -> float:
+def _score(name: str, output: torch.Tensor, target: torch.Tensor, cut: float) -> float | None:
+    """None where the rows cannot tell, as with ROC AUC on one class."""
     from sklearn import metrics  # A second to import, which a plan with its own metrics is spared.
 
     if not output.isfinite().all():
@@ -103,7 +106,7 @@ def _score(name: str, output: torch.Tensor, target: torch.Tensor, cut: float) ->
     if name == "roc_auc":
         present = np.unique(labels)
         if len(present) < 2:
-            return math.nan
+            return None
         classes = [1] if binary else present
         return float(np.mean([metrics.roc_auc_score(labels == c, scores[:, c]) for c in classes]))
     options = {"average": "binary" if binary else "macro", "zero_division": 0}

@@ -206,6 +206,32 @@ def test_a_loss_is_best_when_lowest():
     assert result.best_score == result.table["loss"].min() < result.table["loss"][0]
 
 
+def test_a_model_that_overflows_on_one_node_is_never_the_best(tmp_path):
+    class Overflowing(Digits):
+        def testing_step(self, batch):
+            if self.model.head.bias.any():
+                return {"loss": 1.0}
+            return {"loss": 1e20 if len(batch[0]) == 24 else 0.0}
+
+    def zeros(round):
+        return {name: 0 * each for name, each in round.train().parameters.items()}
+
+    args = TrainingArgs(validation_ratio=0.2, metrics="loss")
+    result = Experiment(Overflowing, DATA, args=args, strategy=zeros, out=tmp_path).run(1)
+    assert (result.best_round, result.best_score, np.isnan(result.score)) == (0, 1, True)
+
+
+def test_a_strategy_may_replace_its_state():
+    def counting(round):
+        round.state = {"count": round.state.get("count", torch.tensor(0)) + 1}
+        counts.append(int(round.state["count"]))
+        return round.train().parameters
+
+    counts = []
+    Experiment(Digits, DATA, strategy=counting, scheme="plain").run(2)
+    assert counts == [1, 2]
+
+
 def test_the_slowest_node_sets_the_round_and_the_budget_ends_the_run():
     quick = NodeProfile(seconds_per_sample=0, latency=0, jitter=0)
     slow = NodeProfile(seconds_per_sample=3, upload_speed=1000, latency=0, jitter=0)
@@ -255,6 +281,9 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys, progress):
         ({"strategy": "median"}, "regsimagg"),
         ({"strategy": FedAvg}, "an instance"),
         ({"dropout": 0.1}, "threshold"),
+        ({"maximize": "false"}, "maximize must be"),
+        ({"profiles": [NodeProfile()]}, "profiles must be"),
+        ({"strategy": lambda r: {n: t / 0 for n, t in r.train().parameters.items()}}, "infinity"),
         ({"min_nodes": 6}, "there are 5 nodes"),
         ({"args": TrainingArgs()}, "validation_ratio"),
         ({"args": TrainingArgs(validation_ratio=0.2, metrics="dice")}, "'dice' is neither"),

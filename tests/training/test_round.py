@@ -1,3 +1,4 @@
+import math
 import runpy
 import struct
 import threading
@@ -247,6 +248,29 @@ def test_a_failed_validation_is_logged_and_counts_for_nothing(sites, caplog):
     assert result.metrics["global/rows"] == pytest.approx((10 * 10 + 15 * 15) / 25)
     assert "no such luck" in caplog.text
     assert federation.reply(federation.request(args=args, train=False)).step == "validate_global"
+
+
+@pytest.mark.parametrize("secure", [True, False])
+@pytest.mark.parametrize("wild", [math.nan, math.inf, 1e20])
+def test_a_wild_metric_on_one_node_spoils_that_mean_only(sites, wild, secure):
+    class Wild(Digits):
+        def testing_step(self, batch):
+            return {"loss": wild if len(batch[0]) == 20 else 1.0, "one": 1.0}
+
+    federation = sites(Wild, policy="allowed")
+    request = federation.request(args={**HELD_OUT, "metrics": ["loss", "one"]}, train=False)
+    metrics = federation.round(request, secure=secure).metrics
+    assert math.isnan(metrics["global/loss"])
+    assert metrics["global/one"] == 1
+
+
+def test_a_node_with_one_class_is_left_out_of_roc_auc(sites):
+    federation = sites()
+    federation.a.data.tensors = federation.a.data.tensors[0], torch.ones(100, dtype=torch.long)
+    request = federation.request(args={**HELD_OUT, "metrics": "roc_auc"}, train=False)
+    pooled = federation.round(request).metrics["global/roc_auc"]
+    b, c = (federation.nodes[name].last_round.metrics["global/roc_auc"] for name in "bc")
+    assert pooled == pytest.approx((10 * b + 15 * c) / 25)
 
 
 def test_a_validation_only_round_gives_metrics_and_changes_no_state(sites):
