@@ -85,7 +85,8 @@ class History:
 
 
 def _as_tags(tags: Tags) -> frozenset[str]:
-    return frozenset(text("a tag", tag) for tag in ([tags] if isinstance(tags, str) else tags))
+    several = isinstance(tags, Iterable) and not isinstance(tags, str)
+    return frozenset(text("a tag", tag) for tag in (tags if several else [tags]))
 
 
 def _copied(value: object) -> torch.Tensor | float:

@@ -72,7 +72,9 @@ class FixedGroups:
         if not isinstance(self.groups, Iterable):
             whole("the size of a group", self.groups, 1)
             return
-        if not self.groups or any(isinstance(group, str) for group in self.groups):
+        if not self.groups or any(
+            isinstance(group, str) or not isinstance(group, Iterable) for group in self.groups
+        ):
             raise UsageError('groups must be lists of node names, as in [["a", "b", "c"], ...]')
         groups = tuple(tuple(sorted(group)) for group in self.groups)
         if len({name for group in groups for name in group}) < sum(map(len, groups)):

@@ -43,6 +43,7 @@ class TrainingCollector:
         **options: Any,
     ) -> None:
         instance("request", request, TrainingRequest)
+        instance("state_ids", state_ids or {}, Mapping)
         self._old_ids = dict(state_ids or {})
         self._new_ids: dict[str, str] = {}
         self._sum: Collector | PlainCollector

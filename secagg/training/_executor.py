@@ -113,6 +113,7 @@ class Executor:
 
     def __init__(self, learner: Learner, *, names: Mapping[str, str] | None = None) -> None:
         instance("learner", learner, Learner)
+        instance("names", names or {}, Mapping)
         names = dict(names or {})
         self._methods = {text("a task's name", names.pop(task, task)): task for task in TASKS}
         if names or len(self._methods) < len(TASKS):

@@ -1,7 +1,7 @@
 """The PyTorch training plan: the hooks that a user writes, and the model that they build."""
 
 import inspect
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
 from typing import Any
 
@@ -43,6 +43,7 @@ class TrainingPlan:
         _check_hooks(self)
         self.model_args = dict(model_args or {})
         self.model: nn.Module = call_hook(self, "init_model")
+        _check_state(self.model)
 
     def init_model(self) -> nn.Module:
         raise NotImplementedError
@@ -108,6 +109,10 @@ def has_hook(plan: TrainingPlan, name: str) -> bool:
     return getattr(type(plan), name) is not getattr(TrainingPlan, name)
 
 
+def has_batch_norm(model: nn.Module) -> bool:
+    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
+
+
 def call_hook(plan: TrainingPlan, name: str, *arguments: Any) -> Any:
     result = getattr(plan, name)(*arguments)
     allowed = _HOOKS[name][1]
@@ -122,9 +127,12 @@ def call_hook(plan: TrainingPlan, name: str, *arguments: Any) -> Any:
 def tagged(plan: TrainingPlan, tag: str) -> dict[str, torch.Tensor]:
     """The tensors that `plan.local` or `plan.persistent` covers."""
     patterns = getattr(plan, tag)
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, Collection) or not all(isinstance(each, str) for each in patterns):
+        raise PlanError(f"{type(plan).__name__}.{tag} must be a list of layers' names")
     state = plan.model.state_dict(keep_vars=True)
     found: set[int] = set()
-    for pattern in [patterns] if isinstance(patterns, str) else patterns:
+    for pattern in patterns:
         matches = [
             id(tensor)
             for name, tensor in state.items()
@@ -166,6 +174,14 @@ def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) ->
 def _shared(plan: TrainingPlan) -> dict[str, torch.Tensor]:
     kept = tagged(plan, "local").keys() | tagged(plan, "persistent").keys()
     return {name: each for name, each in plan.model.state_dict().items() if name not in kept}
+
+
+def _check_state(model: nn.Module) -> None:
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, torch.Tensor):
+            raise PlanError(f"the model's state_dict must hold tensors only, and {name!r} is none")
+        if nn.parameter.is_lazy(value):
+            raise PlanError(f"{name!r} has no shape yet; run a dummy batch in init_model")
 
 
 def _check_hooks(plan: TrainingPlan) -> None:

@@ -19,6 +19,7 @@ from ._args import DifferentialPrivacy
 from ._data import is_plain, row_count
 from ._extras import MissingExtraError, require
 from ._failures import PlanError
+from ._plan import has_batch_norm
 
 # As in Opacus's secure mode: a sum of four draws hides the gaps between floats that one shows.
 DRAWS = 4
@@ -54,8 +55,7 @@ class PrivateTraining:
                     each.grad = noised.to(each)
 
         # Opacus looks at trainable layers only, but a frozen BatchNorm mixes rows too.
-        mixes_rows = any(isinstance(m, nn.modules.batchnorm._BatchNorm) for m in model.modules())
-        if mixes_rows or ModuleValidator.validate(model, strict=False):
+        if has_batch_norm(model) or ModuleValidator.validate(model, strict=False):
             raise PlanError(
                 "the model has layers that differential privacy cannot cover, such as BatchNorm; "
                 "use GroupNorm, or return opacus.validators.ModuleValidator.fix(model) from "

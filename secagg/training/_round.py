@@ -9,7 +9,6 @@ from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any
 
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
 from .. import SecaggRound
@@ -20,7 +19,7 @@ from ._failures import AbortError, PlanError, RefusalError, public_reason
 from ._layout import build_upload
 from ._loop import Runner, train
 from ._messages import MAX_REASON, TRAIN_TAG, Outcome, TrainingReply, TrainingRequest, binding
-from ._plan import TrainingPlan, build_plan, call_hook, has_hook, load_into, tagged
+from ._plan import TrainingPlan, build_plan, call_hook, has_batch_norm, has_hook, load_into, tagged
 from ._privacy import PrivateTraining
 from ._registry import check_approved, run_source
 from ._seeds import derive_seed, seeded
@@ -139,8 +138,7 @@ class NodeRound:
             held_out, rows = call_hook(plan, "validation_data", node.data), (None, None)
         elif args.validation_ratio:
             rows = split_rows(row_count(training), args.validation_ratio, node.name)
-        # BatchNorm cannot train on a last batch of one row.
-        batch_norm = any(isinstance(m, nn.BatchNorm1d) for m in plan.model.modules())
+        batch_norm = has_batch_norm(plan.model)  # It may fail on a last batch of one row.
         self._training: DataLoader[Any] | None = make_loader(
             training, args.batch_size, training=True, rows=rows[0], avoid_single_row=batch_norm
         )

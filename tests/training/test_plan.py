@@ -102,6 +102,8 @@ def test_a_plans_own_loader_keeps_its_batches_when_split(sites):
         ("testing_step", lambda self, x, y: {}, "write Bad.testing_step(self, batch)"),
         ("init_optimizer", lambda self: Digits().init_optimizer(), "not another model's"),
         ("__init__", lambda self: None, "must take model_args"),
+        ("init_model", lambda self: nn.LazyLinear(2), "no shape yet"),
+        ("local", None, "must be a list"),
         ("local", ["hed"], "lists 'hed': no such layer"),
         (
             "training_data",
