@@ -166,7 +166,8 @@ bool secagg_encode_block(const kernel *loops, uint8_t *words, encode_scratch *sc
     }
     const secagg_encoding *encoding = &tensor->encoding;
     if (!format.mantissa_bits || format.bytes > 4 || encoding->run.word_bytes > 8 ||
-        encoding->fraction_bits > QUICK_FRACTION_BITS || tensor->weight >> QUICK_WEIGHT_BITS) {
+        encoding->fraction_bits > QUICK_FRACTION_BITS ||
+        opaque(tensor->weight >> QUICK_WEIGHT_BITS)) {
         return peak_in_range(quantize_any(words, values, count, format, tensor), format, tensor);
     }
     uint32_t peak = loops->quantize(words, (secagg_run){encoding->run.word_bytes, count},
