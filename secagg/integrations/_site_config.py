@@ -31,7 +31,7 @@ class SiteConfig:
         """Read a JSON file. Relative paths in it start at its own folder."""
         try:
             settings = json.loads(read_file(path))
-        except ValueError as error:
+        except (ValueError, RecursionError) as error:
             raise UsageError(f"{path} is not valid JSON: {error}") from error
         if not isinstance(settings, dict) or not {"identity", "state"} <= settings.keys():
             raise UsageError(f'{path} must be a JSON object with "identity" and "state"')
@@ -45,7 +45,7 @@ class SiteConfig:
         for name, value in settings.items():
             try:
                 values[name] = _parse(name, value, folder)
-            except (TypeError, ValueError, ArithmeticError, UsageError) as error:
+            except (TypeError, ValueError, ArithmeticError, RuntimeError, UsageError) as error:
                 raise UsageError(f'{path}: "{name}" must be {_EXPECTED[name]}') from error
         if ("clip" in values) != ("max_weight" in values):
             raise UsageError(f'{path} must set both "clip" and "max_weight", or neither')

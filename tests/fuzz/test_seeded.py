@@ -34,3 +34,19 @@ def test_bad_bytes_raise_only_our_errors(name, tmp_path):
         door.enter(door.seed)
         for _ in range(MUTANTS // len(doors)):
             door.enter(mutate(door.seed, rng))
+
+
+@pytest.mark.parametrize(
+    ("name", "data"),
+    [
+        ("tables", b"@,"),
+        ("tables", b","),
+        ("tables", b'"1"1\n2\n'),
+        ("envelopes", b'{"identity": "~no such user/key", "state": "."}'),
+        ("envelopes", b"[" * 100_000),
+    ],
+    ids=lambda value: repr(value[:12]),
+)
+def test_inputs_that_once_raised_other_errors(name, data, tmp_path):
+    for door in targets.TARGETS[name](tmp_path):
+        door.enter(data)
