@@ -7,7 +7,6 @@ from collections.abc import Callable, Collection, Mapping
 from pathlib import Path
 from typing import Any, TypeAlias
 
-import ml_dtypes
 import numpy as np
 from numpy.typing import NDArray
 
@@ -71,10 +70,18 @@ def _read(path: str, key: str | None) -> Arrays:
             pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
         return _read_torch(path, key) if pickled else _read_npz(path)
     if head[8:] == b"{":
-        from safetensors.numpy import load_file
-
-        return load_file(path)  # importing ml_dtypes has taught NumPy bfloat16
+        return _read_safetensors(path)
     return _read_torch(path, key)
+
+
+def _read_safetensors(path: str) -> Arrays:
+    from safetensors import safe_open
+
+    with safe_open(path, "np") as file:
+        names = file.keys()
+        if any(file.get_slice(name).get_dtype() == "BF16" for name in names):
+            _bfloat16()  # safetensors asks NumPy for the type by name
+        return {name: file.get_tensor(name) for name in names}
 
 
 def _read_npz(path: str) -> Arrays:
@@ -105,7 +112,7 @@ def _read_torch(path: str, key: str | None) -> Arrays:
     arrays = {}
     for name, tensor in _state_dict(content, path, key, torch.is_tensor).items():
         if tensor.dtype == torch.bfloat16:
-            arrays[name] = tensor.detach().view(torch.int16).numpy().view(ml_dtypes.bfloat16)
+            arrays[name] = tensor.detach().view(torch.int16).numpy().view(_bfloat16())
         else:
             arrays[name] = tensor.numpy(force=True)
     return arrays
@@ -158,7 +165,7 @@ def _write_npz(draft: Path, arrays: Arrays) -> None:
     # Not np.savez, which would take a tensor named "file" for its own argument.
     with zipfile.ZipFile(draft, "w") as archive:
         for name, array in arrays.items():
-            if array.dtype == ml_dtypes.bfloat16:
+            if array.dtype.name == "bfloat16":
                 raise UsageError(f".npz cannot hold {name!r}, a bfloat16; write .safetensors")
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, array, allow_pickle=False)
@@ -168,12 +175,18 @@ def _write_torch(draft: Path, arrays: Arrays) -> None:
     torch = _import_torch("a .pt file")
     state = {}
     for name, array in arrays.items():
-        if array.dtype == ml_dtypes.bfloat16:
+        if array.dtype.name == "bfloat16":
             state[name] = torch.tensor(array.view(np.int16)).view(torch.bfloat16)
         else:
             state[name] = torch.tensor(array)
     with draft.open("wb") as file:
         torch.save(state, file)
+
+
+def _bfloat16() -> Any:
+    import ml_dtypes  # It can take a second to load, so only when a file needs it.
+
+    return ml_dtypes.bfloat16
 
 
 def _import_torch(path: str) -> Any:

@@ -1,4 +1,6 @@
 import os
+import subprocess
+import sys
 from pathlib import Path
 
 import numpy as np
@@ -51,6 +53,13 @@ def test_half_precision_comes_back_in_the_first_files_format(secagg, suffix, dty
     save(state(3, dtype), f"b{suffix}")
     secagg(f"simulate a{suffix} b{suffix}")
     torch.testing.assert_close(load(f"mean{suffix}"), state(2, dtype), rtol=0, atol=0)
+
+
+def test_bfloat16_needs_no_torch(secagg):
+    save(state(1, torch.bfloat16), "a.safetensors")
+    script = "import sys, secagg._cli as cli; sys.exit(cli.main() or 'torch' in sys.modules)"
+    subprocess.run([sys.executable, "-c", script, "simulate", *["a.safetensors"] * 2], check=True)
+    torch.testing.assert_close(load("mean.safetensors"), state(1, torch.bfloat16))
 
 
 def test_wrapped_and_prefixed_state_dicts(secagg):

@@ -50,7 +50,7 @@ def test_help_loads_nothing_heavy():
     loaded = {line.rpartition("|")[2].strip() for line in done.stderr.splitlines()}
     assert "aggregate" in done.stdout
     assert "secagg._cli" in loaded
-    assert not loaded & {"torch", "pandas", "sklearn", "matplotlib", "tqdm"}
+    assert not loaded & {"torch", "pandas", "sklearn", "matplotlib", "tqdm", "ml_dtypes"}
 
 
 def test_long_work_shows_progress_on_a_terminal_only():
