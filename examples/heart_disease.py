@@ -76,6 +76,7 @@ def main():
     parser.add_argument("folder", type=Path, help="where the four processed.*.data files are")
     parser.add_argument("--seeds", type=int, nargs="+", default=SEEDS)
     arguments = parser.parse_args()
+    torch.set_num_threads(1)  # The model is too small to gain from more.
     hospitals = {name: load_hospital(arguments.folder, name) for name in HOSPITALS}
     for name, rows in hospitals.items():
         print(f"{name}: {len(rows['train'])} training rows, {len(rows['test'])} test rows")
