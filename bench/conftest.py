@@ -3,6 +3,7 @@
 A missed target is reported in the closing table. It fails nothing, as machines are noisy.
 """
 
+import itertools
 import json
 import math
 import time
@@ -21,15 +22,15 @@ def pytest_addoption(parser):
 def race(benchmark):
     """race(name=call, ...) returns each call's best time in seconds, by name.
 
-    The calls take turns, so that noise hits all alike. A contender may be a pair (setup, call):
-    then `call(setup())` runs, and `setup` is not timed.
+    The calls take turns, so that noise hits all alike. A turn is `in_a_row` calls. A contender may
+    be a pair (setup, call): then `call(setup())` runs, and `setup` is not timed.
     """
 
-    def run(*, rounds=5, clock=time.perf_counter, **contenders):
+    def run(*, rounds=5, in_a_row=1, clock=time.perf_counter, **contenders):
         best = dict.fromkeys(contenders, math.inf)
 
         def one_turn_each():
-            for name, contender in contenders.items():
+            for (name, contender), _ in itertools.product(contenders.items(), range(in_a_row)):
                 setup, call = contender if isinstance(contender, tuple) else (None, contender)
                 arguments = (setup(),) if setup else ()
                 start = clock()

@@ -1,5 +1,7 @@
 """One node's `protect` and the collector's `add`: 10 nodes, 10M float32 values."""
 
+import time
+
 import numpy as np
 import peers
 import pytest
@@ -48,16 +50,17 @@ def test_one_thread_against_the_cipher(race, report, threads, parties, values, b
 
 def test_two_threads_against_the_peers(race, report, threads, parties, values):
     threads(2)
-    few = values[:200_000]
+    few, fewest = values[:200_000], values[:10_000]
     contenders = {
         "secagg, 32-bit words": (parties.protecting(values, **NARROW), VALUES),
         "secagg, 64-bit words": (parties.protecting(values), VALUES),
         "Flower SecAgg+": (peers.flower_masking_step(NODES, values), VALUES),
-        "declearn masking": (peers.declearn_masking(NODES, few), len(few)),
+        "declearn masking": (peers.declearn_masking(NODES, fewest), len(fewest)),
         "Fed-BioMed LOM": (peers.fedbiomed_lom(NODES, few), len(few)),
         "TenSEAL CKKS": (peers.tenseal_ckks(few), len(few)),
     }
-    best = race(rounds=9, **{name: call for name, (call, _) in contenders.items()})
+    # Twice in a row, so that none is timed only on memory gone cold during the others' turns.
+    best = race(rounds=7, in_a_row=2, **{name: call for name, (call, _) in contenders.items()})
     cost = {name: nanoseconds(best[name], count) for name, (_, count) in contenders.items()}
     for name, figure in cost.items():
         report(f"Protect: {name}", figure, "ns a value")
@@ -66,6 +69,21 @@ def test_two_threads_against_the_peers(race, report, threads, parties, values):
         ratio = cost[name] / cost["secagg, 32-bit words"]
         report(f"LOM 32-bit: {name} / protect", ratio, at_least=targets.get(name))
         report(f"LOM 64-bit: {name} / protect", cost[name] / cost["secagg, 64-bit words"])
+
+
+def test_after_a_pause(race, report, threads, parties, values):
+    """A virtual machine may hand idle memory back to its host, which makes fresh pages dear."""
+    threads(2)
+    join, protect = parties.protecting(values, **NARROW)
+    flower = peers.flower_masking_step(NODES, values)
+
+    def pause():
+        time.sleep(3)
+        return join()
+
+    best = race(ours=(pause, protect), flower=(pause, lambda _: flower()))
+    report("After a pause: protect, 32-bit, 2 threads", nanoseconds(best["ours"]), "ns a value")
+    report("After a pause: Flower SecAgg+ / protect", best["flower"] / best["ours"])
 
 
 @WORDS
