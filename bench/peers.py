@@ -117,11 +117,13 @@ def fedbiomed_lom(nodes, values):
 
 
 def declearn_masking(nodes, values):
+    """Through a Vector, as models go: its call for a bare array is far slower."""
+    from declearn.model.sklearn import NumpyVector
     from declearn.secagg.masking import MaskingEncrypter
 
     seeds = list(range(nodes - 1))
     encrypter = MaskingEncrypter(seeds[::2], seeds[1::2], bitsize=32, clipval=8)
-    return lambda: encrypter.encrypt_numpy_array(values)
+    return lambda: encrypter.encrypt_vector(NumpyVector({"values": values}))
 
 
 def tenseal_ckks(values):

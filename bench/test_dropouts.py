@@ -24,10 +24,11 @@ def test_a_whole_round_against_flower(race, report, tmp_path):
     )
 
 
-def test_protect_with_a_threshold(race, report, tmp_path):
+def test_protect_with_a_threshold(race, report, threads, tmp_path):
+    threads(2)
     values = update(10_000_000)
     best = race(
-        rounds=15,
+        rounds=40,
         plain=Parties(tmp_path, 10).protecting(values, **NARROW),
         threshold=Parties(tmp_path, 10, threshold=2 / 3).protecting(values, **NARROW),
     )

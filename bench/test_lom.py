@@ -50,17 +50,17 @@ def test_one_thread_against_the_cipher(race, report, threads, parties, values, b
 
 def test_two_threads_against_the_peers(race, report, threads, parties, values):
     threads(2)
-    few, fewest = values[:200_000], values[:10_000]
+    few = values[:200_000]
     contenders = {
         "secagg, 32-bit words": (parties.protecting(values, **NARROW), VALUES),
         "secagg, 64-bit words": (parties.protecting(values), VALUES),
         "Flower SecAgg+": (peers.flower_masking_step(NODES, values), VALUES),
-        "declearn masking": (peers.declearn_masking(NODES, fewest), len(fewest)),
+        "declearn masking": (peers.declearn_masking(NODES, few), len(few)),
         "Fed-BioMed LOM": (peers.fedbiomed_lom(NODES, few), len(few)),
         "TenSEAL CKKS": (peers.tenseal_ckks(few), len(few)),
     }
-    # Twice in a row, so that none is timed only on memory gone cold during the others' turns.
-    best = race(rounds=7, in_a_row=2, **{name: call for name, (call, _) in contenders.items()})
+    # Several in a row, so that none is timed only on memory gone cold during the others' turns.
+    best = race(rounds=10, in_a_row=3, **{name: call for name, (call, _) in contenders.items()})
     cost = {name: nanoseconds(best[name], count) for name, (_, count) in contenders.items()}
     for name, figure in cost.items():
         report(f"Protect: {name}", figure, "ns a value")

@@ -1,5 +1,7 @@
 """Whole rounds, and how time and memory grow. Memory is read from Linux's /proc."""
 
+import ctypes
+import gc
 import re
 from contextlib import contextmanager
 from pathlib import Path
@@ -23,6 +25,8 @@ def megabytes(field):
 @contextmanager
 def extra_memory(peaks):
     """Append how far resident memory rose above its level at the start."""
+    gc.collect()
+    ctypes.CDLL(None).malloc_trim(0)  # or memory that earlier tests freed would be reused unseen
     Path("/proc/self/clear_refs").write_text("5")  # resets this process's high-water mark
     before = megabytes("VmRSS")
     yield
@@ -61,6 +65,7 @@ def test_a_nodes_memory(report, tmp_path, bits, options):
     with extra_memory(peaks):
         upload = protect(joined)
     beyond = peaks[0] - len(upload) / 1e6
+    assert beyond > -8, "the measure missed the upload itself"
     report(f"LOM {bits}-bit: a node's memory beyond its upload, 100M", beyond, "MB", at_most=64)
 
 
