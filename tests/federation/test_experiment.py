@@ -316,7 +316,7 @@ def test_memory_and_node_states_are_flat_over_100_rounds(tmp_path):
             objects = gc.get_objects()
             tensors = [each for each in objects if type(each) in (torch.Tensor, torch.nn.Parameter)]
             files = len(list(tmp_path.rglob("*")))
-            marks.append((sum(each.nbytes for each in tensors), files, len(objects)))
+            marks.append((sum(each.numel() for each in tensors), files, len(objects)))
         return STRATEGIES["scaffold"]()(round)
 
     marks, data = [], digits(dict.fromkeys("abc", 10))
