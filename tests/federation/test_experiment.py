@@ -321,8 +321,8 @@ def test_memory_and_node_states_are_flat_over_100_rounds(tmp_path):
 
     marks, data = [], digits(dict.fromkeys("abc", 10))
     Experiment(Personal, data, strategy=strategy, out=tmp_path).run(100)
-    (early_bytes, early_files, early_objects), (late_bytes, late_files, late_objects) = marks
-    assert late_bytes - early_bytes < 4 * 64 * 8 * 2  # The best model may or may not be the last.
+    (early_values, early_files, early_objects), (late_values, late_files, late_objects) = marks
+    assert late_values - early_values < 64 * 8 * 2  # The best model may or may not be the last.
     assert late_files == early_files
     assert late_objects - early_objects < 90 * 5  # The table grows by a row a round.
 
