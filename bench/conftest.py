@@ -73,4 +73,5 @@ def pytest_terminal_summary(terminalreporter, config):
         figure = f"{row['figure']:,.0f}" if row["figure"] >= 1000 else f"{row['figure']:.3g}"
         terminalreporter.line(f"{label:{width}} {figure:>10} {row['unit']:11} {row['target']}")
     if path := config.getoption("--figures"):
+        path.parent.mkdir(parents=True, exist_ok=True)
         path.write_text(json.dumps(FIGURES, indent=1))

@@ -82,7 +82,7 @@ def test_aggregator_against_one_node(race, report, threads, parties):
         return collector.finish().mean
 
     node = parties.protecting(values, **NARROW)
-    best = race(rounds=1, clock=time.process_time, node=node, hub=(gather, aggregate))
+    best = race(rounds=4, clock=time.process_time, node=node, hub=(gather, aggregate))
     report("JL aggregator's CPU time over one node's", best["hub"] / best["node"], at_most=1.3)
 
 

@@ -74,6 +74,7 @@ def test_the_aggregators_memory(report, tmp_path):
     values, peaks = update(10_000_000), []
     for nodes in (10, 100):
         parties = Parties(tmp_path, nodes)
+        parties.whole_round(update(1))  # the nodes share this process, and cache their pair secrets
         with extra_memory(peaks):
             collector = parties.open_round(values, **NARROW)
             for node in map(parties.node, parties.names):
