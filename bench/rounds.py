@@ -43,6 +43,17 @@ class Parties:
             lambda joined: joined.protect(values, weight=WEIGHT),
         )
 
+    def precomputed(self, values, **options):
+        """As `protecting`, with `precompute` in the untimed setup."""
+        join, protect = self.protecting(values, **options)
+
+        def setup():
+            joined = join()
+            joined.precompute()
+            return joined
+
+        return setup, protect
+
     def whole_round(self, values, dropping=0, **options):
         """Every node but the last `dropping` sends `values`."""
         collector = self.open_round(values, **options)

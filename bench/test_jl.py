@@ -45,18 +45,11 @@ def test_two_threads_against_fedbiomed(race, report, threads, parties):
     threads(2)
     values = update(VALUES)
     arguments = (NODES, 1, values.tolist(), secrets.randbits(2040), get_default_biprime())
-    join, protect = parties.protecting(values, **NARROW)
-
-    def join_and_precompute():
-        joined = join()
-        joined.precompute()
-        return joined
-
     best = race(
         rounds=3,
         fedbiomed=lambda: SecaggCrypter().encrypt(*arguments, weight=WEIGHT),
-        whole=(join, protect),
-        online=(join_and_precompute, protect),
+        whole=parties.protecting(values, **NARROW),
+        online=parties.precomputed(values, **NARROW),
     )
     theirs = best["fedbiomed"]
     report("Fed-BioMed JL per value, 1,024-bit N", theirs / VALUES * 1e6, "µs")

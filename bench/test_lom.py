@@ -28,17 +28,10 @@ def nanoseconds(seconds, count=VALUES):
 @WORDS
 def test_one_thread_against_the_cipher(race, report, threads, parties, values, bits, options):
     threads(1)
-    join, protect = parties.protecting(values, **options)
-
-    def precomputed():
-        joined = join()
-        joined.precompute()
-        return joined
-
     best = race(
         rounds=15,
-        protect=(join, protect),
-        after=(precomputed, protect),
+        protect=parties.protecting(values, **options),
+        after=parties.precomputed(values, **options),
         cipher=peers.bare_cipher((NODES - 1) * VALUES * bits // 8),
     )
     label = f"LOM {bits}-bit"

@@ -3,6 +3,7 @@
 import inspect
 import tempfile
 from collections.abc import Iterable, Mapping, Sequence
+from itertools import count
 from pathlib import Path
 from typing import Any
 
@@ -47,20 +48,16 @@ def simulate(
         raise UsageError(f"drop names {quoted(unknown)}, but the nodes are {quoted(names)}")
     session_options, round_options = _split(options)
 
-    identities = {name: Identity.generate(name) for name in names}
-    hub = Identity.generate(
-        next(f"hub{n}" for n in range(len(names) + 1) if f"hub{n}" not in names)
-    )
-    session = Session([each.public for each in identities.values()], hub.public, **session_options)
+    hub, identities = throwaway_parties(names, **session_options)
     templates = {"like": update_of[names[0]], "aux_like": aux_of[names[0]]}
-    collector = Aggregator(session, hub).open_round(1, **(templates | round_options))
+    collector = hub.open_round(1, **(templates | round_options))
     uploading = [name for name in collector.cohort if name not in dropped]
     report = progress or no_progress
 
     with tempfile.TemporaryDirectory(prefix="secagg-") as folder:
         nodes = {}
         for done, name in enumerate(uploading, start=1):
-            nodes[name] = Node.create(Path(folder, f"{done}.db"), session, identities[name])
+            nodes[name] = Node.create(Path(folder, f"{done}.db"), hub.session, identities[name])
             joined = nodes[name].join(collector.request, model=options.get("model"))
             try:
                 collector.add(
@@ -75,6 +72,16 @@ def simulate(
     result = collector.finish()
     report(len(uploading) + 1, len(uploading) + 1)
     return result
+
+
+def throwaway_parties(
+    names: Iterable[str], **session_options: Any
+) -> tuple[Aggregator, dict[str, Identity]]:
+    """The aggregator of a new session, and a new identity for each of its nodes."""
+    identities = {name: Identity.generate(name) for name in names}
+    hub = Identity.generate(next(name for n in count() if (name := f"hub{n}") not in identities))
+    session = Session([each.public for each in identities.values()], hub.public, **session_options)
+    return Aggregator(session, hub), identities
 
 
 def _names(updates: ByNode) -> list[str]:

@@ -1,7 +1,6 @@
 """The parts that every message and file is made of. docs/format.md specifies the whole."""
 
 import hashlib
-import struct
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from enum import IntEnum
@@ -119,9 +118,6 @@ class Reader:
                 f"{what} in this {self.label} is {number:,}, over the limit of {most:,}"
             )
         return number
-
-    def double(self) -> float:
-        return float(struct.unpack("<d", self.take(8))[0])
 
     def blob(self, most: int | None = None) -> bytes:
         return self.raw(self.uint(4, most, "a field's length"))

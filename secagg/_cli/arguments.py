@@ -6,6 +6,7 @@ from fractions import Fraction
 from typing import Any, NoReturn, TypeAlias
 
 from .._errors import UsageError
+from .._session import SCHEMES
 from .terminal import warn
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
@@ -30,7 +31,7 @@ class Parser(argparse.ArgumentParser):
     def add_scheme(self) -> None:
         self.add_argument(
             "--scheme",
-            choices=("lom", "jl"),
+            choices=SCHEMES,
             default="lom",
             help="low-overhead masking (the default) or Joye-Libert",
         )

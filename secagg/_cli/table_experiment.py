@@ -14,7 +14,7 @@ from .._errors import RangeError, StorageError, UsageError
 from .._files import write_file
 from .._tables.moments import Floats, secure_moments
 from .._tables.records import Records
-from ..federation import STRATEGIES, Experiment
+from ..federation import Experiment
 from ..training import TrainingArgs
 from .table_plans import SiteRows, TablePlan, load_plan
 
@@ -43,7 +43,7 @@ def run_experiment(records: Records, arguments: Namespace) -> dict[str, Any]:
             "classes": len(records.classes),
             "digest": digest.hexdigest(),  # so that a run resumes on the same rows and plan only
         },
-        strategy=STRATEGIES[arguments.strategy](),
+        strategy=arguments.strategy,
         scheme=arguments.scheme,
         min_nodes=arguments.min_nodes,
         seed=arguments.seed,

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .. import __version__, simulate
 from .._errors import UsageError
+from .._limits import MAX_NAME_BYTES
 from .._native.base import kernel_name, thread_count
 from .aggregator import write_result
 from .arguments import Commands, add_command, range_options, whole
@@ -49,7 +50,7 @@ def _simulate(arguments: Namespace) -> None:
     updates = {}
     for number, path in enumerate(paths, 1):
         # Nodes take their files' names where they can, so that an error points at the file.
-        fits = path.isprintable() and len(path.encode()) <= 128 and path not in updates
+        fits = path.isprintable() and len(path.encode()) <= MAX_NAME_BYTES and path not in updates
         updates[path if fits else f"checkpoint {number}"] = read_checkpoint(path, key=arguments.key)
     with progress("averaging") as report:
         result = simulate(

@@ -6,8 +6,7 @@ from argparse import Namespace
 from contextlib import redirect_stdout
 
 from .._errors import UsageError
-from .._tables import read_table
-from .._tables.records import gather_records
+from .._session import SCHEMES
 from .arguments import Commands, add_command, fraction, whole
 from .terminal import show, warn
 
@@ -33,7 +32,7 @@ def declare_train(commands: Commands) -> None:
     add = parser.add_argument_group("the experiment").add_argument
     add("--rounds", type=whole, default=20, metavar="N", help="in all (default: 20)")
     add("--strategy", type=str.lower, choices=STRATEGY_NAMES, default="fedavg")
-    add("--scheme", type=str.lower, choices=("lom", "jl", "plain"), default="lom")
+    add("--scheme", type=str.lower, choices=(*SCHEMES, "plain"), default="lom")
     add("--seed", type=whole, default=0, metavar="N", help="of the split and training (default: 0)")
     add("--plan", metavar="FILE.py[:CLASS]", help="your own TrainingPlan")
     add("--held-out", type=fraction, default=0.2, metavar="SHARE", help="of a site (default: 0.2)")
@@ -44,6 +43,10 @@ def declare_train(commands: Commands) -> None:
 
 
 def _train(arguments: Namespace) -> None:
+    # Here, so that the other commands start without the table reader.
+    from .._tables import read_table
+    from .._tables.records import gather_records
+
     _check(arguments)
     named = [name for name in (arguments.site, arguments.label) if name is not None]
     tables = [

@@ -10,15 +10,7 @@ import torch
 from .._errors import StorageError, UsageError
 from .._files import read_file, write_file
 from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
-from ..training._container import (
-    decoding,
-    pack,
-    pack_tensors,
-    unpack,
-    unpack_tensors,
-    with_checksum,
-    without_checksum,
-)
+from ..training._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
 from ._history import History
 
 CHECKPOINT_KIND = b"SAEXPCKP"
@@ -50,8 +42,8 @@ class Checkpoint:
         ]
         values = {str(index): _as_tensor(each.value) for index, each in enumerate(entries)}
         blobs = [pack_tensors(tensors(name, getattr(self, name))) for name in _TENSORS]
-        content = pack(CHECKPOINT_KIND, fields, *blobs, pack_tensors(values))
-        write_file(folder / CHECKPOINT, *with_checksum(content), overwrite=True)
+        parts = pack_file(CHECKPOINT_KIND, fields, *blobs, pack_tensors(values))
+        write_file(folder / CHECKPOINT, *parts, overwrite=True)
         self.save_models(folder, best=self.best_round == len(self.rows) - 1)
 
     def save_models(self, folder: Path, *, best: bool = True) -> None:
@@ -70,8 +62,7 @@ class Checkpoint:
             raise StorageError(f"{folder} holds a run already; resume it, or choose another folder")
         content = read_file(path)
         with decoding(str(path), StorageError):
-            content = without_checksum(content)
-            fields, (*blobs, values) = unpack(CHECKPOINT_KIND, content, len(_TENSORS) + 1)
+            fields, (*blobs, values) = unpack_file(CHECKPOINT_KIND, content, len(_TENSORS) + 1)
             loaded = {name: fields[name] for name in _FIELDS}
             loaded |= dict(zip(_TENSORS, map(unpack_tensors, blobs), strict=True))
             self.history._begin(len(loaded["rows"]) - 1)

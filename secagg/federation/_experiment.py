@@ -14,6 +14,7 @@ from tqdm.auto import tqdm
 from .._errors import DropoutError, RangeError, UsageError
 from .._files import PathLike, as_path
 from .._limits import fraction
+from .._session import SCHEMES as SECURE_SCHEMES
 from ..training import MetricsStream, TrainingArgs, TrainingPlan, TrainingRequest
 from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import detached
@@ -34,7 +35,7 @@ from ._strategies import STRATEGIES, Strategy
 
 log = logging.getLogger("secagg.federation")
 
-SCHEMES = ("lom", "jl", PLAIN)
+SCHEMES = (*SECURE_SCHEMES, PLAIN)
 DEFAULT_ARGS = TrainingArgs(validation_ratio=0.2)
 
 
@@ -194,8 +195,9 @@ class Experiment:
             return False
 
         run.parameters, run.state_ids = parameters, state_ids
-        run.seconds.update({node: seconds[node] for node in cohort})
-        self._remember(run, row, {node: seconds[node] for node in cohort})
+        cohort_seconds = {node: seconds[node] for node in cohort}
+        run.seconds.update(cohort_seconds)
+        self._remember(run, row, cohort_seconds)
         work = network.costs.work.values()
         run.rows.append(
             {

@@ -4,12 +4,12 @@ import hashlib
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import ExitStack, contextmanager
-from itertools import count
 from pathlib import Path
 from typing import Any
 
-from .. import Aggregator, Identity, Node, Session
+from .. import Aggregator, Node
 from .._errors import SecaggError, UsageError
+from .._simulate import throwaway_parties
 from ..training import (
     TrainingCollector,
     TrainingNode,
@@ -84,14 +84,11 @@ class Network:
     def _start_session(self) -> None:
         if self._scheme == PLAIN:
             return
-        ids = {name: Identity.generate(name) for name in self._names}
-        hub = Identity.generate(next(n for i in count() if (n := f"hub{i}") not in ids))
-        publics = [each.public for each in ids.values()]
-        session = Session(publics, hub.public, scheme=self._scheme, **self._session_options)
+        hub, ids = throwaway_parties(self._names, scheme=self._scheme, **self._session_options)
         # Nodes sync their files at every upload, which is wasted on a session that dies with us.
         folder = self._session_files.enter_context(scratch_folder(in_memory=True))
-        self._aggregator = Aggregator(session, hub)
-        self._parties = {n: Node.create(folder / _folder(n), session, ids[n]) for n in ids}
+        self._aggregator = hub
+        self._parties = {n: Node.create(folder / _folder(n), hub.session, ids[n]) for n in ids}
 
     def run(
         self,

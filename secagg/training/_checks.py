@@ -6,18 +6,17 @@ from collections.abc import Mapping
 import torch
 
 from .._errors import UsageError
+from .._limits import MAX_INTEGER
 
 Tensors = Mapping[str, torch.Tensor]
 
-MAX_WHOLE = 2**63 - 1
 
-
-def whole(name: str, value: object, low: int = 0, high: int = MAX_WHOLE) -> int:
+def whole(name: str, value: object, low: int = 0, high: int = MAX_INTEGER) -> int:
     if isinstance(value, numbers.Integral) and not isinstance(value, bool):
         number = int(value)
         if low <= number <= high:
             return number
-    limit = "below 2^63" if high == MAX_WHOLE else f"at most {high}"
+    limit = "below 2^63" if high == MAX_INTEGER else f"at most {high}"
     raise UsageError(f"{name} must be a whole number, at least {low} and {limit}")
 
 

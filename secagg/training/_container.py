@@ -8,7 +8,6 @@
 No length is trusted beyond the bytes at hand, so decoding takes memory in step with the input.
 """
 
-import hashlib
 import json
 import struct
 from collections.abc import Iterator, Mapping
@@ -19,11 +18,11 @@ import safetensors.torch
 import torch
 
 from .._errors import SecaggError, UsageError
+from .._wire import DIGEST_BYTES, sha256
 from ._checks import Tensors
 
 VERSION = 1
 MAX_FIELDS_BYTES = 16 << 20
-CHECKSUM_BYTES = 32
 _LENGTH = struct.Struct("<Q")
 
 
@@ -59,16 +58,17 @@ def unpack(kind: bytes, message: bytes, blob_count: int) -> tuple[dict[str, Any]
     return json.loads(bytes(sections[0])), [bytes(section) for section in sections[1:]]
 
 
-def with_checksum(content: bytes) -> tuple[bytes, bytes]:
+def pack_file(kind: bytes, fields: Mapping[str, Any], *blobs: bytes) -> tuple[bytes, bytes]:
     """The parts of a file. Safetensors alone would not notice a flipped bit."""
-    return content, hashlib.sha256(content).digest()
+    content = pack(kind, fields, *blobs)
+    return content, sha256(content)
 
 
-def without_checksum(file: bytes) -> bytes:
-    content = file[:-CHECKSUM_BYTES]
-    if with_checksum(content)[1] != file[-CHECKSUM_BYTES:]:
+def unpack_file(kind: bytes, file: bytes, blob_count: int) -> tuple[dict[str, Any], list[bytes]]:
+    content = file[:-DIGEST_BYTES]
+    if sha256(content) != file[-DIGEST_BYTES:]:
         raise UsageError("it is damaged or cut short")
-    return content
+    return unpack(kind, content, blob_count)
 
 
 @contextmanager

@@ -76,7 +76,7 @@ class Scaffold:
         means = {name: total.cpu() / self._steps for name, total in self._sums.items()}
         return prefixed(SCAFFOLD, means)
 
-    def changes(self) -> dict[str, torch.Tensor]:
-        """The change in `c_i`, which is aggregated."""
+    def changes(self, controls: Tensors) -> dict[str, torch.Tensor]:
+        """The change from the old `c_i` to `controls`, which is aggregated."""
         old = prefixed(SCAFFOLD, self._own)
-        return {name: new - old[name] for name, new in self.controls().items()}
+        return {name: new - old[name] for name, new in controls.items()}

@@ -192,8 +192,9 @@ class NodeRound:
 
     def collect_aux(self) -> None:
         if self._scaffold is not None:
-            self._aux = self._scaffold.changes()
-            self._state.update(self._scaffold.controls())
+            controls = self._scaffold.controls()
+            self._aux = self._scaffold.changes(controls)
+            self._state.update(controls)
 
     def validate_local(self) -> None:
         if self._args.validate_local:

@@ -16,11 +16,8 @@ def derive_seed(*labels: int | str) -> int:
 
 
 @contextmanager
-def seeded(seed: int | None, device: torch.device | None = None) -> Iterator[None]:
+def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators that plans draw from, and give the caller's back afterwards."""
-    if seed is None:
-        yield
-        return
     gpus = [device] if device is not None and device.type == "cuda" else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with torch.random.fork_rng(gpus):

@@ -9,15 +9,7 @@ import torch
 from .._errors import StorageError
 from .._files import PathLike, as_path, read_file, write_file
 from ._checks import Tensors
-from ._container import (
-    decoding,
-    pack,
-    pack_tensors,
-    unpack,
-    unpack_tensors,
-    with_checksum,
-    without_checksum,
-)
+from ._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
 from ._failures import PlanError
 
 STATE_KIND = b"SATRNSTA"
@@ -40,7 +32,7 @@ class StateStore:
         if not _STATE_ID.fullmatch(state_id) or not path.exists():
             raise PlanError(f"the node has no state {state_id}; send the id from its last reply")
         with decoding(str(path), StorageError):
-            fields, (blob,) = unpack(STATE_KIND, without_checksum(read_file(path)), 1)
+            fields, (blob,) = unpack_file(STATE_KIND, read_file(path), 1)
             owner, state = fields["plan"], unpack_tensors(blob)
         if owner != plan:
             raise PlanError(f"state {state_id} belongs to another plan; send no state id")
@@ -50,8 +42,8 @@ class StateStore:
         """Keep the new state and its parent: the aggregator may never get this round's reply."""
         lineage = parent_id.partition("-")[0] if parent_id else secrets.token_hex(8)
         state_id = f"{lineage}-{secrets.token_hex(8)}"
-        content = pack(STATE_KIND, {"plan": plan}, pack_tensors(state))
-        write_file(self._folder / f"{state_id}.state", *with_checksum(content), private=True)
+        parts = pack_file(STATE_KIND, {"plan": plan}, pack_tensors(state))
+        write_file(self._folder / f"{state_id}.state", *parts, private=True)
         for path in list(self._folder.glob(f"{lineage}-*.state")):
             if path.stem not in (state_id, parent_id):
                 with suppress(OSError):

@@ -132,7 +132,8 @@ class SecaggStrategy(Strategy):
 
     def _open(self, tag: str, round: int, messages: list[Message], grid: Grid) -> list[Message]:
         first = messages[0]
-        if any(task_of(message, b"") != task_of(first, b"") for message in messages[1:]):
+        task = task_of(first, b"")
+        if any(task_of(message, b"") != task for message in messages[1:]):
             raise UsageError(
                 "the strategy sends sites different models or settings, which could single one "
                 "out; send the same to all, and keep a site's own settings in its --node-config"
