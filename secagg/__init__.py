@@ -1,17 +1,17 @@
 """Secure aggregation for federated learning: the aggregator learns the weighted mean, no more."""
 
 from . import jl
-from ._aggregator import Aggregator
-from ._collector import Collector
-from ._encoding import TensorEncoding
-from ._errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
-from ._identity import Identity, PublicIdentity
-from ._node import Node
-from ._result import Result
-from ._round import SecaggRound
-from ._session import Session
+from ._aggregator.aggregator import Aggregator
+from ._aggregator.collector import Collector
+from ._base.errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
+from ._node.node import Node
+from ._node.round import SecaggRound
+from ._protocol.identity import Identity, PublicIdentity
+from ._protocol.session import Session
+from ._protocol.sparse import SparseGraph
 from ._simulate import simulate
-from ._sparse import SparseGraph
+from ._values.encoding import TensorEncoding
+from ._values.result import Result
 
 __version__ = "0.1.0"
 

@@ -2,15 +2,15 @@
 
 from dataclasses import asdict
 
-from . import _wire
-from ._collector_state import CollectorState
-from ._files import PathLike
-from ._header import Header
-from ._identity import Identity, PublicIdentity
-from ._node_file import NodeFile
-from ._request import Request
-from ._session import Session
-from ._wire import Kind
+from ._aggregator.collector_state import CollectorState
+from ._base.files import PathLike
+from ._codec import wire
+from ._codec.wire import Kind
+from ._node.node_file import NodeFile
+from ._protocol.header import Header
+from ._protocol.identity import Identity, PublicIdentity
+from ._protocol.request import Request
+from ._protocol.session import Session
 
 Facts = dict[str, object]
 _SQLITE_MAGIC = b"SQLite format 3\0"
@@ -26,11 +26,11 @@ def describe(path: PathLike) -> Facts:
         facts = _party(file.identity.public) | {"uploads": file.round_count()}
         return _labelled("node file", facts | {"session": _session(file.session)})
 
-    return _wire.load(path, parse)
+    return wire.load(path, parse)
 
 
 def describe_bytes(data: bytes) -> Facts:
-    kind = _wire.kind_of(memoryview(data))
+    kind = wire.kind_of(memoryview(data))
     if kind == Kind.IDENTITY:
         facts = _party(Identity.from_bytes(data).public)
     elif kind == Kind.PUBLIC_IDENTITY:
@@ -52,7 +52,7 @@ def describe_bytes(data: bytes) -> Facts:
 
 
 def _labelled(kind: str, facts: Facts) -> Facts:
-    return {"kind": kind, "format_version": _wire.VERSION, **facts}
+    return {"kind": kind, "format_version": wire.VERSION, **facts}
 
 
 def _party(party: PublicIdentity) -> Facts:

@@ -7,14 +7,14 @@ from itertools import count
 from pathlib import Path
 from typing import Any
 
-from ._aggregator import Aggregator
-from ._errors import UsageError
-from ._identity import Identity
-from ._limits import name_list, quoted
-from ._node import Node
-from ._result import Result
-from ._scheme import Progress, no_progress
-from ._session import Session
+from ._aggregator.aggregator import Aggregator
+from ._base.errors import UsageError
+from ._base.limits import name_list, quoted
+from ._node.node import Node
+from ._protocol.identity import Identity
+from ._protocol.session import Session
+from ._schemes.scheme import Progress, no_progress
+from ._values.result import Result
 
 ByNode = Sequence[Any] | Mapping[str, Any]
 

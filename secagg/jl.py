@@ -11,16 +11,16 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
-from ._errors import DropoutError, PeerError, RangeError, UsageError
-from ._jl_cipher import VectorCipher
-from ._jl_keys import Key, generate_keys
-from ._limits import MAX_INTEGER, whole_number
-from ._modulus import RSA_2048, generate_modulus
+from ._base.errors import DropoutError, PeerError, RangeError, UsageError
+from ._base.limits import MAX_INTEGER, whole_number
 from ._native import vectors
 from ._native.base import Buffer
 from ._native.jl import secret_buffer
 from ._native.vectors import Run, Source
-from ._scheme import Progress, no_progress
+from ._schemes.jl.cipher import VectorCipher
+from ._schemes.jl.keys import Key, generate_keys
+from ._schemes.jl.modulus import RSA_2048, generate_modulus
+from ._schemes.scheme import Progress, no_progress
 
 __all__ = ["RSA_2048", "Key", "aggregate", "generate_keys", "generate_modulus", "protect"]
 

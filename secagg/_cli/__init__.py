@@ -6,7 +6,7 @@ import sys
 from collections.abc import Sequence
 
 from .. import __version__
-from .._errors import SecaggError
+from .._base.errors import SecaggError
 from . import aggregator, inspection, node, parties, tools, train
 from .arguments import Parser
 from .terminal import warn

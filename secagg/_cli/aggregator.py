@@ -6,8 +6,8 @@ from collections.abc import Collection
 from pathlib import Path
 
 from .. import Aggregator, Collector, Identity, Result, Session
-from .._errors import PeerError, StorageError, UsageError
-from .._files import read_file, write_file
+from .._base.errors import PeerError, StorageError, UsageError
+from .._base.files import read_file, write_file
 from .arguments import Commands, Parser, add_command, range_options, whole
 from .checkpoints import check_format, read_checkpoint, write_checkpoint
 from .outputs import check_output, file_stem

@@ -5,8 +5,8 @@ from collections.abc import Callable
 from fractions import Fraction
 from typing import Any, NoReturn, TypeAlias
 
-from .._errors import UsageError
-from .._session import SCHEMES
+from .._base.errors import UsageError
+from .._protocol.session import SCHEMES
 from .terminal import warn
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"

@@ -10,8 +10,8 @@ from typing import Any, TypeAlias
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import SecaggError, StorageError, UsageError
-from .._files import new_file
+from .._base.errors import SecaggError, StorageError, UsageError
+from .._base.files import new_file
 
 Arrays: TypeAlias = dict[str, NDArray[Any]]
 

@@ -3,7 +3,7 @@
 import os
 from argparse import Namespace
 
-from .._errors import StorageError
+from .._base.errors import StorageError
 from .._inspect import describe
 from .arguments import Commands, add_command
 from .checkpoints import is_checkpoint, read_checkpoint

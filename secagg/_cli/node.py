@@ -6,8 +6,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from .. import Node
-from .._errors import StorageError
-from .._files import new_file, read_file, write_file
+from .._base.errors import StorageError
+from .._base.files import new_file, read_file, write_file
 from .arguments import Commands, add_command, whole
 from .checkpoints import bare_names, read_checkpoint
 from .outputs import check_output

@@ -5,8 +5,8 @@ import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
-from .._errors import StorageError, UsageError
-from .._files import PathLike, write_file
+from .._base.errors import StorageError, UsageError
+from .._base.files import PathLike, write_file
 
 _LONGEST_STEM = 200  # most file systems stop at 255 bytes
 

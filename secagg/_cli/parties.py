@@ -5,8 +5,8 @@ import re
 from argparse import Namespace
 
 from .. import Identity, Node, PublicIdentity, Session, SparseGraph
-from .._errors import UsageError
-from .._files import read_file
+from .._base.errors import UsageError
+from .._base.files import read_file
 from .arguments import Commands, add_command, fraction, whole
 from .outputs import check_output, file_stem
 from .terminal import say

@@ -10,8 +10,8 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import RangeError, StorageError, UsageError
-from .._files import write_file
+from .._base.errors import RangeError, StorageError, UsageError
+from .._base.files import write_file
 from .._tables.moments import Floats, secure_moments
 from .._tables.records import Records
 from ..federation import Experiment

@@ -10,8 +10,8 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from .._errors import UsageError
-from .._files import read_file
+from .._base.errors import UsageError
+from .._base.files import read_file
 from ..training import TrainingPlan
 
 _HIDDEN_UNITS = 32

@@ -5,8 +5,8 @@ from argparse import Namespace
 from pathlib import Path
 
 from .. import __version__, simulate
-from .._errors import UsageError
-from .._limits import MAX_NAME_BYTES
+from .._base.errors import UsageError
+from .._base.limits import MAX_NAME_BYTES
 from .._native.base import kernel_name, thread_count
 from .aggregator import write_result
 from .arguments import Commands, add_command, range_options, whole

@@ -5,8 +5,8 @@ import sys
 from argparse import Namespace
 from contextlib import redirect_stdout
 
-from .._errors import UsageError
-from .._session import SCHEMES
+from .._base.errors import UsageError
+from .._protocol.session import SCHEMES
 from .arguments import Commands, add_command, fraction, whole
 from .terminal import show, warn
 

@@ -5,7 +5,7 @@ from typing import Any
 
 import numpy as np
 
-from .._errors import SecaggError, UsageError
+from .._base.errors import SecaggError, UsageError
 from .._libsecagg import ffi, lib
 
 __all__ = ["Buffer", "allocate", "check", "ffi", "kernel_name", "lib", "options", "pointer", "wipe"]

@@ -4,7 +4,7 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from typing import Any, NamedTuple
 
-from .._errors import PeerError, SecaggError
+from .._base.errors import PeerError, SecaggError
 from .base import Buffer, check, ffi, lib, options, pointer, thread_count, wipe
 from .vectors import Run
 

@@ -7,7 +7,7 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import RangeError, UsageError
+from .._base.errors import RangeError, UsageError
 from .base import Buffer, check, ffi, lib, options, pointer
 
 # A dtype's position is its code, in libsecagg and on the wire.

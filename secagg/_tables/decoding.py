@@ -4,7 +4,7 @@ import codecs
 import re
 from collections.abc import Iterator
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 
 # UTF-32 comes first: its little-endian mark begins with that of UTF-16.
 _MARKS = {

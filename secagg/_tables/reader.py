@@ -8,8 +8,8 @@ from collections.abc import Collection, Iterator
 from itertools import islice
 from typing import NamedTuple
 
-from .._errors import UsageError
-from .._files import PathLike, read_file
+from .._base.errors import UsageError
+from .._base.files import PathLike, read_file
 from .cells import clean, column_key, parse_number, quoted
 from .decoding import readings
 from .table import Table, no_such_column

@@ -8,7 +8,7 @@ from pathlib import Path
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from .cells import column_key, quoted
 from .table import Table, no_such_column
 

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from numpy.typing import NDArray
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from .cells import Number, column_key, is_missing, parse_number, quoted
 
 

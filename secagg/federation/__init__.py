@@ -1,6 +1,6 @@
 """Whole experiments in one process, in which the aggregator sees only sums."""
 
-from ..training._extras import require
+from .._base.extras import require
 
 require("federation", "pandas", "matplotlib", "charset_normalizer")
 

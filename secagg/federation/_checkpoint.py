@@ -7,8 +7,8 @@ from typing import Any
 
 import torch
 
-from .._errors import StorageError, UsageError
-from .._files import read_file, write_file
+from .._base.errors import StorageError, UsageError
+from .._base.files import read_file, write_file
 from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
 from ._history import History

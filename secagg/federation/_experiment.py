@@ -11,10 +11,10 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .._errors import DropoutError, RangeError, UsageError
-from .._files import PathLike, as_path
-from .._limits import fraction
-from .._session import SCHEMES as SECURE_SCHEMES
+from .._base.errors import DropoutError, RangeError, UsageError
+from .._base.files import PathLike, as_path
+from .._base.limits import fraction
+from .._protocol.session import SCHEMES as SECURE_SCHEMES
 from ..training import MetricsStream, TrainingArgs, TrainingPlan, TrainingRequest
 from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import detached

@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from ..training._checks import text, whole
 
 AGGREGATOR = "aggregator"

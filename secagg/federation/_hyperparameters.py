@@ -3,7 +3,7 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from ..training import TrainingArgs
 from ..training._checks import instance, real, whole
 from ._context import RoundContext

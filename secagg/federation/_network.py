@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from .. import Aggregator, Node
-from .._errors import SecaggError, UsageError
+from .._base.errors import SecaggError, UsageError
 from .._simulate import throwaway_parties
 from ..training import (
     TrainingCollector,

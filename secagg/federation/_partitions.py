@@ -3,7 +3,7 @@
 import logging
 from dataclasses import dataclass
 
-from .._files import PathLike
+from .._base.files import PathLike
 from .._tables import read_table
 
 log = logging.getLogger("secagg.federation")

@@ -9,7 +9,7 @@ from collections.abc import Callable, Sequence
 
 import torch
 
-from .._errors import RangeError
+from .._base.errors import RangeError
 from ..training._checks import Tensors
 from ._round import NodeUpdate, Round
 

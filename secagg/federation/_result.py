@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import pandas as pd
 import torch
 
-from .._errors import UsageError
-from .._files import PathLike, as_path, new_file
+from .._base.errors import UsageError
+from .._base.files import PathLike, as_path, new_file
 from ._checkpoint import Checkpoint
 from ._clock import PARTS, convergence_score
 

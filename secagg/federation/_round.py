@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .._errors import DropoutError, UsageError
+from .._base.errors import DropoutError, UsageError
 from ..training import TrainingNode, TrainingRequest, TrainingResult
 from ..training._checks import Tensors, layout_mismatch, tensors, text
 from ..training._container import detached

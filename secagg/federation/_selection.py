@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from ..training._checks import real, whole
 from ._context import RoundContext
 

@@ -13,7 +13,7 @@ import json
 from collections.abc import Mapping
 from typing import Any
 
-from .._errors import PeerError
+from .._base.errors import PeerError
 
 Envelope = dict[str, bytes]
 

@@ -8,8 +8,8 @@ from fractions import Fraction
 from typing import Any, Generic, TypeVar
 
 from .. import Aggregator, Collector, Identity, PublicIdentity, Result, Session, SparseGraph
-from .._errors import DropoutError, PeerError, UsageError
-from .._files import PathLike
+from .._base.errors import DropoutError, PeerError, UsageError
+from .._base.files import PathLike
 from ._envelope import (
     ANSWER,
     HELLO,

@@ -10,8 +10,8 @@ from numbers import Real
 from pathlib import Path
 
 from .. import Identity, Node, SecaggRound, Session
-from .._errors import PeerError, StorageError, UsageError
-from .._files import PathLike, read_file, write_file
+from .._base.errors import PeerError, StorageError, UsageError
+from .._base.files import PathLike, read_file, write_file
 from ._envelope import (
     ANSWER,
     HELLO,

@@ -8,9 +8,9 @@ from pathlib import Path
 from typing import Any
 
 from .. import SecaggRound, Session, SparseGraph
-from .._errors import PeerError, UsageError
-from .._files import PathLike, as_path, read_file
-from .._modulus import RSA_2048
+from .._base.errors import PeerError, UsageError
+from .._base.files import PathLike, as_path, read_file
+from .._schemes.jl.modulus import RSA_2048
 
 
 @dataclass(frozen=True, kw_only=True)

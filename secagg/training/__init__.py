@@ -2,7 +2,7 @@
 
 import logging
 
-from ._extras import require
+from .._base.extras import require
 
 require("training", "torch", "sklearn")
 

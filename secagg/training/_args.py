@@ -5,7 +5,7 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 from ._checks import instance, real, text, whole
 
 MAX_METRICS = 256

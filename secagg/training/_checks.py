@@ -5,8 +5,8 @@ from collections.abc import Mapping
 
 import torch
 
-from .._errors import UsageError
-from .._limits import MAX_INTEGER
+from .._base.errors import UsageError
+from .._base.limits import MAX_INTEGER
 
 Tensors = Mapping[str, torch.Tensor]
 

@@ -7,7 +7,7 @@ from typing import Any
 import torch
 
 from .. import Aggregator, Collector
-from .._errors import PeerError, UsageError
+from .._base.errors import PeerError, UsageError
 from ._checks import instance
 from ._layout import read_aux, upload_like
 from ._messages import TRAIN_TAG, TrainingReply, TrainingRequest, binding

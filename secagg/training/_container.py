@@ -17,8 +17,8 @@ from typing import Any
 import safetensors.torch
 import torch
 
-from .._errors import SecaggError, UsageError
-from .._wire import DIGEST_BYTES, sha256
+from .._base.errors import SecaggError, UsageError
+from .._codec.wire import DIGEST_BYTES, sha256
 from ._checks import Tensors
 
 VERSION = 1

@@ -6,7 +6,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
-from .._errors import PeerError, UsageError
+from .._base.errors import PeerError, UsageError
 from ._checks import instance, text
 from ._container import pack_tensors
 from ._failures import WITHHELD, AbortError, RefusalError, public_reason

@@ -1,6 +1,6 @@
 """Why a round stops early, and how much of that the aggregator may be told."""
 
-from .._errors import PeerError, RangeError, UsageError
+from .._base.errors import PeerError, RangeError, UsageError
 
 WITHHELD = "the details are in the node's log"
 

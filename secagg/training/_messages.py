@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 import torch
 
 from .. import SecaggRound
-from .._errors import PeerError, UsageError
+from .._base.errors import PeerError, UsageError
 from ._args import DifferentialPrivacy, TrainingArgs
 from ._checks import Tensors, instance, real, tensors, text, whole
 from ._container import decoding, pack, pack_tensors, unpack, unpack_tensors

@@ -9,7 +9,7 @@ from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Literal
 
-from .._errors import UsageError
+from .._base.errors import UsageError
 
 log = logging.getLogger("secagg.training")
 

@@ -8,8 +8,8 @@ from typing import Any, Literal, get_args
 import torch
 
 from .. import Node, SecaggRound
-from .._errors import PeerError, UsageError
-from .._files import PathLike
+from .._base.errors import PeerError, UsageError
+from .._base.files import PathLike
 from ._checks import Tensors, instance, real, tensors, text, whole
 from ._container import detached
 from ._failures import RefusalError

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import torch
 
-from .._errors import DropoutError, PeerError, UsageError
+from .._base.errors import DropoutError, PeerError, UsageError
 from ._checks import Tensors, layout_mismatch
 from ._messages import Upload
 

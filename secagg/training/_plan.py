@@ -9,8 +9,8 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader, Dataset
 
-from .._errors import StorageError
-from .._files import PathLike, read_file, write_file
+from .._base.errors import StorageError
+from .._base.files import PathLike, read_file, write_file
 from ._checks import Tensors, layout_mismatch
 from ._container import decoding, detached, pack_tensors, unpack_tensors
 from ._data import Data

@@ -15,9 +15,9 @@ import torch
 from torch import nn
 from torch.utils.data import DataLoader
 
+from .._base.extras import MissingExtraError, require
 from ._args import DifferentialPrivacy
 from ._data import is_plain, row_count
-from ._extras import MissingExtraError, require
 from ._failures import PlanError
 from ._plan import has_batch_norm
 

@@ -5,8 +5,8 @@ import math
 from typing import Any
 from urllib.parse import quote
 
-from .._files import PathLike, as_path
-from ._extras import require
+from .._base.extras import require
+from .._base.files import PathLike, as_path
 from ._metrics import MetricRecord, MetricsReceiver, MetricValue
 
 JSON_LINES_VERSION = 1

@@ -8,8 +8,8 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
-from .._errors import StorageError, UsageError
-from .._files import PathLike, as_path
+from .._base.errors import StorageError, UsageError
+from .._base.files import PathLike, as_path
 from ._checks import instance, text
 from ._failures import RefusalError
 

@@ -6,8 +6,8 @@ from contextlib import suppress
 
 import torch
 
-from .._errors import StorageError
-from .._files import PathLike, as_path, read_file, write_file
+from .._base.errors import StorageError
+from .._base.files import PathLike, as_path, read_file, write_file
 from ._checks import Tensors
 from ._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
 from ._failures import PlanError

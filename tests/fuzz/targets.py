@@ -26,15 +26,15 @@ from secagg import (
     StorageError,
     UsageError,
     _inspect,
-    _tensors,
     jl,
 )
-from secagg._header import HEADER_BYTES, Header
-from secagg._keys import RoundKeys
 from secagg._native import gmac
 from secagg._native.vectors import STORAGE
-from secagg._session import AGGREGATOR
+from secagg._protocol.header import HEADER_BYTES, Header
+from secagg._protocol.keys import RoundKeys
+from secagg._protocol.session import AGGREGATOR
 from secagg._tables import read_table
+from secagg._values import tensors as _tensors
 from secagg.integrations import _server
 from secagg.integrations._envelope import bound_model
 from secagg.integrations._site import Site

@@ -9,8 +9,9 @@ import pytest
 from hard.children import succeeds
 from stored_rounds import BY_NAME, identity
 
-from secagg import PeerError, SecaggError, Session, UsageError, _limits
-from secagg._wire import Kind, blob, text, uint, with_checksum
+from secagg import PeerError, SecaggError, Session, UsageError
+from secagg._base import limits as _limits
+from secagg._codec.wire import Kind, blob, text, uint, with_checksum
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
 

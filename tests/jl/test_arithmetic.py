@@ -7,9 +7,9 @@ import jl_model as model
 import pytest
 
 from secagg import PeerError, SecaggError
-from secagg._modulus import RSA_2048
 from secagg._native.jl import Group, Keys, draw_keys
 from secagg._native.vectors import Run
+from secagg._schemes.jl.modulus import RSA_2048
 
 
 def odd_number(bits):

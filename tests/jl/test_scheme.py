@@ -5,11 +5,11 @@ import numpy as np
 import pytest
 
 from secagg import PeerError, RangeError
-from secagg._jl_scheme import JoyeLibert
-from secagg._modulus import RSA_2048
 from secagg._native import vectors
 from secagg._native.vectors import Mask, Run, Source
-from secagg._scheme import HEAD, no_progress
+from secagg._schemes.jl.modulus import RSA_2048
+from secagg._schemes.jl.scheme import JoyeLibert
+from secagg._schemes.scheme import HEAD, no_progress
 
 DIGEST = bytes(range(32))
 

@@ -11,10 +11,12 @@ import pytest
 import reference
 from parties import Parties
 
-from secagg import Collector, DropoutError, PeerError, UsageError, _shares, _wire, simulate
-from secagg._header import HEADER_BYTES, Header
-from secagg._session import AGGREGATOR
-from secagg._wire import Kind
+from secagg import Collector, DropoutError, PeerError, UsageError, simulate
+from secagg._codec import wire
+from secagg._codec.wire import Kind
+from secagg._protocol import shares as _shares
+from secagg._protocol.header import HEADER_BYTES, Header
+from secagg._protocol.session import AGGREGATOR
 
 NAMES = "abcde"
 LIKE = np.zeros(2)
@@ -44,7 +46,7 @@ def ask(collector, kind, name, content):
 
 
 def listing(names):
-    return _wire.bitmap(NAMES.index(name) for name in names)
+    return wire.bitmap(NAMES.index(name) for name in names)
 
 
 @pytest.fixture
@@ -158,7 +160,7 @@ def test_a_late_upload_is_refused_and_stays_hidden(parties):
     [
         (listing("ab"), "has 2 nodes, not 3"),
         (listing("bcd"), "leaves this node out"),
-        (_wire.bitmap([0, 1, 2, 9]), "beyond the cohort"),
+        (wire.bitmap([0, 1, 2, 9]), "beyond the cohort"),
         (listing("abc") + b"\0", "beyond the cohort"),
     ],
 )
@@ -185,9 +187,9 @@ def test_shares_are_released_only_against_enough_true_signatures(parties):
         return parties.identities[name]._sign(statement)
 
     def answer(signatures, survivors=survivors, source=collector):
-        entries = [_wire.uint(NAMES.index(name), 4) + signature for name, signature in signatures]
+        entries = [wire.uint(NAMES.index(name), 4) + signature for name, signature in signatures]
         sealed = [source._sealed[owner][:size] for owner in range(4)]
-        content = b"".join((_wire.blob(survivors), _wire.uint(len(entries), 4), *entries, *sealed))
+        content = b"".join((wire.blob(survivors), wire.uint(len(entries), 4), *entries, *sealed))
         return parties.node("a").answer(ask(collector, Kind.SHARES_ASK, "a", content))
 
     good = [(name, sign(name)) for name in "abc"]

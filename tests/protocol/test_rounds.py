@@ -26,8 +26,8 @@ from secagg import (
     StorageError,
     UsageError,
 )
-from secagg._header import HEADER_BYTES
 from secagg._native.vectors import Mask
+from secagg._protocol.header import HEADER_BYTES
 
 ONES = np.ones(5)
 

@@ -4,7 +4,7 @@ from parties import Parties
 from scipy.stats import hypergeom
 
 from secagg import Aggregator, DropoutError, Identity, Session, SparseGraph, UsageError, simulate
-from secagg._graph import Graph
+from secagg._protocol.graph import Graph
 
 GRAPH = SparseGraph(corrupt=0.05, dropping=0.33)
 

@@ -6,7 +6,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from secagg._errors import StorageError, UsageError
+from secagg._base.errors import StorageError, UsageError
 from secagg._tables import read_table
 
 CLEAN = "site,body mass,label\nZürich,1234.5,1\nGenève,-0.25,0\nZürich,?,0\n"

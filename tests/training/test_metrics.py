@@ -5,7 +5,7 @@ from concurrent.futures import ThreadPoolExecutor
 import pytest
 import torch
 
-from secagg._errors import UsageError
+from secagg._base.errors import UsageError
 from secagg.training import JsonLinesReceiver, MetricsReceiver, MetricsStream, TensorBoardReceiver
 
 

@@ -7,8 +7,8 @@ from collections import OrderedDict
 from collections.abc import Iterable
 from typing import Any
 
-from ... import _errors
-from ..._limits import MAX_INTEGER, whole_number
+from ..._base import errors
+from ..._base.limits import MAX_INTEGER, whole_number
 
 try:
     from fedbiomed.common.exceptions import FedbiomedSecaggCrypterError as _TheirError
@@ -20,11 +20,11 @@ _used_masks: OrderedDict[bytes, None] = OrderedDict()
 _lock = threading.Lock()
 
 
-class CrypterUsageError(_errors.UsageError, _TheirError):  # type: ignore[misc]
+class CrypterUsageError(errors.UsageError, _TheirError):  # type: ignore[misc]
     """The caller's mistake."""
 
 
-class CrypterPeerError(_errors.PeerError, _TheirError):  # type: ignore[misc]
+class CrypterPeerError(errors.PeerError, _TheirError):  # type: ignore[misc]
     """The nodes' vectors do not make a sum."""
 
 
@@ -40,7 +40,7 @@ def warn(message: str) -> None:
 def checked(value: object, name: str, least: int, most: int = MAX_INTEGER) -> int:
     try:
         return whole_number(value, name, least, most)
-    except _errors.UsageError as error:
+    except errors.UsageError as error:
         raise CrypterUsageError(str(error)) from None
 
 

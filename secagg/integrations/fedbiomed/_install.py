@@ -1,6 +1,6 @@
 """Putting our crypters' methods in place of Fed-BioMed's."""
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 from ._jl import SecaggCrypter
 from ._lom import SecaggLomCrypter
 

@@ -7,11 +7,11 @@ from contextlib import contextmanager
 
 import numpy as np
 
-from ..._errors import PeerError
-from ..._modulus import MAX_BITS
+from ..._base.errors import PeerError
 from ..._native.jl import Group, Keys, secret_buffer
 from ..._native.vectors import Run
-from ..._scheme import no_progress
+from ..._schemes.jl.modulus import MAX_BITS
+from ..._schemes.scheme import no_progress
 from ._guards import CrypterPeerError, CrypterUsageError, check_vectors, checked, note_masks, warn
 from ._levels import WEIGHT_BITS, Levels, checked_weight
 

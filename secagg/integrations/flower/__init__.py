@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 
 if find_spec("flwr") is None:
     raise UsageError('Flower is not installed; in a clone of secagg, run: pip install ".[flower]"')

@@ -3,7 +3,7 @@
 from flwr.serverapp import strategy as flower
 from flwr.serverapp.strategy.strategy_utils import aggregate_metricrecords
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 
 _MEAN_ONLY = (flower.FedAvg, flower.FedAvgM, flower.FedAdagrad, flower.FedAdam, flower.FedYogi)
 _NEEDS: dict[type[flower.Strategy], str] = {

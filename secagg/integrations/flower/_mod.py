@@ -4,7 +4,7 @@ from flwr.app import Context, Error, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 from flwr.common.constant import ErrorCode
 
-from ..._errors import PeerError, UsageError
+from ..._base.errors import PeerError, UsageError
 from .._envelope import HELLO, KEY, PROTECT, Envelope, checked, field
 from .._site import SEE_SITE_LOG, JoinedRound, Site, log, reason_for_server
 from ._records import from_content, only_arrays, run_config_digest, task_of, to_content

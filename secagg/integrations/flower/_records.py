@@ -6,7 +6,7 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
 from numpy.typing import NDArray
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 from .._envelope import KEY, Envelope, to_json
 
 _UPLOAD = "secagg-upload"

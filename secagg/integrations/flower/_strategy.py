@@ -15,8 +15,8 @@ from flwr.serverapp.strategy import Strategy
 from numpy.typing import NDArray
 
 from ... import SparseGraph
-from ..._errors import DropoutError, UsageError
-from ..._files import PathLike
+from ..._base.errors import DropoutError, UsageError
+from ..._base.files import PathLike
 from .._envelope import KEY, Envelope
 from .._server import OpenRound, Server, mean_metrics, metric_names
 from ._mean_only import check_mean_only

@@ -2,7 +2,7 @@
 
 from importlib.util import find_spec
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 
 if find_spec("nvflare") is None:
     raise UsageError(

@@ -14,7 +14,7 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.workflows.fedavg import FedAvg
 
 from ... import Result, SparseGraph
-from ..._errors import DropoutError, PeerError, UsageError
+from ..._base.errors import DropoutError, PeerError, UsageError
 from .._envelope import KEY, Envelope, envelope
 from .._server import OpenRound, Server, mean_metrics, metric_names
 from ._tasks import EXPLAIN, STEP_TASK, own_folder, task_of

@@ -10,7 +10,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.apis.signal import Signal
 
-from ..._errors import PeerError, UsageError
+from ..._base.errors import PeerError, UsageError
 from .._envelope import KEY, checked, field
 from .._site import SEE_SITE_LOG, JoinedRound, Site, reason_for_server
 from ._tasks import EXPLAIN, STEP_TASK, own_folder, task_of

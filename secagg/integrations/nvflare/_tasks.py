@@ -6,7 +6,7 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ..._errors import UsageError
+from ..._base.errors import UsageError
 from .._envelope import KEY, to_json
 
 STEP_TASK = "secagg"  # every step but training

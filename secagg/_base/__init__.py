@@ -1,0 +1,1 @@
+"""Errors, files, limits and argument checks: what every other room stands on."""

@@ -1,0 +1,42 @@
+"""Saving and loading, for the small objects that parties keep and exchange."""
+
+from abc import ABC, abstractmethod
+from typing import ClassVar, TypeVar
+
+from .._base.files import PathLike, write_file
+from .._native.base import Buffer
+from . import wire
+
+S = TypeVar("S", bound="Stored")
+
+
+class Stored(ABC):
+    _kind: ClassVar[wire.Kind]
+    _private: ClassVar[bool] = False
+
+    @abstractmethod
+    def _fields(self) -> bytes: ...
+
+    @classmethod
+    @abstractmethod
+    def _read(cls: type[S], reader: wire.Reader) -> S: ...
+
+    def to_bytes(self) -> bytes:
+        return wire.with_checksum(self._kind.envelope + self._fields())
+
+    @classmethod
+    def from_bytes(cls: type[S], data: Buffer) -> S:
+        reader = wire.open_checksummed(data, cls._kind)
+        with reader.validating():
+            parsed = cls._read(reader)
+        if parsed.to_bytes() != bytes(data):
+            raise reader.damaged("it is not in canonical form")
+        return parsed
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the file atomically. One that holds secrets gets mode 0600."""
+        write_file(path, self.to_bytes(), private=self._private, overwrite=overwrite)
+
+    @classmethod
+    def load(cls: type[S], path: PathLike) -> S:
+        return wire.load(path, cls.from_bytes)

@@ -1,0 +1,172 @@
+"""The parts that every message and file is made of. docs/format.md specifies the whole."""
+
+import hashlib
+from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from enum import IntEnum
+from typing import Any, TypeVar
+
+import numpy as np
+
+from .._base.errors import PeerError, StorageError, UsageError
+from .._base.files import PathLike, read_file
+from .._native.base import Buffer
+
+MAGIC = b"SECAGG"
+VERSION = 1
+ENVELOPE_BYTES = len(MAGIC) + 2
+DIGEST_BYTES = 32
+
+T = TypeVar("T")
+
+
+class Kind(IntEnum):
+    IDENTITY = 1
+    PUBLIC_IDENTITY = 2
+    SESSION = 3
+    COLLECTOR = 4
+    REQUEST = 5
+    UPLOAD = 6
+    SIGNATURE_ASK = 7
+    SIGNATURE_REPLY = 8
+    SHARES_ASK = 9
+    SHARES_REPLY = 10
+    # These two only ever travel inside another message.
+    SURVIVOR_LIST = 11
+    SEALED_SHARES = 12
+
+    @property
+    def label(self) -> str:
+        return self.name.lower().replace("_", " ")
+
+    @property
+    def envelope(self) -> bytes:
+        return MAGIC + bytes([VERSION, self])
+
+
+def sha256(*parts: Buffer) -> bytes:
+    state = hashlib.sha256()
+    for part in parts:
+        state.update(part)
+    return state.digest()
+
+
+def uint(number: int, size: int) -> bytes:
+    return number.to_bytes(size, "little")
+
+
+def blob(data: Buffer) -> bytes:
+    return uint(len(data), 4) + data
+
+
+def text(string: str) -> bytes:
+    return blob(string.encode())
+
+
+def bitmap(indices: Iterable[int]) -> bytes:
+    """A set of roster positions, one bit each, up to the last one that is set."""
+    listed = list(indices)
+    bits = np.zeros(max(listed, default=-1) + 1, np.uint8)
+    bits[listed] = 1
+    return np.packbits(bits, bitorder="little").tobytes()
+
+
+def positions(bits: Buffer) -> tuple[int, ...]:
+    unpacked = np.unpackbits(np.frombuffer(bits, np.uint8), bitorder="little")
+    return tuple(np.flatnonzero(unpacked).tolist())
+
+
+def with_checksum(body: bytes) -> bytes:
+    return body + sha256(body)
+
+
+def as_bytes(message: Any) -> memoryview:
+    try:
+        view = memoryview(message)
+    except TypeError:
+        raise UsageError(f"a message must be bytes-like, not {type(message).__name__}") from None
+    return view.cast("B") if view.c_contiguous and view.nbytes else memoryview(view.tobytes())
+
+
+class Reader:
+    """Reads fields in order. Bytes that do not fit raise `PeerError`, and nothing else."""
+
+    def __init__(self, data: Buffer, label: str) -> None:
+        self._rest = memoryview(data)
+        self.label = label
+
+    def damaged(self, reason: str) -> PeerError:
+        return PeerError(f"this {self.label} is damaged: {reason}; get it again from its source")
+
+    def take(self, size: int) -> memoryview:
+        if size > len(self._rest):
+            raise self.damaged("it is cut short")
+        taken, self._rest = self._rest[:size], self._rest[size:]
+        return taken
+
+    def take_last(self, size: int) -> memoryview:
+        self._rest, taken = self.take(max(len(self._rest) - size, 0)), self.take(size)
+        return taken
+
+    def raw(self, size: int) -> bytes:
+        return bytes(self.take(size))
+
+    def uint(self, size: int, most: int | None = None, what: str = "a number") -> int:
+        number = int.from_bytes(self.take(size), "little")
+        if most is not None and number > most:
+            raise PeerError(
+                f"{what} in this {self.label} is {number:,}, over the limit of {most:,}"
+            )
+        return number
+
+    def blob(self, most: int | None = None) -> bytes:
+        return self.raw(self.uint(4, most, "a field's length"))
+
+    def text(self, most: int) -> str:
+        try:
+            return self.blob(most).decode()
+        except UnicodeDecodeError:
+            raise self.damaged("a name is not UTF-8") from None
+
+    def end(self) -> None:
+        if self._rest:
+            raise self.damaged("it has bytes left over")
+
+    @contextmanager
+    def validating(self) -> Iterator[None]:
+        """What would be the caller's mistake in an argument is the sender's in a message."""
+        try:
+            yield
+        except UsageError as error:
+            raise PeerError(f"this {self.label} is not valid: {error}") from None
+
+
+def kind_of(data: memoryview, *expected: Kind) -> Kind:
+    wanted = " or ".join(kind.label for kind in expected) or "message or file"
+    if len(data) < ENVELOPE_BYTES or data[: len(MAGIC)] != MAGIC:
+        raise PeerError(f"this is no secagg {wanted}: it does not start as one")
+    version, code = data[len(MAGIC) : ENVELOPE_BYTES]
+    if version != VERSION:
+        raise PeerError(
+            f"this {wanted} has format version {version}, and this release reads version "
+            f"{VERSION}; upgrade secagg"
+        )
+    if code not in (expected or list(Kind)):
+        found = Kind(code).label if code in list(Kind) else f"unknown kind {code}"
+        raise PeerError(f"expected a secagg {wanted}, but this is marked as: {found}")
+    return Kind(code)
+
+
+def open_checksummed(data: Buffer, kind: Kind) -> Reader:
+    view = as_bytes(data)
+    reader = Reader(view[ENVELOPE_BYTES:], kind_of(view, kind).label)
+    if reader.take_last(DIGEST_BYTES) != sha256(view[:-DIGEST_BYTES]):
+        raise reader.damaged("its checksum does not match")
+    return reader
+
+
+def load(path: PathLike, parse: Callable[[bytes], T]) -> T:
+    try:
+        return parse(read_file(path))
+    except PeerError as error:
+        raise StorageError(f"cannot load {path}: {error}") from None

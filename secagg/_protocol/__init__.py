@@ -1,0 +1,1 @@
+"""What the nodes and the aggregator must agree on, byte for byte."""

@@ -1,0 +1,104 @@
+"""The aggregator's signed description of one round. Its digest is in every key of that round."""
+
+from dataclasses import dataclass
+from functools import cached_property
+
+from .._base.errors import PeerError
+from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES, MAX_NODES, printable
+from .._codec import wire
+from .._codec.wire import DIGEST_BYTES, Kind
+from .._native.base import Buffer
+from .._values.layout import Layout
+from .identity import SIGNATURE_BYTES, Identity
+from .session import Session
+
+NONCE_BYTES = 32
+MAX_REQUEST_BYTES = 2**27  # the most tensors, with the longest names and shapes, take less
+MARK_BYTES = 8
+ASPECTS = ("session", "tag", "cohort", "model", "layout", "range")
+
+
+@dataclass(frozen=True, kw_only=True)
+class Request:
+    session_digest: bytes
+    round: int
+    nonce: bytes
+    tag: str
+    cohort: tuple[int, ...]
+    model_digest: bytes  # or empty
+    layout: Layout
+
+    @cached_property
+    def _aspects(self) -> tuple[bytes, ...]:
+        return (
+            self.session_digest,
+            wire.text(self.tag),
+            wire.blob(wire.bitmap(self.cohort)),
+            wire.blob(self.model_digest),
+            self.layout.shapes_field(),
+            self.layout.encodings_field(),
+        )
+
+    @cached_property
+    def body(self) -> bytes:
+        session, *rest = self._aspects
+        start = (Kind.REQUEST.envelope, session, wire.uint(self.round, 8), self.nonce)
+        return b"".join((*start, *rest))
+
+    @cached_property
+    def digest(self) -> bytes:
+        return wire.sha256(self.body)
+
+    @cached_property
+    def marks(self) -> bytes:
+        """A short hash of each of `ASPECTS`, only so that an error can say what differs."""
+        return b"".join(wire.sha256(aspect)[:MARK_BYTES] for aspect in self._aspects)
+
+    def signed_by(self, aggregator: Identity) -> bytes:
+        return self.body + aggregator._sign(self.body)
+
+    @classmethod
+    def parse(cls, data: Buffer, session: Session | None) -> "Request":
+        """Without a session, the signature goes unchecked: that is for inspection only."""
+        view = wire.as_bytes(data)
+        reader = wire.Reader(view[wire.ENVELOPE_BYTES :], wire.kind_of(view, Kind.REQUEST).label)
+        if len(view) > MAX_REQUEST_BYTES:
+            raise PeerError(f"this request is over the limit of {MAX_REQUEST_BYTES:,} bytes")
+        signature = bytes(reader.take_last(SIGNATURE_BYTES))
+        body = bytes(view[:-SIGNATURE_BYTES])
+        session_digest = reader.raw(DIGEST_BYTES)
+        if session is not None:
+            _check_origin(session, session_digest, signature, body)
+
+        with reader.validating():
+            round_number = reader.uint(8, MAX_INTEGER, "the round's number")
+            nonce = reader.raw(NONCE_BYTES)
+            tag = printable(reader.text(MAX_NAME_BYTES), "tag", MAX_NAME_BYTES, may_be_empty=True)
+            cohort = wire.positions(reader.blob(MAX_NODES // 8))
+            if not cohort:
+                raise reader.damaged("its cohort is empty")
+            request = cls(
+                session_digest=session_digest,
+                round=round_number,
+                nonce=nonce,
+                tag=tag,
+                cohort=cohort,
+                model_digest=reader.blob(DIGEST_BYTES),
+                layout=Layout.read(reader, len(cohort)),
+            )
+        if request.body != body:
+            raise reader.damaged("it is not in canonical form, or its words break the rule")
+        return request
+
+
+def _check_origin(session: Session, session_digest: bytes, signature: bytes, body: bytes) -> None:
+    if session_digest != session._digest:
+        raise PeerError(
+            f"this request is for another session ({session_digest.hex()[:16]}..., not "
+            f"{session.fingerprint[:16]}...); all parties must load the same session"
+        )
+    if not session.aggregator._signed(signature, body):
+        raise PeerError(
+            f"this request is damaged, or {session.aggregator.name!r} did not sign it; "
+            "get it again from the aggregator"
+        )

@@ -1,0 +1,101 @@
+"""Shares of a node's seeds, encrypted to their holders, and the follow-ups that release them."""
+
+import os
+from collections.abc import Iterable, Mapping, Sequence
+
+from .._base.errors import PeerError
+from .._base.limits import MAX_NODES
+from .._codec import wire
+from .._codec.wire import Kind
+from .._native import shamir
+from .._native.base import wipe
+from .._native.vectors import SEED_BYTES
+from .graph import Graph
+from .identity import SIGNATURE_BYTES
+from .keys import NONCE_BYTES, TAG_BYTES, RoundKeys
+from .session import Session
+
+
+def sealed_size(graph: Graph) -> int:
+    """Of one holder's shares: of the self seed, then of one pair seed per neighbour."""
+    return NONCE_BYTES + SEED_BYTES * (1 + graph.degree) + TAG_BYTES
+
+
+def seal(graph: Graph, keys: RoundKeys, seeds: Sequence[bytes]) -> bytes:
+    secrets = bytearray().join(seeds)
+    shares = shamir.split(secrets, graph.holder_count, graph.share_threshold)
+    try:
+        sealed = []
+        for index, holder in enumerate(graph.holders(keys.position)):
+            share = memoryview(shares)[index * len(secrets) : (index + 1) * len(secrets)]
+            nonce = os.urandom(NONCE_BYTES)
+            sealed += [nonce, keys.encrypt(Kind.SEALED_SHARES, holder, nonce, share)]
+        return b"".join(sealed)
+    finally:
+        wipe(secrets)
+        wipe(shares)
+
+
+def survivor_statement(digest: bytes, survivors: bytes) -> bytes:
+    """What a survivor signs. `survivors` is a bitmap."""
+    return Kind.SURVIVOR_LIST.envelope + digest + survivors
+
+
+def check_survivors(graph: Graph, node: int, bits: bytes) -> frozenset[int]:
+    survivors = frozenset(wire.positions(bits[: MAX_NODES // 8]))
+    if wire.bitmap(survivors) != bits or not survivors.issubset(graph.cohort):
+        raise refusal("the survivor list reaches beyond the cohort")
+    if node not in survivors:
+        raise refusal("the survivor list leaves this node out")
+    if len(survivors) < graph.min_survivors:
+        raise refusal(f"the survivor list has {len(survivors)} nodes, not {graph.min_survivors}")
+    return survivors
+
+
+def shares_ask(
+    survivors: bytes, signatures: Mapping[int, bytes], sealed: Iterable[memoryview]
+) -> bytes:
+    entries = (wire.uint(signer, 4) + signature for signer, signature in signatures.items())
+    return b"".join((wire.blob(survivors), wire.uint(len(signatures), 4), *entries, *sealed))
+
+
+def release(
+    session: Session, graph: Graph, keys: RoundKeys, digest: bytes, signed: bytes, ask: bytes
+) -> bytes:
+    """Check a `shares_ask` against the list that this node `signed`; return the shares it earns."""
+    reader = wire.Reader(ask, Kind.SHARES_ASK.label)
+    if reader.blob() != signed:
+        raise second_list()
+    survivors = frozenset(wire.positions(signed))
+    owners = [owner for owner in graph.holders(keys.position) if owner in survivors]
+
+    statement, signers = survivor_statement(digest, signed), set()
+    for _ in range(reader.uint(4, graph.holder_count, "the number of signatures")):
+        signer, signature = reader.uint(4), reader.raw(SIGNATURE_BYTES)
+        if signer not in owners or not session.nodes[signer]._signed(signature, statement):
+            raise refusal("a signature on the survivor list is forged, or not a survivor's")
+        signers.add(signer)
+    if len(signers) < graph.share_threshold:
+        raise refusal(
+            f"the survivor list has {len(signers)} signatures, not {graph.share_threshold}"
+        )
+
+    released = []
+    for owner in owners:
+        sealed = reader.take(sealed_size(graph))
+        shares = keys.decrypt(Kind.SEALED_SHARES, owner, sealed[:NONCE_BYTES], sealed[NONCE_BYTES:])
+        if shares is None:
+            name = session.nodes[owner].name
+            raise refusal(f"the shares from {name!r} are damaged, or from another round")
+        for place, _ in graph.released_seeds(owner, survivors):
+            released.append(shares[place * SEED_BYTES : (place + 1) * SEED_BYTES])
+    reader.end()
+    return b"".join(released)
+
+
+def refusal(reason: str) -> PeerError:
+    return PeerError(f"refused, and nothing released: {reason}; check the aggregator")
+
+
+def second_list() -> PeerError:
+    return refusal("this node has signed another survivor list, and two could expose an update")

@@ -1,0 +1,1 @@
+"""Joye-Libert."""

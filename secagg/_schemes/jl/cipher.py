@@ -1,0 +1,67 @@
+"""Joye-Libert on a vector of words, under keys that the caller supplies."""
+
+from collections.abc import Iterator, Sequence
+
+from ..._native.base import Buffer
+from ..._native.jl import Group, Keys, secret_buffer
+from ..._native.vectors import Run
+from ..scheme import Progress
+
+# A key's word has this much room above the key, for the sum of all the nodes' keys.
+_SUM_BITS = 17
+MAX_NODES = 2**_SUM_BITS
+
+
+def key_bits(modulus: int) -> int:
+    """A key this long is within 2^-128 of uniform modulo the order of the group."""
+    return 2 * modulus.bit_length() + 128
+
+
+def key_bytes(modulus: int) -> int:
+    return 8 * -(-(key_bits(modulus) + _SUM_BITS) // 64)
+
+
+class VectorCipher:
+    """Ciphertext i takes key i mod K and the base H(context, i div K), so no pair repeats."""
+
+    def __init__(self, modulus: int, context: bytes, runs: Sequence[Run], *, max_keys: int) -> None:
+        self.group = Group(modulus)
+        self._context = context
+        self._runs = runs
+        self._count = sum(map(self.group.count_for, runs))
+        self.key_bits = key_bits(modulus)
+        self.key_run = Run(key_bytes(modulus), min(max_keys, self._count))
+        self.size = self._count * self.group.ciphertext_bytes
+
+    def make_pads(self, pads: memoryview, keys: Buffer, progress: Progress) -> None:
+        self._raise_bases(pads, Keys(keys, self.key_run, self.key_bits), progress)
+
+    def encrypt(self, pads: memoryview, words: memoryview) -> None:
+        """Turn the pads into the ciphertexts of `words`."""
+        with secret_buffer(self.size // 2) as plaintexts:
+            for run, packed, unpacked in self._parts(plaintexts, words):
+                self.group.pack(packed, unpacked, run)
+            self.group.encrypt(pads, plaintexts)
+
+    def decrypt(
+        self, words: memoryview, total: Buffer, key_sums: Buffer, progress: Progress
+    ) -> None:
+        keys = Keys(key_sums, self.key_run, self.key_bits + _SUM_BITS, negate=True)
+        with secret_buffer(self.size) as pads, secret_buffer(self.size // 2) as plaintexts:
+            self._raise_bases(pads, keys, progress)
+            self.group.decrypt(plaintexts, pads, total)
+            for run, packed, unpacked in self._parts(plaintexts, words):
+                self.group.unpack(unpacked, packed, run)
+
+    def _raise_bases(self, pads: memoryview, keys: Keys, progress: Progress) -> None:
+        blocks = -(-self._count // max(self.key_run.count, 1))
+        self.group.make_pads(pads, self.group.hash(self._context, blocks), keys, progress)
+
+    def _parts(
+        self, plaintexts: memoryview, words: memoryview
+    ) -> Iterator[tuple[Run, memoryview, memoryview]]:
+        """Each run starts a new plaintext, so no plaintext mixes word widths."""
+        for run in self._runs:
+            size = self.group.count_for(run) * self.group.plaintext_bytes
+            yield run, plaintexts[:size], words[: run.size]
+            plaintexts, words = plaintexts[size:], words[run.size :]

@@ -1,0 +1,96 @@
+"""The long-term keys of `secagg.jl`, and their stored form."""
+
+import hashlib
+import secrets
+import struct
+import threading
+from dataclasses import dataclass, field
+
+from ..._base.errors import StorageError, UsageError
+from ..._base.files import PathLike, read_file, write_file
+from ..._base.limits import whole_number
+from ..._native import vectors
+from ..._native.base import Buffer
+from ..._native.jl import draw_keys
+from ..._native.vectors import Run
+from .cipher import MAX_NODES, key_bits, key_bytes
+from .modulus import RSA_2048, check_modulus
+
+_MAGIC, _VERSION = b"SAJK", 1
+# Magic, version, key set, index, nodes, next period, size of the modulus.
+_HEADER = struct.Struct("<4sH16sIIQH")
+_CHECKSUM_BYTES = 32
+
+
+@dataclass(eq=False)
+class Key:
+    """One party's secret key, from `generate_keys`. The nodes have `index` 1 to `nodes`, and the
+    aggregator has 0. `next_period` is the lowest period that a node's key will still protect.
+    """
+
+    index: int
+    nodes: int
+    next_period: int
+    modulus: int = field(repr=False)
+    _key_set: bytes = field(repr=False)
+    _secret: bytearray = field(repr=False)  # the aggregator's is the sum of the others
+    _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
+
+    def to_bytes(self) -> bytes:
+        """Return the key, secret included."""
+        size = -(-self.modulus.bit_length() // 8)
+        header = _HEADER.pack(
+            _MAGIC, _VERSION, self._key_set, self.index, self.nodes, self.next_period, size
+        )
+        body = header + self.modulus.to_bytes(size, "little") + self._secret
+        return body + hashlib.sha256(body).digest()
+
+    @classmethod
+    def from_bytes(cls, data: Buffer) -> "Key":
+        if not isinstance(data, Buffer):
+            raise UsageError(f"expected the bytes of a key, not {type(data).__name__}")
+        data = bytes(data)
+        body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
+        if len(body) < _HEADER.size or not body.startswith(_MAGIC):
+            raise UsageError("this is not a Joye-Libert key")
+        _, version, key_set, index, nodes, next_period, size = _HEADER.unpack_from(body)
+        if version != _VERSION:
+            raise UsageError(f"this key has format version {version}; upgrade secagg to read it")
+        modulus = int.from_bytes(body[_HEADER.size :][:size], "little")
+        secret = body[_HEADER.size + size :]
+        if (
+            not secrets.compare_digest(hashlib.sha256(body).digest(), checksum)
+            or len(secret) != key_bytes(modulus)
+            or not max(index, 2) <= nodes <= MAX_NODES
+        ):
+            raise UsageError("this key is damaged; get another copy from whoever dealt it")
+        return cls(index, nodes, next_period, check_modulus(modulus), key_set, bytearray(secret))
+
+    def save(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the key to a file that only its owner can read."""
+        write_file(path, self.to_bytes(), private=True, overwrite=overwrite)
+
+    @classmethod
+    def load(cls, path: PathLike) -> "Key":
+        data = read_file(path)
+        try:
+            return cls.from_bytes(data)
+        except UsageError as error:
+            raise StorageError(f"cannot load {path}: {error}") from None
+
+
+def generate_keys(nodes: int, *, modulus: int = RSA_2048) -> tuple[Key, list[Key]]:
+    """Return the aggregator's key and the nodes' keys.
+
+    Whoever runs this can read every value, so it must be a party that all the nodes trust.
+    """
+    nodes = whole_number(nodes, "nodes", 2, MAX_NODES)
+    run = Run(key_bytes(check_modulus(modulus)), 1)
+    key_set = secrets.token_bytes(16)
+    aggregator_key, *node_keys = (
+        Key(index, nodes, 0, modulus, key_set, bytearray(run.size)) for index in range(nodes + 1)
+    )
+    for key in node_keys:
+        draw_keys(memoryview(key._secret), run, key_bits(modulus))
+        vectors.add(memoryview(aggregator_key._secret), key._secret, [run])
+    return aggregator_key, node_keys

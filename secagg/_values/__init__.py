@@ -1,0 +1,1 @@
+"""Tensors to words, and sums of words back to tensors."""
