@@ -8,8 +8,8 @@ from pathlib import Path
 from typing import Any
 
 from ._aggregator.aggregator import Aggregator
+from ._base.checks import name_list, quoted
 from ._base.errors import UsageError
-from ._base.limits import name_list, quoted
 from ._node.node import Node
 from ._protocol.identity import Identity
 from ._protocol.session import Session
@@ -43,7 +43,7 @@ def simulate(
     update_of = _by_node(updates, names, "updates")
     weight_of = dict.fromkeys(names, 1) if weights is None else _by_node(weights, names, "weights")
     aux_of = dict.fromkeys(names) if aux is None else _by_node(aux, names, "aux")
-    dropped = set(name_list(drop, "drop"))
+    dropped = set(name_list("drop", drop))
     if unknown := sorted(dropped - update_of.keys()):
         raise UsageError(f"drop names {quoted(unknown)}, but the nodes are {quoted(names)}")
     session_options, round_options = _split(options)
@@ -86,7 +86,7 @@ def throwaway_parties(
 
 def _names(updates: ByNode) -> list[str]:
     if isinstance(updates, Mapping):
-        return name_list(updates, "the keys of updates")
+        return name_list("the keys of updates", updates)
     return [f"node{index}" for index in range(len(_listed(updates, "updates")))]
 
 

@@ -11,8 +11,9 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike, NDArray
 
+from ._base.checks import whole
 from ._base.errors import DropoutError, PeerError, RangeError, UsageError
-from ._base.limits import MAX_INTEGER, whole_number
+from ._base.limits import MAX_INTEGER
 from ._native import vectors
 from ._native.base import Buffer
 from ._native.jl import secret_buffer
@@ -44,7 +45,7 @@ def protect(
     """
     if not isinstance(key, Key) or key.index == 0:
         raise UsageError("protect needs a node's key, from generate_keys or Key.load")
-    period = whole_number(period, "period", 0, MAX_INTEGER)
+    period = whole("period", period, 0, MAX_INTEGER)
     if not isinstance(word_bits, int) or word_bits not in (32, 64):
         raise UsageError(f"word_bits must be 32 or 64, not {word_bits!r}")
     integers = _integer_vector(values)
@@ -77,7 +78,7 @@ def aggregate(
     """Return the sum of the nodes' vectors, given one message from each node, in any order."""
     if not isinstance(key, Key) or key.index != 0:
         raise UsageError("aggregate needs the aggregator's key, from generate_keys or Key.load")
-    period = whole_number(period, "period", 0, MAX_INTEGER)
+    period = whole("period", period, 0, MAX_INTEGER)
     if isinstance(messages, Buffer | str) or not isinstance(messages, Iterable):
         raise UsageError("messages must be a list of what protect returned, one from each node")
     run, product = _multiply_all(key, period, messages)

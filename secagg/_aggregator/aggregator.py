@@ -4,8 +4,9 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
+from .._base.checks import instance, text, whole
 from .._base.errors import UsageError
-from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES, instance, printable, whole_number
+from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES
 from .._protocol.identity import Identity
 from .._protocol.request import NONCE_BYTES, Request
 from .._protocol.session import Session
@@ -18,8 +19,8 @@ from .collector import Collector
 
 class Aggregator:
     def __init__(self, session: Session, identity: Identity) -> None:
-        instance(session, Session, "session")
-        instance(identity, Identity, "identity")
+        instance("session", session, Session)
+        instance("identity", identity, Identity)
         if identity.public != session.aggregator:
             raise UsageError(
                 f"this identity of {identity.name!r} is not the session's aggregator; use the one "
@@ -81,9 +82,9 @@ class Aggregator:
         )
         request = Request(
             session_digest=self._session._digest,
-            round=whole_number(round, "round", 0, MAX_INTEGER),
+            round=whole("round", round, 0, MAX_INTEGER),
             nonce=os.urandom(NONCE_BYTES),
-            tag=printable(tag, "tag", MAX_NAME_BYTES, may_be_empty=True),
+            tag=text("tag", tag, MAX_NAME_BYTES, in_bytes=True, may_be_empty=True),
             cohort=members,
             model_digest=b"" if model is None else tree.model_digest(model),
             layout=layout,

@@ -6,9 +6,9 @@ from contextlib import suppress
 from functools import cached_property
 from typing import TYPE_CHECKING
 
+from .._base.checks import quoted
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._base.files import PathLike, as_path, write_file
-from .._base.limits import quoted
 from .._codec import wire
 from .._codec.wire import Kind
 from .._native import gmac, vectors

@@ -2,9 +2,9 @@
 
 from typing import Any
 
+from .._base.checks import instance
 from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
-from .._base.limits import instance
 from .._codec import wire
 from .._codec.wire import Kind
 from .._native.base import Buffer
@@ -35,7 +35,7 @@ class Node:
     @classmethod
     def create(cls, path: PathLike, session: Session, identity: Identity) -> "Node":
         """Make the node's file (mode 0600), once per session. An existing file is refused."""
-        instance(session, Session, "session")
+        instance("session", session, Session)
         session._position_of(identity)
         return cls(NodeFile.create(path, identity, session))
 

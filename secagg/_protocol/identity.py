@@ -7,8 +7,9 @@ from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
+from .._base.checks import text
 from .._base.errors import PeerError
-from .._base.limits import MAX_NAME_BYTES, printable
+from .._base.limits import MAX_NAME_BYTES
 from .._codec import wire
 from .._codec.stored import Stored
 
@@ -43,7 +44,7 @@ class PublicIdentity(Stored):
 
     @classmethod
     def _read(cls, reader: wire.Reader) -> "PublicIdentity":
-        name = printable(reader.text(MAX_NAME_BYTES), "a name", MAX_NAME_BYTES)
+        name = text("a name", reader.text(MAX_NAME_BYTES), MAX_NAME_BYTES, in_bytes=True)
         return cls(name, reader.raw(KEY_BYTES), reader.raw(KEY_BYTES))
 
 
@@ -59,7 +60,7 @@ class Identity(Stored):
         self._keys = signing_key + exchange_key
         self._pair_secrets: dict[bytes, bytes] = {}
         self._public = PublicIdentity(
-            printable(name, "a name", MAX_NAME_BYTES),
+            text("a name", name, MAX_NAME_BYTES, in_bytes=True),
             self._signer.public_key().public_bytes_raw(),
             self._exchanger.public_key().public_bytes_raw(),
         )

@@ -3,8 +3,9 @@
 from dataclasses import dataclass
 from functools import cached_property
 
+from .._base.checks import text
 from .._base.errors import PeerError
-from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES, MAX_NODES, printable
+from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES, MAX_NODES
 from .._codec import wire
 from .._codec.wire import DIGEST_BYTES, Kind
 from .._native.base import Buffer
@@ -73,7 +74,9 @@ class Request:
         with reader.validating():
             round_number = reader.uint(8, MAX_INTEGER, "the round's number")
             nonce = reader.raw(NONCE_BYTES)
-            tag = printable(reader.text(MAX_NAME_BYTES), "tag", MAX_NAME_BYTES, may_be_empty=True)
+            tag = text(
+                "tag", reader.text(MAX_NAME_BYTES), MAX_NAME_BYTES, in_bytes=True, may_be_empty=True
+            )
             cohort = wire.positions(reader.blob(MAX_NODES // 8))
             if not cohort:
                 raise reader.damaged("its cohort is empty")

@@ -6,8 +6,9 @@ from collections.abc import Iterable
 from fractions import Fraction
 from functools import cached_property
 
+from .._base.checks import fraction, instance, name_list, quoted, whole
 from .._base.errors import UsageError
-from .._base.limits import MAX_NODES, fraction, instance, name_list, quoted, whole_number
+from .._base.limits import MAX_NODES
 from .._codec import wire
 from .._codec.stored import Stored
 from .._schemes.jl.modulus import RSA_2048, check_modulus
@@ -46,13 +47,13 @@ class Session(Stored):
         sparse: SparseGraph | None = None,
         modulus: int | None = None,
     ) -> None:
-        instance(nodes, Iterable, "nodes")
+        instance("nodes", nodes, Iterable)
         self._id = os.urandom(ID_BYTES)
         self._nodes, self._aggregator = tuple(nodes), aggregator
         _check_roster((*self._nodes, aggregator))
         self._positions = {node.name: index for index, node in enumerate(self._nodes)}
 
-        self._min_nodes = whole_number(min_nodes, "min_nodes", 2, MAX_NODES)
+        self._min_nodes = whole("min_nodes", min_nodes, 2, MAX_NODES)
         if len(self._nodes) < self._min_nodes:
             raise UsageError(
                 f"the roster has {len(self._nodes)} nodes and min_nodes is {min_nodes}; add nodes "
@@ -66,11 +67,11 @@ class Session(Stored):
         self._modulus = RSA_2048 if scheme == "jl" else None
         if modulus is not None:
             self._modulus = check_modulus(modulus)
-        self._threshold = None if threshold is None else fraction(threshold, "threshold")
+        self._threshold = None if threshold is None else fraction("threshold", threshold)
         if self._threshold is not None and self._threshold < Fraction(1, 2):
             raise UsageError("a threshold under 1/2 lets two groups unmask one node; use 2/3")
         if sparse is not None:
-            instance(sparse, SparseGraph, "sparse")
+            instance("sparse", sparse, SparseGraph)
         self._sparse = sparse
 
     @property
@@ -135,7 +136,7 @@ class Session(Stored):
         return tuple(self._nodes[position].name for position in positions)
 
     def _position_of(self, identity: Identity) -> int:
-        instance(identity, Identity, "identity")
+        instance("identity", identity, Identity)
         position = self._positions.get(identity.name)
         if position is None or self._nodes[position] != identity.public:
             raise UsageError(
@@ -147,7 +148,7 @@ class Session(Stored):
     def _cohort(self, names: Iterable[str] | None) -> tuple[int, ...]:
         if names is None:
             return tuple(range(len(self._nodes)))
-        listed = name_list(names, "cohort")
+        listed = name_list("cohort", names)
         if unknown := [name for name in listed if name not in self._positions]:
             raise UsageError(f"the cohort names {quoted(unknown)}, which the roster lacks")
         if len(set(listed)) < len(listed):

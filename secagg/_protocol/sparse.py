@@ -7,8 +7,9 @@ from functools import lru_cache
 from itertools import accumulate
 from math import comb, floor
 
+from .._base.checks import fraction, whole
 from .._base.errors import UsageError
-from .._base.limits import MAX_NODES, fraction, whole_number
+from .._base.limits import MAX_NODES
 from .._native.shamir import MAX_HOLDERS
 
 PRIVACY_BITS = 40
@@ -35,11 +36,11 @@ class SparseGraph:
 
     @property
     def _fractions(self) -> tuple[Fraction, Fraction]:
-        return fraction(self.corrupt, "corrupt"), fraction(self.dropping, "dropping")
+        return fraction("corrupt", self.corrupt), fraction("dropping", self.dropping)
 
     def parameters(self, nodes: int) -> tuple[int, int]:
         """Return (k, t) for a cohort: each node's neighbours, and the shares that give a seed."""
-        nodes = whole_number(nodes, "nodes", 2, MAX_NODES)
+        nodes = whole("nodes", nodes, 2, MAX_NODES)
         corrupt, dropping = (floor(share * nodes) for share in self._fractions)
         return _parameters(nodes, corrupt, dropping)
 

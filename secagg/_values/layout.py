@@ -6,17 +6,9 @@ import struct
 from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
+from .._base.checks import name_list, quoted, text, whole
 from .._base.errors import UsageError
-from .._base.limits import (
-    MAX_INTEGER,
-    MAX_TENSOR_NAME_BYTES,
-    MAX_TENSORS,
-    MAX_VALUES,
-    name_list,
-    printable,
-    quoted,
-    whole_number,
-)
+from .._base.limits import MAX_INTEGER, MAX_TENSOR_NAME_BYTES, MAX_TENSORS, MAX_VALUES
 from .._codec import wire
 from .._native.vectors import DTYPES, MAX_DIMENSIONS, Run
 from .._schemes.scheme import HEAD
@@ -41,7 +33,7 @@ class Layout:
         self.nodes = nodes
         self.weight_limit = MAX_INTEGER // nodes
         if max_weight is not None:
-            max_weight = whole_number(max_weight, "max_weight", 1, self.weight_limit)
+            max_weight = whole("max_weight", max_weight, 1, self.weight_limit)
         self.max_weight = max_weight
         self.encodings = {
             name: _encoding.choose(
@@ -118,7 +110,9 @@ class Layout:
             dtype = DTYPES[reader.uint(1, len(DTYPES) - 1, "a dtype's code")]
             dimensions = reader.uint(1, MAX_DIMENSIONS, "a tensor's number of dimensions")
             shape = struct.unpack(f"<{dimensions}Q", reader.take(8 * dimensions))
-            shapes.append((printable(name, "a tensor's name", MAX_TENSOR_NAME_BYTES), dtype, shape))
+            shapes.append(
+                (text("a tensor's name", name, MAX_TENSOR_NAME_BYTES, in_bytes=True), dtype, shape)
+            )
         max_weight = reader.uint(8) or None
         entries = struct.iter_unpack("<?BBd", reader.take(struct.calcsize("<?BBd") * len(shapes)))
         declared = [
@@ -151,7 +145,7 @@ def _weighted_aux(aux: Iterable[str], aux_weighted: bool | Iterable[str]) -> set
     if isinstance(aux_weighted, bool):
         return set(aux) if aux_weighted else set()
     weighted = set()
-    for key in name_list(aux_weighted, "aux_weighted, unless it is True or False,"):
+    for key in name_list("aux_weighted, unless it is True or False,", aux_weighted):
         matches = {name for name in aux if f"{name}/".startswith(f"{AUX_PREFIX}{key}/")}
         if not matches:
             raise UsageError(f"aux_weighted names {key!r}, but aux_like has no such entry")

@@ -7,8 +7,9 @@ from typing import Any
 
 import numpy as np
 
+from .._base.checks import text
 from .._base.errors import UsageError
-from .._base.limits import MAX_NESTING, MAX_TENSOR_NAME_BYTES, MAX_TENSORS, printable
+from .._base.limits import MAX_NESTING, MAX_TENSOR_NAME_BYTES, MAX_TENSORS
 from .._codec import wire
 from . import tensors as _tensors
 
@@ -41,7 +42,7 @@ def _visit(branch: Any, path: tuple[str, ...], prefix: str, leaves: dict[str, An
             raise UsageError(f"two tensors are both named {name!r}; rename one")
         if len(leaves) == MAX_TENSORS:
             raise UsageError(f"a round holds at most {MAX_TENSORS:,} tensors; join small ones")
-        leaves[printable(name, "a tensor's name", MAX_TENSOR_NAME_BYTES)] = branch
+        leaves[text("a tensor's name", name, MAX_TENSOR_NAME_BYTES, in_bytes=True)] = branch
         return ["leaf", name]
     if not all(isinstance(key, str | int) for key, _ in items):
         raise UsageError("the keys of a mapping of values must be text or integers")

@@ -4,8 +4,9 @@ from typing import Any
 
 import numpy as np
 
+from .._base.checks import quoted, whole
 from .._base.errors import RangeError, UsageError
-from .._base.limits import MAX_INTEGER, quoted, whole_number
+from .._base.limits import MAX_INTEGER
 from .._native.vectors import FLOATS, Source
 from .._schemes.scheme import HEAD
 from . import encoding as _encoding
@@ -66,7 +67,7 @@ def range_error(layout: Layout, found: list[Source], index: int) -> RangeError:
 
 def _checked_weight(layout: Layout, weight: Any) -> int:
     try:
-        number = whole_number(weight, "weight", 0, MAX_INTEGER)
+        number = whole("weight", weight, 0, MAX_INTEGER)
     except UsageError as error:
         raise RangeError(f"{error}, such as a count of samples") from None
     limit = layout.max_weight or layout.weight_limit

@@ -7,10 +7,11 @@ from typing import Any
 
 import torch
 
+from .._base.checks import instance, real, text, whole
 from .._base.errors import StorageError, UsageError
 from .._base.files import read_file, write_file
-from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
+from ..training._tensors import layout_mismatch, tensors
 from ._history import History
 
 CHECKPOINT_KIND = b"SAEXPCKP"

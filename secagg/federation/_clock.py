@@ -7,7 +7,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..training._checks import real
+from .._base.checks import real
 from ..training._seeds import derive_seed
 
 WEEK = 7 * 24 * 3600.0

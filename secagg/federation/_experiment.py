@@ -11,16 +11,16 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
+from .._base.checks import fraction, instance, real, text, whole
 from .._base.errors import DropoutError, RangeError, UsageError
 from .._base.files import PathLike, as_path
-from .._base.limits import fraction
 from .._protocol.session import SCHEMES as SECURE_SCHEMES
 from ..training import MetricsStream, TrainingArgs, TrainingPlan, TrainingRequest
-from ..training._checks import instance, layout_mismatch, real, tensors, text, whole
 from ..training._container import detached
 from ..training._messages import as_json_object
 from ..training._plan import build_plan, first_names, shared_trainable
 from ..training._seeds import derive_seed, seeded
+from ..training._tensors import layout_mismatch, tensors
 from ..training._validation import REGRESSION_METRICS
 from ._checkpoint import Checkpoint
 from ._clock import WEEK, NodeProfile, random_profile
@@ -220,7 +220,7 @@ class Experiment:
         context = RoundContext(request.round, nodes, run.history, dict(run.seconds), self._seed)
         cohort = select(self._selection, context, self._min_nodes)
         luck = context.rng("dropout", request.round).random(len(nodes))
-        needed = math.floor(fraction(self._threshold or 0, "threshold") * len(cohort)) + 1
+        needed = math.floor(fraction("threshold", self._threshold or 0) * len(cohort)) + 1
         return Round(
             context,
             network,

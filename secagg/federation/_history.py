@@ -7,8 +7,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import torch
 
+from .._base.checks import text, whole
 from .._base.errors import UsageError
-from ..training._checks import text, whole
 
 AGGREGATOR = "aggregator"
 

@@ -3,9 +3,9 @@
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 
+from .._base.checks import instance, real, whole
 from .._base.errors import UsageError
 from ..training import TrainingArgs
-from ..training._checks import instance, real, whole
 from ._context import RoundContext
 
 SMALLEST = 1e-300  # Where decay stops, short of underflowing to 0.

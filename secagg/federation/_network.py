@@ -17,10 +17,10 @@ from ..training import (
     TrainingRequest,
     TrainingResult,
 )
-from ..training._checks import Tensors
 from ..training._container import pack_tensors
 from ..training._messages import Upload
 from ..training._plain import PlainCollector
+from ..training._tensors import Tensors
 from ._clock import VALIDATION_COST, Costs
 from ._scratch import scratch_folder
 

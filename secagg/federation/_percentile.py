@@ -10,7 +10,7 @@ from collections.abc import Callable, Sequence
 import torch
 
 from .._base.errors import RangeError
-from ..training._checks import Tensors
+from ..training._tensors import Tensors
 from ._round import NodeUpdate, Round
 
 BINS = 128

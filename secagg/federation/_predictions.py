@@ -8,10 +8,10 @@ import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
+from .._base.checks import instance
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path, new_file
 from ..training import TrainingPlan
-from ..training._checks import instance
 from ..training._data import DEFAULT_BATCH_SIZE, to_device
 from ..training._plan import call_hook
 from ._checkpoint import BEST

@@ -6,10 +6,11 @@ from typing import Any
 
 import torch
 
+from .._base.checks import text
 from .._base.errors import DropoutError, UsageError
 from ..training import TrainingNode, TrainingRequest, TrainingResult
-from ..training._checks import Tensors, layout_mismatch, tensors, text
 from ..training._container import detached
+from ..training._tensors import Tensors, layout_mismatch, tensors
 from ._context import RoundContext
 from ._network import Network
 

@@ -5,8 +5,8 @@ from collections.abc import Callable, Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from itertools import count, islice
 
+from .._base.checks import real, whole
 from .._base.errors import UsageError
-from ..training._checks import real, whole
 from ._context import RoundContext
 
 Selection = Callable[[RoundContext], Iterable[str]]

@@ -5,9 +5,10 @@ from dataclasses import dataclass
 
 import torch
 
-from ..training._checks import Tensors, real
+from .._base.checks import real
 from ..training._corrections import zero_controls_like
 from ..training._plain import cast_like
+from ..training._tensors import Tensors
 from ._percentile import secure_percentiles
 from ._round import NodeUpdate, Round
 

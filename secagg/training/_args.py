@@ -5,8 +5,8 @@ from dataclasses import dataclass
 from functools import partial
 from typing import Any
 
+from .._base.checks import instance, real, text, whole
 from .._base.errors import UsageError
-from ._checks import instance, real, text, whole
 
 MAX_METRICS = 256
 

@@ -7,8 +7,8 @@ from typing import Any
 import torch
 
 from .. import Aggregator, Collector
+from .._base.checks import instance
 from .._base.errors import PeerError, UsageError
-from ._checks import instance
 from ._layout import read_aux, upload_like
 from ._messages import TRAIN_TAG, TrainingReply, TrainingRequest, binding
 from ._plain import PlainCollector

@@ -19,7 +19,7 @@ import torch
 
 from .._base.errors import SecaggError, UsageError
 from .._codec.wire import DIGEST_BYTES, sha256
-from ._checks import Tensors
+from ._tensors import Tensors
 
 VERSION = 1
 MAX_FIELDS_BYTES = 16 << 20

@@ -6,10 +6,10 @@ Both cover the shared, trainable parameters: not frozen layers, and not local on
 
 import torch
 
-from ._checks import Tensors, layout_mismatch
 from ._failures import PlanError
 from ._plan import TrainingPlan, shared_trainable
 from ._state import prefixed, under
+from ._tensors import Tensors, layout_mismatch
 
 SCAFFOLD = "scaffold/"
 

@@ -6,8 +6,8 @@ from collections.abc import Mapping
 from dataclasses import dataclass, field
 from enum import Enum
 
+from .._base.checks import instance, text
 from .._base.errors import PeerError, UsageError
-from ._checks import instance, text
 from ._container import pack_tensors
 from ._failures import WITHHELD, AbortError, RefusalError, public_reason
 from ._messages import TrainingReply, TrainingRequest

@@ -5,9 +5,9 @@ from collections.abc import Mapping
 
 import torch
 
-from ._checks import Tensors
 from ._messages import TrainingRequest, Upload
 from ._state import prefixed, under
+from ._tensors import Tensors
 
 # Keeps `value * rows` within what a sum can hold, so that a wild metric cannot fail the upload.
 MAX_METRIC_TOTAL = 1e15

@@ -8,10 +8,11 @@ from typing import Any, Literal, get_args
 import torch
 
 from .. import SecaggRound
+from .._base.checks import instance, real, text, whole
 from .._base.errors import PeerError, UsageError
 from ._args import DifferentialPrivacy, TrainingArgs
-from ._checks import Tensors, instance, real, tensors, text, whole
 from ._container import decoding, pack, pack_tensors, unpack, unpack_tensors
+from ._tensors import Tensors, tensors
 
 REQUEST_KIND = b"SATRNREQ"
 REPLY_KIND = b"SATRNREP"

@@ -8,9 +8,9 @@ from typing import Any, Literal, get_args
 import torch
 
 from .. import Node, SecaggRound
+from .._base.checks import instance, real, text, whole
 from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
-from ._checks import Tensors, instance, real, tensors, text, whole
 from ._container import detached
 from ._failures import RefusalError
 from ._loop import Runner
@@ -20,6 +20,7 @@ from ._plan import TrainingPlan
 from ._registry import PlanRegistry
 from ._round import NodeRound, RoundRecord, failure
 from ._state import StateStore
+from ._tensors import Tensors, tensors
 
 log = logging.getLogger("secagg.training")
 

@@ -6,8 +6,8 @@ from dataclasses import dataclass
 import torch
 
 from .._base.errors import DropoutError, PeerError, UsageError
-from ._checks import Tensors, layout_mismatch
 from ._messages import Upload
+from ._tensors import Tensors, layout_mismatch
 
 
 @dataclass(frozen=True, repr=False, eq=False)

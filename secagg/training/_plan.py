@@ -11,10 +11,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._base.errors import StorageError
 from .._base.files import PathLike, read_file, write_file
-from ._checks import Tensors, layout_mismatch
 from ._container import decoding, detached, pack_tensors, unpack_tensors
 from ._data import Data
 from ._failures import PlanError
+from ._tensors import Tensors, layout_mismatch
 
 # name: (its arguments after self, the types that it may return)
 _HOOKS: dict[str, tuple[tuple[str, ...], tuple[type, ...]]] = {

@@ -8,9 +8,9 @@ from contextlib import closing
 from dataclasses import dataclass, field
 from typing import Any, Literal
 
+from .._base.checks import instance, text
 from .._base.errors import StorageError, UsageError
 from .._base.files import PathLike, as_path
-from ._checks import instance, text
 from ._failures import RefusalError
 
 APPLICATION_ID = int.from_bytes(b"SAPL", "big")

@@ -8,9 +8,9 @@ import torch
 
 from .._base.errors import StorageError
 from .._base.files import PathLike, as_path, read_file, write_file
-from ._checks import Tensors
 from ._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
 from ._failures import PlanError
+from ._tensors import Tensors
 
 STATE_KIND = b"SATRNSTA"
 # A lineage, shared by all states that descend from one first round, then a part of its own.

@@ -6,9 +6,9 @@ import struct
 import threading
 from dataclasses import dataclass, field
 
+from ..._base.checks import whole
 from ..._base.errors import StorageError, UsageError
 from ..._base.files import PathLike, read_file, write_file
-from ..._base.limits import whole_number
 from ..._native import vectors
 from ..._native.base import Buffer
 from ..._native.jl import draw_keys
@@ -84,7 +84,7 @@ def generate_keys(nodes: int, *, modulus: int = RSA_2048) -> tuple[Key, list[Key
 
     Whoever runs this can read every value, so it must be a party that all the nodes trust.
     """
-    nodes = whole_number(nodes, "nodes", 2, MAX_NODES)
+    nodes = whole("nodes", nodes, 2, MAX_NODES)
     run = Run(key_bytes(check_modulus(modulus)), 1)
     key_set = secrets.token_bytes(16)
     aggregator_key, *node_keys = (

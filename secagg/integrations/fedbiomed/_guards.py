@@ -8,7 +8,8 @@ from collections.abc import Iterable
 from typing import Any
 
 from ..._base import errors
-from ..._base.limits import MAX_INTEGER, whole_number
+from ..._base.checks import whole
+from ..._base.limits import MAX_INTEGER
 
 try:
     from fedbiomed.common.exceptions import FedbiomedSecaggCrypterError as _TheirError
@@ -39,7 +40,7 @@ def warn(message: str) -> None:
 
 def checked(value: object, name: str, least: int, most: int = MAX_INTEGER) -> int:
     try:
-        return whole_number(value, name, least, most)
+        return whole(name, value, least, most)
     except errors.UsageError as error:
         raise CrypterUsageError(str(error)) from None
 
