@@ -27,7 +27,7 @@ class NodeProfile:
 
     def __post_init__(self) -> None:
         for name, value in vars(self).items():
-            real(name, value, high=10 if name == "jitter" else 1e18, above=name.endswith("speed"))
+            real(name, value, most=10 if name == "jitter" else 1e18, above=name.endswith("speed"))
 
 
 def random_profile(seed: int, node: str) -> NodeProfile:

@@ -65,12 +65,12 @@ class TrainingArgs:
 
 _NUMBERS: dict[str, Any] = {
     "epochs": partial(real, above=True),
-    "num_updates": partial(whole, low=1),
-    "batch_maxnum": partial(whole, low=1),
-    "batch_size": partial(whole, low=1),
+    "num_updates": partial(whole, least=1),
+    "batch_maxnum": partial(whole, least=1),
+    "batch_size": partial(whole, least=1),
     "learning_rate": partial(real, above=True),
     "log_interval": whole,
     "seed": whole,
     "fedprox_mu": real,
-    "validation_ratio": partial(real, high=1.0),
+    "validation_ratio": partial(real, most=1.0),
 }
