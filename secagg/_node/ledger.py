@@ -1,0 +1,205 @@
+"""A site's privacy budget, and the SQLite file that holds all that it has spent.
+
+The file outlives sessions, and only ever grows. It keeps each release's noise and not its
+epsilon, so the figure can be worked out again at any delta. Each call opens its own connection.
+"""
+
+import secrets
+import sqlite3
+from collections.abc import Iterator, Mapping
+from contextlib import closing, contextmanager
+from dataclasses import astuple, dataclass, field
+from datetime import datetime, timezone
+from pathlib import Path
+from typing import Any, NamedTuple, get_args
+
+from .._base.checks import real
+from .._base.errors import PeerError, StorageError, UsageError
+from .._base.files import PathLike, as_path, new_file
+from .accounting import Cost, Unit, checked_delta, epsilon_of
+
+APPLICATION_ID = int.from_bytes(b"SAGL", "big")
+VERSION = 1
+LOCK_WAIT_SECONDS = 60
+
+_SCHEMA = f"""
+PRAGMA journal_mode = OFF;  -- a draft that fails is thrown away
+PRAGMA synchronous = OFF;
+PRAGMA application_id = {APPLICATION_ID};
+PRAGMA user_version = {VERSION};
+CREATE TABLE ledger (id TEXT NOT NULL);
+CREATE TABLE entries (
+    time TEXT NOT NULL,
+    purpose TEXT NOT NULL,
+    form TEXT NOT NULL,
+    multiplier REAL NOT NULL,
+    steps INTEGER NOT NULL,
+    sample_rate REAL NOT NULL,
+    shares INTEGER NOT NULL,
+    deviation REAL NOT NULL,
+    words INTEGER NOT NULL
+);
+"""
+_COSTS = """
+SELECT form, multiplier, sum(steps), sample_rate, shares, deviation, words FROM entries
+GROUP BY form, multiplier, sample_rate, shares, deviation, words
+"""
+
+
+class LedgerEntry(NamedTuple):
+    time: str
+    purpose: str
+    cost: Cost
+
+
+@dataclass(frozen=True)
+class Budget:
+    """The most privacy that a site will ever spend: `epsilon` at `delta`, for a row or the site.
+
+    `ledger` is the file that counts it, and is made if there is none. Keep one for each data
+    set, for as long as the data exist: a new ledger starts at zero.
+    """
+
+    epsilon: float
+    delta: float
+    ledger: PathLike
+    unit: Unit = "row"
+    _ledger_id: str = field(init=False, repr=False)
+
+    def __post_init__(self) -> None:
+        self._check_fields()
+        path = as_path(self.ledger)
+        if not path.exists():
+            _create(path)
+        with _transaction(path) as (_, ledger_id):
+            object.__setattr__(self, "_ledger_id", ledger_id)
+
+    @property
+    def spent(self) -> float:
+        """The epsilon of all that the ledger holds, at this budget's delta."""
+        with self._transaction() as database:
+            return epsilon_of(self._costs(database), self.delta, self.unit)
+
+    def entries(self) -> list[LedgerEntry]:
+        """Each release, oldest first: its `time` in UTC, its `purpose`, and its noise."""
+        with self._transaction() as database:
+            return _entries(database, self.ledger)
+
+    def check(self, cost: Cost) -> None:
+        """Raise `PeerError` if `debit` would. Nothing is written."""
+        with self._transaction() as database:
+            self._total_with(cost, database)
+
+    def debit(self, cost: Cost, purpose: str) -> float:
+        """Record a release durably before it leaves, or raise `PeerError`. Returns `spent`."""
+        with self._transaction("IMMEDIATE") as database:
+            total = self._total_with(cost, database)
+            now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+            query = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+            database.execute(query, (now, purpose, *astuple(cost)))
+        return total
+
+    def _check_fields(self) -> None:
+        object.__setattr__(self, "epsilon", real("epsilon", self.epsilon, above=True))
+        object.__setattr__(self, "delta", checked_delta(self.delta))
+        object.__setattr__(self, "ledger", as_path(self.ledger).absolute())
+        if self.unit not in get_args(Unit):
+            raise UsageError('unit must be "row" or "site"')
+
+    def _total_with(self, cost: Cost, database: sqlite3.Connection) -> float:
+        if self.unit == "site" and cost.form != "update":
+            raise PeerError(
+                "the node's budget protects the whole site, and DP-SGD protects rows only; "
+                "put Noise on the whole update"
+            )
+        total = epsilon_of([*self._costs(database), cost], self.delta, self.unit)
+        if not total <= self.epsilon:
+            raise PeerError(
+                f"this would take the node's epsilon to {total:.4g}, past its budget of "
+                f"{self.epsilon:g} for a {self.unit}; ask for more noise or fewer steps, or stop"
+            )
+        return total
+
+    def _costs(self, database: sqlite3.Connection) -> list[Cost]:
+        return [_cost(row, self.ledger) for row in database.execute(_COSTS)]
+
+    @contextmanager
+    def _transaction(self, mode: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
+        with _transaction(as_path(self.ledger), mode) as (database, ledger_id):
+            if ledger_id != self._ledger_id:
+                raise StorageError(f"{self.ledger} is now another ledger; put the right file back")
+            yield database
+
+
+def budget_fields(budget: Budget) -> dict[str, Any]:
+    """The budget as JSON values, which name its very ledger and not just the path."""
+    return {**vars(budget), "ledger": str(budget.ledger)}
+
+
+def budget_from_fields(fields: Mapping[str, Any]) -> Budget:
+    """Unlike `Budget(...)` this makes no ledger, so one that was lost does not start at zero."""
+    budget = object.__new__(Budget)
+    for name in ("epsilon", "delta", "ledger", "unit", "_ledger_id"):
+        object.__setattr__(budget, name, fields[name])
+    budget._check_fields()
+    return budget
+
+
+def read_ledger(path: PathLike) -> list[LedgerEntry]:
+    with _transaction(as_path(path)) as (database, _):
+        return _entries(database, path)
+
+
+def _entries(database: sqlite3.Connection, path: PathLike) -> list[LedgerEntry]:
+    rows = database.execute("SELECT * FROM entries ORDER BY rowid")
+    return [LedgerEntry(time, purpose, _cost(rest, path)) for time, purpose, *rest in rows]
+
+
+def _cost(row: Any, path: PathLike) -> Cost:
+    try:
+        return Cost(*row)
+    except (UsageError, TypeError):
+        raise StorageError(f"the ledger {path} is damaged, and cannot tell what is spent") from None
+
+
+def _create(path: Path) -> None:
+    try:
+        with new_file(path, private=True) as draft, _connect(draft) as database:
+            database.executescript(_SCHEMA)
+            database.execute("INSERT INTO ledger VALUES (?)", (secrets.token_hex(16),))
+    except StorageError:
+        if not path.exists():  # Otherwise another process was first.
+            raise
+
+
+@contextmanager
+def _transaction(path: Path, mode: str = "DEFERRED") -> Iterator[tuple[sqlite3.Connection, str]]:
+    with _connect(path) as database:
+        # EXTRA also syncs the journal's removal, and macOS needs fullfsync to reach the disk.
+        database.execute("PRAGMA synchronous = EXTRA")
+        database.execute("PRAGMA fullfsync = ON")
+        database.execute(f"BEGIN {mode}")
+        if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+            raise StorageError(f"{path} is no privacy ledger; give the budget a file of its own")
+        (version,) = database.execute("PRAGMA user_version").fetchone()
+        if version != VERSION:
+            raise StorageError(f"the ledger {path} has format version {version}; upgrade secagg")
+        (ledger_id,) = database.execute("SELECT max(id) FROM ledger").fetchone()
+        yield database, ledger_id
+        database.execute("COMMIT")
+
+
+@contextmanager
+def _connect(path: Path) -> Iterator[sqlite3.Connection]:
+    try:
+        uri = f"{path.absolute().as_uri()}?mode=rw"
+        with closing(
+            sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
+        ) as database:
+            yield database
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        if not path.exists():
+            raise StorageError(
+                f"the ledger {path} is gone; put it back, as a new one would forget what is spent"
+            ) from None
+        raise StorageError(f"cannot use the ledger {path}: {error}; nothing was sent") from None
