@@ -3,6 +3,7 @@
 from . import jl
 from ._aggregator.aggregator import Aggregator
 from ._aggregator.collector import Collector
+from ._aggregator.driver import drive
 from ._base.errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
 from ._node.node import Node
 from ._node.round import SecaggRound
@@ -32,6 +33,7 @@ __all__ = [
     "StorageError",
     "TensorEncoding",
     "UsageError",
+    "drive",
     "jl",
     "simulate",
 ]

@@ -5,7 +5,7 @@ from dataclasses import asdict
 from ._aggregator.collector_state import CollectorState
 from ._base.files import PathLike
 from ._codec import wire
-from ._codec.wire import Kind
+from ._codec.kinds import Kind, expect
 from ._node.node_file import NodeFile
 from ._protocol.header import Header
 from ._protocol.identity import Identity, PublicIdentity
@@ -24,13 +24,13 @@ def describe(path: PathLike) -> Facts:
             return describe_bytes(data)
         file = NodeFile.open(path)
         facts = _party(file.identity.public) | {"uploads": file.round_count()}
-        return _labelled("node file", facts | {"session": _session(file.session)})
+        return _labelled("node file", expect(data)[1], facts | {"session": _session(file.session)})
 
     return wire.load(path, parse)
 
 
 def describe_bytes(data: bytes) -> Facts:
-    kind = wire.kind_of(memoryview(data))
+    kind, version = expect(data)
     if kind == Kind.IDENTITY:
         facts = _party(Identity.from_bytes(data).public)
     elif kind == Kind.PUBLIC_IDENTITY:
@@ -48,11 +48,11 @@ def describe_bytes(data: bytes) -> Facts:
         header = Header.parse(memoryview(data))
         facts = {"node": header.node, "round": header.round, "request": header.digest.hex()}
         facts["bytes"] = len(data)
-    return _labelled(kind.label, facts)
+    return _labelled(kind.label, version, facts)
 
 
-def _labelled(kind: str, facts: Facts) -> Facts:
-    return {"kind": kind, "format_version": wire.VERSION, **facts}
+def _labelled(kind: str, version: int, facts: Facts) -> Facts:
+    return {"kind": kind, "format_version": version, **facts}
 
 
 def _party(party: PublicIdentity) -> Facts:

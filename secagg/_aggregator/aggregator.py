@@ -9,7 +9,7 @@ from .._base.errors import UsageError
 from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES
 from .._protocol.identity import Identity
 from .._protocol.request import NONCE_BYTES, Request
-from .._protocol.session import Session
+from .._protocol.session import Session, digest_of, roster_of
 from .._values import tensors as _tensors
 from .._values import tree
 from .._values.layout import Layout
@@ -65,7 +65,7 @@ class Aggregator:
             model: the model sent out with the request. The sum then covers only nodes that got
                 this same model.
         """
-        members = self._session._cohort(cohort)
+        members = roster_of(self._session).cohort(cohort)
         leaves, outline = tree.flatten(like)
         aux_leaves, aux_outline = (
             ({}, None) if aux_like is None else tree.flatten(aux_like, tree.AUX_PREFIX)
@@ -81,7 +81,7 @@ class Aggregator:
             nodes=len(members),
         )
         request = Request(
-            session_digest=self._session._digest,
+            session_digest=digest_of(self._session),
             round=whole("round", round, 0, MAX_INTEGER),
             nonce=os.urandom(NONCE_BYTES),
             tag=text("tag", tag, MAX_NAME_BYTES, in_bytes=True, may_be_empty=True),

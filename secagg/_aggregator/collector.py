@@ -10,17 +10,18 @@ from .._base.checks import quoted
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._base.files import PathLike, as_path, write_file
 from .._codec import wire
-from .._codec.wire import Kind
+from .._codec.kinds import Kind
 from .._native import gmac, vectors
 from .._native.base import Buffer, allocate
 from .._native.vectors import Mask
 from .._node.round import RoundFacts
 from .._protocol import shares as _shares
 from .._protocol.header import Header
-from .._protocol.identity import SIGNATURE_BYTES
+from .._protocol.identity import SIGNATURE_BYTES, has_signed
 from .._protocol.keys import RoundKeys
 from .._protocol.request import Request
-from .._protocol.session import AGGREGATOR
+from .._protocol.roster import AGGREGATOR
+from .._protocol.session import roster_of
 from .._schemes.scheme import CHECK_WORDS, Progress, no_progress
 from .._values.result import Result, Template
 from .collector_state import REPLY_PHASES, CollectorState, Phase
@@ -58,7 +59,7 @@ class Collector(RoundFacts):
     def pending(self) -> tuple[str, ...]:
         """The nodes that have yet to reply in the open phase."""
         with self._lock:
-            return self._session._names(self._silent())
+            return roster_of(self._session).names(self._silent())
 
     def add(self, message: Buffer | Sequence[Buffer]) -> str:
         """Verify and count an upload or a reply, whole or as a list of its parts in order.
@@ -70,7 +71,7 @@ class Collector(RoundFacts):
         view = wire.as_bytes(message)
         header = Header.parse(view, *REPLY_PHASES)
         header.check_belongs_to(self._request)
-        node = self._session._positions.get(header.node)
+        node = roster_of(self._session).positions.get(header.node)
         if node is None or node not in self._members:
             raise PeerError(f"{header.node!r} is not in the cohort of round {self.round}")
         if header.kind == Kind.UPLOAD:
@@ -109,6 +110,13 @@ class Collector(RoundFacts):
             self._state.phase = Phase(phase + 1)
             return self.pending_asks()
 
+    def pending_messages(self) -> dict[str, bytes]:
+        """What each silent node is to be sent now: the request, or the open phase's ask."""
+        with self._lock:
+            if self._state.phase == Phase.UPLOADS:
+                return dict.fromkeys(self.pending, self.request)
+            return self.pending_asks()
+
     def pending_asks(self) -> dict[str, bytes]:
         """The open phase's asks for the nodes that are still silent, to send again."""
         with self._lock:
@@ -124,7 +132,7 @@ class Collector(RoundFacts):
                 words = self._scheme.open(
                     self._state.total, self._unmask(), progress or no_progress
                 )
-                nodes = self._session._names(sorted(self._sealed))
+                nodes = roster_of(self._session).names(sorted(self._sealed))
                 self._result = Result(self._request.layout, self._state.template, words, nodes)
                 self._state.phase = Phase.CLOSED
             return self._result
@@ -198,7 +206,7 @@ class Collector(RoundFacts):
             raise PeerError(f"{what} answers nothing that this collector has asked")
         if phase == Phase.SIGNATURES:
             statement = _shares.survivor_statement(self._request.digest, self._recovery.bitmap)
-            if not self._session.nodes[node]._signed(content, statement):
+            if not has_signed(self._session.nodes[node], content, statement):
                 raise PeerError(f"{what} does not sign this round's survivor list")
         if phase == Phase.SHARES and len(content) != self._recovery.reply_size(node):
             raise PeerError(f"{what} does not hold the shares that were asked for")

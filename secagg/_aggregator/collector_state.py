@@ -7,7 +7,8 @@ from typing import Any
 
 from .._base.limits import MAX_NODES
 from .._codec import wire
-from .._codec.wire import DIGEST_BYTES, Kind
+from .._codec.kinds import Kind
+from .._codec.wire import DIGEST_BYTES
 from .._native.base import Buffer, allocate
 from .._values import tree
 from .._values.result import Template
@@ -45,7 +46,7 @@ class CollectorState:
 
     @staticmethod
     def file_start(request: bytes) -> bytes:
-        return Kind.COLLECTOR.envelope + wire.blob(request)
+        return Kind.COLLECTOR.prefix() + wire.blob(request)
 
     def file_parts(self) -> list[bytes | memoryview]:
         parts: list[bytes | memoryview] = [

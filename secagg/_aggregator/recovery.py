@@ -4,6 +4,7 @@ from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cache
 
 from .._codec import wire
+from .._codec.kinds import Kind
 from .._native import shamir
 from .._native.vectors import SEED_BYTES, Mask
 from .._protocol import shares as _shares
@@ -59,7 +60,7 @@ class Recovery:
         """Return masks that `cancel` accepts, working around one node's damaged shares."""
         shares: dict[int, dict[int, memoryview]] = {owner: {} for owner in self._holders}
         for holder, reply in replies.items():
-            reader = wire.Reader(reply, wire.Kind.SHARES_REPLY.label)
+            reader = wire.Reader(reply, Kind.SHARES_REPLY)
             for owner in self._holders[holder]:
                 shares[owner][holder] = reader.take(self._seeds_size(owner))
 

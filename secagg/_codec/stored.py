@@ -6,12 +6,13 @@ from typing import ClassVar, TypeVar
 from .._base.files import PathLike, write_file
 from .._native.base import Buffer
 from . import wire
+from .kinds import Kind
 
 S = TypeVar("S", bound="Stored")
 
 
 class Stored(ABC):
-    _kind: ClassVar[wire.Kind]
+    _kind: ClassVar[Kind]
     _private: ClassVar[bool] = False
 
     @abstractmethod
@@ -21,8 +22,12 @@ class Stored(ABC):
     @abstractmethod
     def _read(cls: type[S], reader: wire.Reader) -> S: ...
 
+    def _version(self) -> int:
+        """The oldest format that holds this object."""
+        return self._kind.versions[0]
+
     def to_bytes(self) -> bytes:
-        return wire.with_checksum(self._kind.envelope + self._fields())
+        return wire.with_checksum(self._kind.prefix(self._version()) + self._fields())
 
     @classmethod
     def from_bytes(cls: type[S], data: Buffer) -> S:

@@ -3,7 +3,6 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from enum import IntEnum
 from typing import Any, TypeVar
 
 import numpy as np
@@ -11,37 +10,11 @@ import numpy as np
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import PathLike, read_file
 from .._native.base import Buffer
+from .kinds import Kind, expect
 
-MAGIC = b"SECAGG"
-VERSION = 1
-ENVELOPE_BYTES = len(MAGIC) + 2
 DIGEST_BYTES = 32
 
 T = TypeVar("T")
-
-
-class Kind(IntEnum):
-    IDENTITY = 1
-    PUBLIC_IDENTITY = 2
-    SESSION = 3
-    COLLECTOR = 4
-    REQUEST = 5
-    UPLOAD = 6
-    SIGNATURE_ASK = 7
-    SIGNATURE_REPLY = 8
-    SHARES_ASK = 9
-    SHARES_REPLY = 10
-    # These two only ever travel inside another message.
-    SURVIVOR_LIST = 11
-    SEALED_SHARES = 12
-
-    @property
-    def label(self) -> str:
-        return self.name.lower().replace("_", " ")
-
-    @property
-    def envelope(self) -> bytes:
-        return MAGIC + bytes([VERSION, self])
 
 
 def sha256(*parts: Buffer) -> bytes:
@@ -91,9 +64,13 @@ def as_bytes(message: Any) -> memoryview:
 class Reader:
     """Reads fields in order. Bytes that do not fit raise `PeerError`, and nothing else."""
 
-    def __init__(self, data: Buffer, label: str) -> None:
+    def __init__(self, data: Buffer, kind: Kind, version: int = 1) -> None:
         self._rest = memoryview(data)
-        self.label = label
+        self.kind, self.version, self.label = kind, version, kind.label
+
+    @property
+    def remaining(self) -> int:
+        return len(self._rest)
 
     def damaged(self, reason: str) -> PeerError:
         return PeerError(f"this {self.label} is damaged: {reason}; get it again from its source")
@@ -141,25 +118,16 @@ class Reader:
             raise PeerError(f"this {self.label} is not valid: {error}") from None
 
 
-def kind_of(data: memoryview, *expected: Kind) -> Kind:
-    wanted = " or ".join(kind.label for kind in expected) or "message or file"
-    if len(data) < ENVELOPE_BYTES or data[: len(MAGIC)] != MAGIC:
-        raise PeerError(f"this is no secagg {wanted}: it does not start as one")
-    version, code = data[len(MAGIC) : ENVELOPE_BYTES]
-    if version != VERSION:
-        raise PeerError(
-            f"this {wanted} has format version {version}, and this release reads version "
-            f"{VERSION}; upgrade secagg"
-        )
-    if code not in (expected or list(Kind)):
-        found = Kind(code).label if code in list(Kind) else f"unknown kind {code}"
-        raise PeerError(f"expected a secagg {wanted}, but this is marked as: {found}")
-    return Kind(code)
+def open_message(data: Buffer, *expected: Kind) -> Reader:
+    """Check the prefix, and return a reader of what follows it."""
+    view = as_bytes(data)
+    kind, version = expect(view, *expected)
+    return Reader(view[len(kind.prefix()) :], kind, version)
 
 
 def open_checksummed(data: Buffer, kind: Kind) -> Reader:
     view = as_bytes(data)
-    reader = Reader(view[ENVELOPE_BYTES:], kind_of(view, kind).label)
+    reader = open_message(view, kind)
     if reader.take_last(DIGEST_BYTES) != sha256(view[:-DIGEST_BYTES]):
         raise reader.damaged("its checksum does not match")
     return reader

@@ -6,15 +6,16 @@ from .._base.checks import instance
 from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
 from .._codec import wire
-from .._codec.wire import Kind
+from .._codec.kinds import Kind
 from .._native.base import Buffer
 from .._protocol import shares as _shares
 from .._protocol.graph import Graph
 from .._protocol.header import Header
-from .._protocol.identity import Identity
+from .._protocol.identity import Identity, sign
 from .._protocol.keys import RoundKeys
 from .._protocol.request import Request
-from .._protocol.session import AGGREGATOR, Session
+from .._protocol.roster import AGGREGATOR
+from .._protocol.session import Session, roster_of
 from .._values import tree
 from .node_file import NodeFile
 from .round import SecaggRound
@@ -30,13 +31,13 @@ class Node:
         if not isinstance(file, NodeFile):
             raise UsageError("get a node from Node.create or Node.open")
         self._file = file
-        self._position = file.session._position_of(file.identity)
+        self._position = roster_of(file.session).position_of(file.identity)
 
     @classmethod
     def create(cls, path: PathLike, session: Session, identity: Identity) -> "Node":
         """Make the node's file (mode 0600), once per session. An existing file is refused."""
         instance("session", session, Session)
-        session._position_of(identity)
+        roster_of(session).position_of(identity)
         return cls(NodeFile.create(path, identity, session))
 
     @classmethod
@@ -84,8 +85,8 @@ class Node:
 
         if header.kind == Kind.SIGNATURE_ASK:
             _shares.check_survivors(graph, self._position, content)
-            signature = self._file.identity._sign(
-                _shares.survivor_statement(header.digest, content)
+            signature = sign(
+                self._file.identity, _shares.survivor_statement(header.digest, content)
             )
             reply = header.reply(Kind.SIGNATURE_REPLY).seal(keys, AGGREGATOR, signature)
             record = self._file.keep_signature(header.digest, content, reply)

@@ -12,7 +12,7 @@ from typing import NamedTuple
 from .._base.errors import PeerError, StorageError
 from .._base.files import PathLike, as_path, new_file
 from .._protocol.identity import Identity
-from .._protocol.session import Session
+from .._protocol.session import Session, digest_of
 
 APPLICATION_ID = int.from_bytes(b"SAGG", "big")
 VERSION = 1
@@ -47,7 +47,7 @@ class RoundRecord(NamedTuple):
 class NodeFile:
     def __init__(self, path: Path, identity: Identity, session: Session) -> None:
         self.path, self.identity, self.session = path.absolute(), identity, session
-        self._owner = (identity.to_bytes()[-32:], session._digest)
+        self._owner = (identity.to_bytes()[-32:], digest_of(session))
 
     @classmethod
     def create(cls, path: PathLike, identity: Identity, session: Session) -> "NodeFile":

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base.errors import UsageError
 from .._codec import wire
+from .._codec.kinds import Kind
 from .._native import gmac
 from .._native.base import allocate, wipe
 from .._native.vectors import SEED_BYTES, Mask, OutOfRange
@@ -15,7 +16,8 @@ from .._protocol import shares as _shares
 from .._protocol.header import Header
 from .._protocol.keys import RoundKeys
 from .._protocol.request import Request
-from .._protocol.session import AGGREGATOR, Session
+from .._protocol.roster import AGGREGATOR
+from .._protocol.session import Session, roster_of
 from .._protocol.upload import UploadFormat
 from .._schemes.scheme import Progress, no_progress
 from .._values import update as _update
@@ -40,7 +42,7 @@ class RoundFacts:
 
     @property
     def cohort(self) -> tuple[str, ...]:
-        return self._session._names(self._request.cohort)
+        return roster_of(self._session).names(self._request.cohort)
 
     @property
     def encoding(self) -> Mapping[str, TensorEncoding]:
@@ -140,7 +142,7 @@ class SecaggRound(RoundFacts):
         return masks
 
     def _authenticate(self, upload: memoryview) -> None:
-        header = Header.new(wire.Kind.UPLOAD, self._request, self._file.identity.name)
+        header = Header.new(Kind.UPLOAD, self._request, self._file.identity.name)
         upload[self._format.header] = header.to_bytes()
         key = self._keys.message_key(header.kind, self._keys.position, AGGREGATOR)
         tags, message = upload[self._format.tags], upload[self._format.authenticated]

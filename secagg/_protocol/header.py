@@ -7,14 +7,15 @@ from dataclasses import dataclass, field, replace
 from .._base.errors import PeerError
 from .._base.limits import MAX_NAME_BYTES
 from .._codec import wire
-from .._codec.wire import DIGEST_BYTES, ENVELOPE_BYTES, Kind
+from .._codec.kinds import PROTOCOL_PREFIX_BYTES, Kind
+from .._codec.wire import DIGEST_BYTES
 from .keys import NONCE_BYTES, RoundKeys
 from .request import ASPECTS, MARK_BYTES, Request
 
 _FIELDS = struct.Struct(
     f"<{DIGEST_BYTES}s{MAX_NAME_BYTES}sQ{MARK_BYTES * len(ASPECTS)}s{NONCE_BYTES}s4x"
 )
-HEADER_BYTES = ENVELOPE_BYTES + _FIELDS.size  # a multiple of 16, which aligns the payload
+HEADER_BYTES = PROTOCOL_PREFIX_BYTES + _FIELDS.size  # a multiple of 16, which aligns the payload
 MAX_SEALED_BYTES = 2**23  # 255 holders' shares of 256 seeds take a quarter of this
 
 
@@ -37,17 +38,16 @@ class Header:
 
     @classmethod
     def parse(cls, message: memoryview, *kinds: Kind) -> "Header":
-        kind = wire.kind_of(message, *kinds)
-        reader = wire.Reader(message[ENVELOPE_BYTES:], kind.label)
+        reader = wire.open_message(message, *kinds)
         digest, name, *rest = _FIELDS.unpack(reader.take(_FIELDS.size))
-        header = cls(kind, digest, name.rstrip(b"\0").decode(errors="ignore"), *rest)
+        header = cls(reader.kind, digest, name.rstrip(b"\0").decode(errors="ignore"), *rest)
         if header.to_bytes() != message[:HEADER_BYTES]:
             raise reader.damaged("its header is not in canonical form")
         return header
 
     def to_bytes(self) -> bytes:
         fields = (self.digest, self.node.encode(), self.round, self.marks, self.nonce)
-        return self.kind.envelope + _FIELDS.pack(*fields)
+        return self.kind.prefix() + _FIELDS.pack(*fields)
 
     def reply(self, kind: Kind) -> "Header":
         return replace(self, kind=kind, nonce=_fresh_nonce())

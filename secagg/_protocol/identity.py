@@ -11,6 +11,7 @@ from .._base.checks import text
 from .._base.errors import PeerError
 from .._base.limits import MAX_NAME_BYTES
 from .._codec import wire
+from .._codec.kinds import Kind
 from .._codec.stored import Stored
 
 KEY_BYTES = 32
@@ -25,19 +26,12 @@ class PublicIdentity(Stored):
     _signing_key: bytes = field(repr=False)
     _exchange_key: bytes = field(repr=False)
 
-    _kind = wire.Kind.PUBLIC_IDENTITY
+    _kind = Kind.PUBLIC_IDENTITY
 
     @property
     def fingerprint(self) -> str:
         """For operators to compare over a channel that the aggregator does not control."""
         return self.to_bytes()[-wire.DIGEST_BYTES :].hex()
-
-    def _signed(self, signature: bytes, message: bytes) -> bool:
-        try:
-            Ed25519PublicKey.from_public_bytes(self._signing_key).verify(signature, message)
-        except InvalidSignature:
-            return False
-        return True
 
     def _fields(self) -> bytes:
         return wire.text(self.name) + self._signing_key + self._exchange_key
@@ -51,7 +45,7 @@ class PublicIdentity(Stored):
 class Identity(Stored):
     """A party's name and private keys. Make one with `generate`, and share only `.public`."""
 
-    _kind = wire.Kind.IDENTITY
+    _kind = Kind.IDENTITY
     _private = True
 
     def __init__(self, name: str, signing_key: bytes, exchange_key: bytes, /) -> None:
@@ -80,24 +74,34 @@ class Identity(Stored):
     def __repr__(self) -> str:
         return f"Identity(name={self.name!r})"
 
-    def _sign(self, message: bytes) -> bytes:
-        return self._signer.sign(message)
-
-    def _pair_secret(self, peer: PublicIdentity) -> bytes:
-        key = peer._exchange_key
-        if key not in self._pair_secrets:
-            try:
-                secret = self._exchanger.exchange(X25519PublicKey.from_public_bytes(key))
-            except ValueError:
-                raise PeerError(
-                    f"the public key of {peer.name!r} gives no secret; it needs a new identity"
-                ) from None
-            self._pair_secrets[key] = secret
-        return self._pair_secrets[key]
-
     def _fields(self) -> bytes:
         return wire.text(self.name) + self._keys
 
     @classmethod
     def _read(cls, reader: wire.Reader) -> "Identity":
         return cls(reader.text(MAX_NAME_BYTES), reader.raw(KEY_BYTES), reader.raw(KEY_BYTES))
+
+
+def sign(identity: Identity, message: bytes) -> bytes:
+    return identity._signer.sign(message)
+
+
+def has_signed(party: PublicIdentity, signature: bytes, message: bytes) -> bool:
+    try:
+        Ed25519PublicKey.from_public_bytes(party._signing_key).verify(signature, message)
+    except InvalidSignature:
+        return False
+    return True
+
+
+def pair_secret(identity: Identity, peer: PublicIdentity) -> bytes:
+    key = peer._exchange_key
+    if key not in identity._pair_secrets:
+        try:
+            secret = identity._exchanger.exchange(X25519PublicKey.from_public_bytes(key))
+        except ValueError:
+            raise PeerError(
+                f"the public key of {peer.name!r} gives no secret; it needs a new identity"
+            ) from None
+        identity._pair_secrets[key] = secret
+    return identity._pair_secrets[key]

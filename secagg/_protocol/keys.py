@@ -6,11 +6,11 @@ from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
 from .._codec import wire
-from .._codec.wire import Kind
+from .._codec.kinds import Kind
 from .._native.base import Buffer
 from .._native.vectors import SEED_BYTES, Mask
-from .identity import Identity
-from .session import Session
+from .identity import Identity, pair_secret
+from .session import Session, roster_of
 
 NONCE_BYTES = 12
 TAG_BYTES = 16
@@ -27,7 +27,7 @@ class RoundKeys:
         return Mask(self._derive(b"secagg mask", first, second), subtract=self.position == second)
 
     def message_key(self, kind: Kind, sender: int, recipient: int) -> bytes:
-        return self._derive(kind.envelope, sender, recipient)
+        return self._derive(kind.prefix(), sender, recipient)
 
     def encrypt(
         self, kind: Kind, recipient: int, nonce: bytes, content: Buffer, header: bytes = b""
@@ -45,7 +45,7 @@ class RoundKeys:
             return None
 
     def _derive(self, label: bytes, first: int, second: int) -> bytes:
-        peer = self._session._party(second if first == self.position else first)
+        peer = roster_of(self._session).party(second if first == self.position else first)
         info = label + wire.uint(first, 4) + wire.uint(second, 4)
         hkdf = HKDF(SHA256(), SEED_BYTES, salt=self._digest, info=info)
-        return hkdf.derive(self._identity._pair_secret(peer))
+        return hkdf.derive(pair_secret(self._identity, peer))

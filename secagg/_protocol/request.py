@@ -7,11 +7,12 @@ from .._base.checks import text
 from .._base.errors import PeerError
 from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES, MAX_NODES
 from .._codec import wire
-from .._codec.wire import DIGEST_BYTES, Kind
+from .._codec.kinds import Kind
+from .._codec.wire import DIGEST_BYTES
 from .._native.base import Buffer
 from .._values.layout import Layout
-from .identity import SIGNATURE_BYTES, Identity
-from .session import Session
+from .identity import SIGNATURE_BYTES, Identity, has_signed, sign
+from .session import Session, digest_of
 
 NONCE_BYTES = 32
 MAX_REQUEST_BYTES = 2**27  # the most tensors, with the longest names and shapes, take less
@@ -43,7 +44,7 @@ class Request:
     @cached_property
     def body(self) -> bytes:
         session, *rest = self._aspects
-        start = (Kind.REQUEST.envelope, session, wire.uint(self.round, 8), self.nonce)
+        start = (Kind.REQUEST.prefix(), session, wire.uint(self.round, 8), self.nonce)
         return b"".join((*start, *rest))
 
     @cached_property
@@ -56,13 +57,13 @@ class Request:
         return b"".join(wire.sha256(aspect)[:MARK_BYTES] for aspect in self._aspects)
 
     def signed_by(self, aggregator: Identity) -> bytes:
-        return self.body + aggregator._sign(self.body)
+        return self.body + sign(aggregator, self.body)
 
     @classmethod
     def parse(cls, data: Buffer, session: Session | None) -> "Request":
         """Without a session, the signature goes unchecked: that is for inspection only."""
         view = wire.as_bytes(data)
-        reader = wire.Reader(view[wire.ENVELOPE_BYTES :], wire.kind_of(view, Kind.REQUEST).label)
+        reader = wire.open_message(view, Kind.REQUEST)
         if len(view) > MAX_REQUEST_BYTES:
             raise PeerError(f"this request is over the limit of {MAX_REQUEST_BYTES:,} bytes")
         signature = bytes(reader.take_last(SIGNATURE_BYTES))
@@ -95,12 +96,12 @@ class Request:
 
 
 def _check_origin(session: Session, session_digest: bytes, signature: bytes, body: bytes) -> None:
-    if session_digest != session._digest:
+    if session_digest != digest_of(session):
         raise PeerError(
             f"this request is for another session ({session_digest.hex()[:16]}..., not "
             f"{session.fingerprint[:16]}...); all parties must load the same session"
         )
-    if not session.aggregator._signed(signature, body):
+    if not has_signed(session.aggregator, signature, body):
         raise PeerError(
             f"this request is damaged, or {session.aggregator.name!r} did not sign it; "
             "get it again from the aggregator"

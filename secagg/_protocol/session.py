@@ -6,18 +6,19 @@ from collections.abc import Iterable
 from fractions import Fraction
 from functools import cached_property
 
-from .._base.checks import fraction, instance, name_list, quoted, whole
+from .._base.checks import fraction, instance, quoted, whole
 from .._base.errors import UsageError
 from .._base.limits import MAX_NODES
 from .._codec import wire
+from .._codec.kinds import Kind
 from .._codec.stored import Stored
 from .._schemes.jl.modulus import RSA_2048, check_modulus
-from .identity import Identity, PublicIdentity
+from .._schemes.registry import SCHEMES
+from .identity import PublicIdentity
+from .roster import Roster
 from .sparse import SparseGraph
 
-SCHEMES = ("lom", "jl")
 ID_BYTES = 16
-AGGREGATOR = 2**32 - 1  # its place among the roster's positions
 
 
 class Session(Stored):
@@ -34,7 +35,7 @@ class Session(Stored):
         modulus: for Joye-Libert, a number whose factors nobody knows; RSA-2048 by default.
     """
 
-    _kind = wire.Kind.SESSION
+    _kind = Kind.SESSION
 
     def __init__(
         self,
@@ -51,7 +52,7 @@ class Session(Stored):
         self._id = os.urandom(ID_BYTES)
         self._nodes, self._aggregator = tuple(nodes), aggregator
         _check_roster((*self._nodes, aggregator))
-        self._positions = {node.name: index for index, node in enumerate(self._nodes)}
+        self._roster = Roster(self._nodes, aggregator)
 
         self._min_nodes = whole("min_nodes", min_nodes, 2, MAX_NODES)
         if len(self._nodes) < self._min_nodes:
@@ -129,34 +130,6 @@ class Session(Stored):
     def _digest(self) -> bytes:
         return self.to_bytes()[-wire.DIGEST_BYTES :]
 
-    def _party(self, position: int) -> PublicIdentity:
-        return self._aggregator if position == AGGREGATOR else self._nodes[position]
-
-    def _names(self, positions: Iterable[int]) -> tuple[str, ...]:
-        return tuple(self._nodes[position].name for position in positions)
-
-    def _position_of(self, identity: Identity) -> int:
-        instance("identity", identity, Identity)
-        position = self._positions.get(identity.name)
-        if position is None or self._nodes[position] != identity.public:
-            raise UsageError(
-                f"this identity of {identity.name!r} is not a node of the session; use the one "
-                "that the roster was made from, or make a new session"
-            )
-        return position
-
-    def _cohort(self, names: Iterable[str] | None) -> tuple[int, ...]:
-        if names is None:
-            return tuple(range(len(self._nodes)))
-        listed = name_list("cohort", names)
-        if unknown := [name for name in listed if name not in self._positions]:
-            raise UsageError(f"the cohort names {quoted(unknown)}, which the roster lacks")
-        if len(set(listed)) < len(listed):
-            raise UsageError("the cohort names a node twice")
-        if not listed:
-            raise UsageError(f"the cohort is empty, and min_nodes is {self._min_nodes}")
-        return tuple(sorted(self._positions[name] for name in listed))
-
     def _fields(self) -> bytes:
         modulus = self._modulus or 0
         fractions = (self._threshold, *(self._sparse._fractions if self._sparse else (None, None)))
@@ -196,6 +169,14 @@ class Session(Stored):
         )
         session._id = session_id
         return session
+
+
+def roster_of(session: Session) -> Roster:
+    return session._roster
+
+
+def digest_of(session: Session) -> bytes:
+    return session._digest
 
 
 def _check_roster(parties: tuple[PublicIdentity, ...]) -> None:

@@ -6,12 +6,12 @@ from collections.abc import Iterable, Mapping, Sequence
 from .._base.errors import PeerError
 from .._base.limits import MAX_NODES
 from .._codec import wire
-from .._codec.wire import Kind
+from .._codec.kinds import Kind
 from .._native import shamir
 from .._native.base import wipe
 from .._native.vectors import SEED_BYTES
 from .graph import Graph
-from .identity import SIGNATURE_BYTES
+from .identity import SIGNATURE_BYTES, has_signed
 from .keys import NONCE_BYTES, TAG_BYTES, RoundKeys
 from .session import Session
 
@@ -38,7 +38,7 @@ def seal(graph: Graph, keys: RoundKeys, seeds: Sequence[bytes]) -> bytes:
 
 def survivor_statement(digest: bytes, survivors: bytes) -> bytes:
     """What a survivor signs. `survivors` is a bitmap."""
-    return Kind.SURVIVOR_LIST.envelope + digest + survivors
+    return Kind.SURVIVOR_LIST.prefix() + digest + survivors
 
 
 def check_survivors(graph: Graph, node: int, bits: bytes) -> frozenset[int]:
@@ -63,7 +63,7 @@ def release(
     session: Session, graph: Graph, keys: RoundKeys, digest: bytes, signed: bytes, ask: bytes
 ) -> bytes:
     """Check a `shares_ask` against the list that this node `signed`; return the shares it earns."""
-    reader = wire.Reader(ask, Kind.SHARES_ASK.label)
+    reader = wire.Reader(ask, Kind.SHARES_ASK)
     if reader.blob() != signed:
         raise second_list()
     survivors = frozenset(wire.positions(signed))
@@ -72,7 +72,7 @@ def release(
     statement, signers = survivor_statement(digest, signed), set()
     for _ in range(reader.uint(4, graph.holder_count, "the number of signatures")):
         signer, signature = reader.uint(4), reader.raw(SIGNATURE_BYTES)
-        if signer not in owners or not session.nodes[signer]._signed(signature, statement):
+        if signer not in owners or not has_signed(session.nodes[signer], signature, statement):
             raise refusal("a signature on the survivor list is forged, or not a survivor's")
         signers.add(signer)
     if len(signers) < graph.share_threshold:

@@ -31,8 +31,10 @@ from secagg import (
 from secagg._native import gmac
 from secagg._native.vectors import STORAGE
 from secagg._protocol.header import HEADER_BYTES, Header
+from secagg._protocol.identity import sign
 from secagg._protocol.keys import RoundKeys
-from secagg._protocol.session import AGGREGATOR
+from secagg._protocol.roster import AGGREGATOR
+from secagg._protocol.session import roster_of
 from secagg._tables import read_table
 from secagg._values import tensors as _tensors
 from secagg.integrations import _server
@@ -114,7 +116,7 @@ def requests(scratch):
     hub = identity("hub")
 
     def join(node, path, unused, body):
-        request = body + hub._sign(body)
+        request = body + sign(hub, body)
         with suppress(PeerError):
             _inspect.describe_bytes(request)
         try:
@@ -159,7 +161,7 @@ def messages(scratch):
             stored.node_a(stage, scratch / "node").answer(ask)
 
     def keys_of(stored, name, header):
-        position = AGGREGATOR if name == "hub" else stored.session._positions[name]
+        position = AGGREGATOR if name == "hub" else roster_of(stored.session).positions[name]
         return RoundKeys(stored.session, identity(name), position, header.digest)
 
     def authentic(stored, enter, valid, sender, recipient):

@@ -11,7 +11,9 @@ from stored_rounds import BY_NAME, identity
 
 from secagg import PeerError, SecaggError, Session, UsageError
 from secagg._base import limits as _limits
-from secagg._codec.wire import Kind, blob, text, uint, with_checksum
+from secagg._codec.kinds import Kind
+from secagg._codec.wire import blob, text, uint, with_checksum
+from secagg._protocol.identity import sign
 
 pytestmark = pytest.mark.skipif(not Path("/proc/self/statm").exists(), reason="needs Linux")
 
@@ -32,13 +34,13 @@ def under_a_memory_cap(function):
 
 def request(*shapes, name="w", tag="", cohort=b"\7", count=None):
     """A signed request for large float32 tensors, built field by field."""
-    body = Kind.REQUEST.envelope + bytes.fromhex(STORED.session.fingerprint) + uint(1, 8)
+    body = Kind.REQUEST.prefix() + bytes.fromhex(STORED.session.fingerprint) + uint(1, 8)
     body += bytes(32) + text(tag) + blob(cohort) + blob(b"") + uint(count or len(shapes), 4)
     for index, shape in enumerate(shapes):
         body += text(name + "x" * index) + bytes([2, len(shape)])
         body += struct.pack(f"<{len(shape)}Q", *shape)
     body += uint(0, 8) + struct.pack("<?BBd", True, 64, 31, 0) * len(shapes)
-    return body + identity("hub")._sign(body)
+    return body + sign(identity("hub"), body)
 
 
 LARGE = (5000,)

@@ -13,10 +13,10 @@ from parties import Parties
 
 from secagg import Collector, DropoutError, PeerError, UsageError, simulate
 from secagg._codec import wire
-from secagg._codec.wire import Kind
+from secagg._codec.kinds import Kind
 from secagg._protocol import shares as _shares
 from secagg._protocol.header import HEADER_BYTES, Header
-from secagg._protocol.session import AGGREGATOR
+from secagg._protocol.roster import AGGREGATOR
 
 NAMES = "abcde"
 LIKE = np.zeros(2)
@@ -182,9 +182,9 @@ def test_shares_are_released_only_against_enough_true_signatures(parties):
     collector = opened(parties, "abcd")
     survivors, size = listing("abcd"), _shares.sealed_size(collector._graph)
 
-    def sign(name, names="abcd"):
+    def signature(name, names="abcd"):
         statement = _shares.survivor_statement(collector._request.digest, listing(names))
-        return parties.identities[name]._sign(statement)
+        return sign(parties.identities[name], statement)
 
     def answer(signatures, survivors=survivors, source=collector):
         entries = [wire.uint(NAMES.index(name), 4) + signature for name, signature in signatures]
@@ -192,16 +192,16 @@ def test_shares_are_released_only_against_enough_true_signatures(parties):
         content = b"".join((wire.blob(survivors), wire.uint(len(entries), 4), *entries, *sealed))
         return parties.node("a").answer(ask(collector, Kind.SHARES_ASK, "a", content))
 
-    good = [(name, sign(name)) for name in "abc"]
+    good = [(name, signature(name)) for name in "abc"]
     with pytest.raises(PeerError, match="signed no survivor list"):
         answer(good)
     parties.answer(collector, collector.follow_ups())
     for reason, arguments in (
         ("2 signatures, not 3", [good[:2]]),
         ("2 signatures, not 3", [good[:2] + good[:1]]),
-        ("forged", [[*good[:2], ("c", sign("hub"))]]),
-        ("forged", [[*good[:2], ("c", sign("c", "abc"))]]),
-        ("not a survivor's", [[*good[:2], ("e", sign("e"))]]),
+        ("forged", [[*good[:2], ("c", signature("hub"))]]),
+        ("forged", [[*good[:2], ("c", signature("c", "abc"))]]),
+        ("not a survivor's", [[*good[:2], ("e", signature("e"))]]),
         ("another survivor list", [[(n, sign(n, "abc")) for n in "abc"], listing("abc")]),
         ("from another round", [good, survivors, other]),
     ):

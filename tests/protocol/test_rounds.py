@@ -28,6 +28,7 @@ from secagg import (
 )
 from secagg._native.vectors import Mask
 from secagg._protocol.header import HEADER_BYTES
+from secagg._protocol.identity import pair_secret, sign
 
 ONES = np.ones(5)
 
@@ -56,7 +57,7 @@ def test_an_upload_holds_the_models_bytes(parties, precompute):
         assert joined.encoding[name].fraction_bits == fraction_bits
         words += [(width, word) for word in reference.quantize(values[name], 7, fraction_bits)]
     digest = hashlib.sha256(collector.request[:-64]).digest()
-    with_a, with_c = (parties.identities[n]._pair_secret(parties.session.nodes[1]) for n in "ac")
+    with_a, with_c = (pair_secret(parties.identities[n], parties.session.nodes[1]) for n in "ac")
     masks = [
         (reference.pair_seed(with_a, digest, 0, 1), True),
         (reference.pair_seed(with_c, digest, 1, 2), False),
@@ -168,7 +169,7 @@ def test_another_session_is_refused_on_both_sides(tmp_path, parties):
 def test_only_the_aggregator_can_sign_a_request(parties):
     body = parties.hub.open_round(1, like=ONES).request[:-64]
     with pytest.raises(PeerError, match="did not sign"):
-        parties.node("a").join(body + parties.identities["b"]._sign(body))
+        parties.node("a").join(body + sign(parties.identities["b"], body))
 
 
 def test_a_request_binds_the_model(parties):
