@@ -14,12 +14,11 @@ from collections.abc import Iterator, Mapping
 from contextlib import contextmanager
 from typing import Any
 
-import safetensors.torch
-import torch
-
 from .._base.errors import SecaggError, UsageError
 from .._codec.wire import DIGEST_BYTES, sha256
-from ._tensors import Tensors
+from ._tensors import detached as detached
+from ._tensors import pack_tensors as pack_tensors
+from ._tensors import unpack_tensors as unpack_tensors
 
 VERSION = 1
 MAX_FIELDS_BYTES = 16 << 20
@@ -79,19 +78,3 @@ def decoding(what: str, error_type: type[SecaggError]) -> Iterator[None]:
         # The JSON and safetensors readers raise many types, and may quote their input.
         cause = str(error) if isinstance(error, SecaggError) else "it is damaged"
         raise error_type(f"cannot read {what}: {cause}") from error
-
-
-def detached(tensors: Tensors) -> dict[str, torch.Tensor]:
-    """Contiguous copies on the CPU; tied weights stop sharing memory, as safetensors requires."""
-    return {
-        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
-        for name, tensor in tensors.items()
-    }
-
-
-def pack_tensors(tensors: Tensors) -> bytes:
-    return safetensors.torch.save(detached(tensors))
-
-
-def unpack_tensors(blob: bytes) -> dict[str, torch.Tensor]:
-    return dict(sorted(safetensors.torch.load(blob).items()))

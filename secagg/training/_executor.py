@@ -8,10 +8,10 @@ from enum import Enum
 
 from .._base.checks import instance, text
 from .._base.errors import PeerError, UsageError
-from ._container import pack_tensors
 from ._failures import WITHHELD, AbortError, RefusalError, public_reason
 from ._messages import TrainingReply, TrainingRequest
 from ._node import TrainingNode
+from ._tensors import pack_tensors
 
 log = logging.getLogger("secagg.training")
 

@@ -10,13 +10,11 @@ import torch
 from .. import SecaggRound
 from .._base.checks import instance, real, text, whole
 from .._base.errors import PeerError, UsageError
+from .._codec.container import decoding, pack, unpack
+from .._codec.kinds import Kind
 from ._args import DifferentialPrivacy, TrainingArgs
-from ._container import decoding, pack, pack_tensors, unpack, unpack_tensors
-from ._tensors import Tensors, tensors
+from ._tensors import Tensors, pack_tensors, tensors, unpack_tensors
 
-REQUEST_KIND = b"SATRNREQ"
-REPLY_KIND = b"SATRNREP"
-UPLOAD_KIND = b"SATRNUPL"
 TRAIN_TAG = "train"
 MAX_REASON = 2000
 MAX_ARGS_DEPTH = 32
@@ -63,7 +61,7 @@ class TrainingRequest:
 
     def to_bytes(self) -> bytes:
         return pack(
-            REQUEST_KIND,
+            Kind.TRAINING_REQUEST,
             {**self._settings(), "state_id": self.state_id, "secure": self.secagg is not None},
             pack_tensors(self.parameters),
             pack_tensors(self.aux),
@@ -73,7 +71,7 @@ class TrainingRequest:
     @classmethod
     def from_bytes(cls, message: bytes) -> "TrainingRequest":
         with decoding("the training request", PeerError):
-            values, (parameters, aux, secagg) = unpack(REQUEST_KIND, message, 3)
+            values, (parameters, aux, secagg) = unpack(Kind.TRAINING_REQUEST, message)
             args, secure = values.pop("args"), values.pop("secure")
             privacy = args.pop("privacy")
             return cls(
@@ -100,7 +98,7 @@ def binding(request: TrainingRequest) -> dict[str, Any]:
     return {
         "parameters": dict(request.parameters),
         "aux": dict(request.aux),
-        "settings": pack(REQUEST_KIND, request._settings()),
+        "settings": pack(Kind.TRAINING_REQUEST, request._settings()),
     }
 
 
@@ -136,12 +134,12 @@ class Upload:
             aux = self.aux or None
             return secagg.protect(self.values, weight=self.weight, aux=aux, progress=progress)
         blobs = pack_tensors(self.values), pack_tensors(self.aux)
-        return pack(UPLOAD_KIND, {"weight": self.weight}, *blobs)
+        return pack(Kind.TRAINING_UPLOAD, {"weight": self.weight}, *blobs)
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "Upload":
         with decoding("the plain upload", PeerError):
-            header, (values, aux) = unpack(UPLOAD_KIND, message, 2)
+            header, (values, aux) = unpack(Kind.TRAINING_UPLOAD, message)
             weight = whole("weight", header["weight"])
             return cls(unpack_tensors(values), weight, unpack_tensors(aux))
 
@@ -179,10 +177,10 @@ class TrainingReply:
     def to_bytes(self) -> bytes:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         upload = values.pop("upload")
-        return pack(REPLY_KIND, values, upload)
+        return pack(Kind.TRAINING_REPLY, values, upload)
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "TrainingReply":
         with decoding("the training reply", PeerError):
-            values, (upload,) = unpack(REPLY_KIND, message, 1)
+            values, (upload,) = unpack(Kind.TRAINING_REPLY, message)
             return cls(**values, upload=upload)

@@ -11,7 +11,6 @@ from .. import Node, SecaggRound
 from .._base.checks import instance, real, text, whole
 from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
-from ._container import detached
 from ._failures import RefusalError
 from ._loop import Runner
 from ._messages import TrainingReply, TrainingRequest, Upload
@@ -20,7 +19,7 @@ from ._plan import TrainingPlan
 from ._registry import PlanRegistry
 from ._round import NodeRound, RoundRecord, failure
 from ._state import StateStore
-from ._tensors import Tensors, tensors
+from ._tensors import Tensors, detached, tensors
 
 log = logging.getLogger("secagg.training")
 

@@ -7,7 +7,7 @@ import torch
 
 from .._base.errors import DropoutError, PeerError, UsageError
 from ._messages import Upload
-from ._tensors import Tensors, layout_mismatch
+from ._tensors import Tensors, cast_like, layout_mismatch
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -67,11 +67,6 @@ class PlainCollector:
             self._weight,
             tuple(name for name in self.cohort if name in self._added),
         )
-
-
-def cast_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
-    """`tensor` in the dtype of `like`, rounded if that holds whole numbers."""
-    return (tensor if like.is_floating_point() else tensor.round()).to(like.dtype)
 
 
 def _zeros(like: Tensors) -> dict[str, torch.Tensor]:

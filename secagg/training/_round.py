@@ -12,7 +12,6 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import SecaggRound
-from ._container import detached
 from ._corrections import FedProx, Scaffold
 from ._data import make_loader, row_count, split_rows
 from ._failures import AbortError, PlanError, RefusalError, public_reason
@@ -24,12 +23,15 @@ from ._privacy import PrivateTraining
 from ._registry import check_approved, run_source
 from ._seeds import derive_seed, seeded
 from ._state import prefixed, under
+from ._tensors import detached
 from ._validation import validate
 
 if TYPE_CHECKING:
     from ._node import TrainingNode
 
 log = logging.getLogger("secagg.training")
+
+AGGREGATION_STEPS = ("join", "precompute", "protect")
 
 
 @dataclass(repr=False, eq=False)

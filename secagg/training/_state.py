@@ -8,11 +8,13 @@ import torch
 
 from .._base.errors import StorageError
 from .._base.files import PathLike, as_path, read_file, write_file
-from ._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
+from .._codec.container import decoding, pack_file, unpack_file
+from .._codec.kinds import Kind
 from ._failures import PlanError
-from ._tensors import Tensors
+from ._tensors import Tensors, pack_tensors, unpack_tensors
+from ._tensors import prefixed as prefixed
+from ._tensors import under as under
 
-STATE_KIND = b"SATRNSTA"
 # A lineage, shared by all states that descend from one first round, then a part of its own.
 _STATE_ID = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
 
@@ -32,7 +34,7 @@ class StateStore:
         if not _STATE_ID.fullmatch(state_id) or not path.exists():
             raise PlanError(f"the node has no state {state_id}; send the id from its last reply")
         with decoding(str(path), StorageError):
-            fields, (blob,) = unpack_file(STATE_KIND, read_file(path), 1)
+            fields, (blob,) = unpack_file(Kind.TRAINING_STATE, read_file(path))
             owner, state = fields["plan"], unpack_tensors(blob)
         if owner != plan:
             raise PlanError(f"state {state_id} belongs to another plan; send no state id")
@@ -42,19 +44,10 @@ class StateStore:
         """Keep the new state and its parent: the aggregator may never get this round's reply."""
         lineage = parent_id.partition("-")[0] if parent_id else secrets.token_hex(8)
         state_id = f"{lineage}-{secrets.token_hex(8)}"
-        parts = pack_file(STATE_KIND, {"plan": plan}, pack_tensors(state))
+        parts = pack_file(Kind.TRAINING_STATE, {"plan": plan}, pack_tensors(state))
         write_file(self._folder / f"{state_id}.state", *parts, private=True)
         for path in list(self._folder.glob(f"{lineage}-*.state")):
             if path.stem not in (state_id, parent_id):
                 with suppress(OSError):
                     path.unlink()
         return state_id
-
-
-def prefixed(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
-    return {prefix + name: tensor for name, tensor in tensors.items()}
-
-
-def under(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
-    """The tensors whose names start with `prefix`, without it."""
-    return {name[len(prefix) :]: each for name, each in tensors.items() if name.startswith(prefix)}

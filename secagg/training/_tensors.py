@@ -1,12 +1,42 @@
 """Mappings of torch tensors, as a state_dict is."""
 
-from collections.abc import Mapping
+from collections import OrderedDict
+from collections.abc import Iterable, Mapping
+from typing import Any
 
+import safetensors.torch
 import torch
 
 from .._base.errors import UsageError
 
 Tensors = Mapping[str, torch.Tensor]
+
+
+class Parameters(dict[str, torch.Tensor]):
+    """A model's tensors, with what their values cannot show.
+
+    `frozen` names the parameters that get no gradient, `buffers` the tensors that are no
+    parameters, and `tied` maps each later name of a tied weight to its first.
+    """
+
+    def __init__(
+        self,
+        values: Tensors,
+        *,
+        frozen: Iterable[str] = (),
+        buffers: Iterable[str] = (),
+        tied: Mapping[str, str] | None = None,
+    ) -> None:
+        super().__init__(values)
+        self.frozen, self.buffers, self.tied = tuple(frozen), tuple(buffers), dict(tied or {})
+
+    def with_values(self, values: Tensors) -> "Parameters":
+        """The same model with other values."""
+        return Parameters(values, frozen=self.frozen, buffers=self.buffers, tied=self.tied)
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        # `torch.load(weights_only=True)` takes an OrderedDict, and no class of ours.
+        return OrderedDict, (), None, None, iter(self.items())
 
 
 def tensors(name: str, value: object) -> dict[str, torch.Tensor]:
@@ -28,3 +58,33 @@ def layout_mismatch(given: Tensors, expected: Tensors) -> str | None:
         if got != wanted:
             return f"{name!r} is {got}, not {wanted}"
     return None
+
+
+def cast_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
+    """`tensor` in the dtype of `like`, rounded if that holds whole numbers."""
+    return (tensor if like.is_floating_point() else tensor.round()).to(like.dtype)
+
+
+def prefixed(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
+    return {prefix + name: tensor for name, tensor in tensors.items()}
+
+
+def under(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
+    """The tensors whose names start with `prefix`, without it."""
+    return {name[len(prefix) :]: each for name, each in tensors.items() if name.startswith(prefix)}
+
+
+def detached(tensors: Tensors) -> dict[str, torch.Tensor]:
+    """Contiguous copies on the CPU; tied weights stop sharing memory, as safetensors requires."""
+    return {
+        name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
+        for name, tensor in tensors.items()
+    }
+
+
+def pack_tensors(tensors: Tensors) -> bytes:
+    return safetensors.torch.save(detached(tensors))
+
+
+def unpack_tensors(blob: bytes) -> dict[str, torch.Tensor]:
+    return dict(sorted(safetensors.torch.load(blob).items()))
