@@ -47,6 +47,17 @@ UNALIGNED_ACCESS(32, uint32_t)
 UNALIGNED_ACCESS(64, uint64_t)
 UNALIGNED_ACCESS(128, uint128)
 
+static inline uint64_t bits_of(double value) { return load64(&value); }
+
+static inline double double_of(uint64_t bits) {
+    double value;
+    store64(&value, bits);
+    return value;
+}
+
+/* For a function whose callers pass constants, so that each gets a loop of its own. */
+#define SPECIALISED static inline __attribute__((always_inline))
+
 /* Fills `buffer` from the operating system. */
 secagg_status secagg_random(void *buffer, size_t size);
 

@@ -15,8 +15,6 @@ typedef struct {
     _Atomic uint64_t peak_bits; /* nonnegative doubles order as their bits do */
 } decode_job;
 
-static uint64_t bits_of(double value) { return load64(&value); }
-
 /* A correction from the remainder makes a quotient that a double can hold come out exactly. */
 static double divide_wide(int128 word, double divisor) {
     double high = (double)word, quotient = high / divisor;
@@ -38,18 +36,6 @@ static void to_doubles(double *restrict means, const uint8_t *words, secagg_run 
             means[i] = divide_wide((int128)load128(words + 16 * i), divisor);
         }
     }
-}
-
-/* One rounding, straight from the double: a detour through float would round twice. */
-static uint16_t to_half(double value, dtype_format format) {
-    const dtype_format wide = format_of(SECAGG_FLOAT64);
-    float_parts parts = split_float(bits_of(fabs(value)), wide.mantissa_bits);
-    int64_t exponent = parts.exponent - wide.bias + format.bias;
-    int64_t stored = exponent < 1 ? 1 : exponent;
-    int64_t shift = wide.mantissa_bits - format.mantissa_bits + stored - exponent;
-    uint64_t bits = ((uint64_t)(stored - 1) << format.mantissa_bits) +
-                    round_shift64(parts.mantissa, shift > 62 ? 62 : (unsigned)shift);
-    return (uint16_t)(smaller(bits, infinity_bits(format)) | bits_of(value) >> 63 << 15);
 }
 
 /* Folds the batch in half until one value is left: unlike a running maximum, that vectorises. */
@@ -82,9 +68,7 @@ static void decode_floats(decode_job *job, size_t first, size_t end) {
         }
         peak = fmax(peak, greatest_magnitude(means, count));
     }
-    uint64_t seen = atomic_load(&job->peak_bits);
-    while (bits_of(peak) > seen &&
-           !atomic_compare_exchange_weak(&job->peak_bits, &seen, bits_of(peak))) {}
+    raise_to(&job->peak_bits, bits_of(peak));
 }
 
 static bool decode_integers(const decode_job *job, size_t first, size_t end) {

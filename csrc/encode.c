@@ -64,10 +64,7 @@ typedef struct {
 } signed_value;
 
 static inline signed_value read_value(const uint8_t *at, dtype_format format, bool is_bool) {
-    uint64_t bits = format.bytes == 8   ? load64(at)
-                    : format.bytes == 4 ? load32(at)
-                    : format.bytes == 2 ? load16(at)
-                                        : load8(at);
+    uint64_t bits = load_bits(at, format.bytes);
     if (is_bool) return (signed_value){(bits + 255) >> 8, false};
     if (!format.is_signed) return (signed_value){bits, false};
     const unsigned sign_bit = 8 * format.bytes - 1;
@@ -134,15 +131,6 @@ static uint64_t quantize_any(uint8_t *words, const uint8_t *values, size_t count
         }
     }
     return peak;
-}
-
-static inline uint32_t float16_as_float32(uint32_t bits) {
-    const uint32_t magnitude = bits & 0x7fff, rebias = (127 - 15) << 23;
-    const uint32_t subnormal = 0 - ((magnitude - 0x400) >> 31);
-    const uint32_t not_finite = 0 - ((0x7bff - magnitude) >> 31);
-    const uint32_t normal = (magnitude << 13) + rebias + (not_finite & rebias);
-    const float small = (float)(int32_t)magnitude * 0x1p-24f;
-    return (bits & 0x8000) << 16 | (load32(&small) & subnormal) | (normal & ~subnormal);
 }
 
 static const uint8_t *as_float32(uint8_t *restrict widened, const uint8_t *values, size_t count,

@@ -8,6 +8,26 @@
  * subnormal value gives 0, so a CPU that is set to flush subnormals gets the same words. */
 enum { QUICK_WEIGHT_BITS = 29, QUICK_FRACTION_BITS = 64 };
 
+enum { SQUARE_LANES = 16 };
+
+/* The loops over changes. Each takes values `first` to `first + count - 1` of its tensor. */
+typedef struct {
+    /* Returns the greatest bit pattern among the doubles |d|. */
+    uint64_t (*largest)(const secagg_change *change, size_t first, size_t count);
+    /* Adds the i-th (factor * d)^2 to sums[i % SQUARE_LANES], in order. */
+    void (*add_squares)(double sums[SQUARE_LANES], const secagg_change *change, size_t first,
+                        size_t count);
+    /* Writes the words, each from its draw, as secagg_encode_changes describes them. */
+    void (*round)(uint8_t *words, const uint8_t *draws, const secagg_change *change, size_t first,
+                  size_t count);
+    /* Does the work of secagg_decode_change, with the change's origin and factor, and returns the
+     * peak. `values` and `words` are those of the whole tensor. */
+    double (*restore)(uint8_t *values, const uint8_t *words, const secagg_change *change,
+                      size_t first, size_t count);
+} change_kernel;
+
+extern const change_kernel secagg_portable_changes, secagg_avx2_changes;
+
 typedef struct {
     const char *name;
     /* Writes float32 values as words of 4 or 8 bytes, and returns the greatest bit pattern without
@@ -19,6 +39,7 @@ typedef struct {
                 bool subtract);
     /* total ^= factor * bytes in GF(2^8). The factor is public. */
     void (*multiply_add)(uint8_t *total, const uint8_t *bytes, size_t size, uint8_t factor);
+    const change_kernel *changes;
 } kernel;
 
 extern const kernel secagg_portable_kernel, secagg_avx2_kernel;

@@ -67,6 +67,10 @@ static void add(uint8_t *result, const uint8_t *left, const uint8_t *right, seca
                 bool subtract) {
     const size_t size = run.word_bytes * run.count;
     size_t at = 0;
+    if (run.word_bytes == 1 && subtract) COMBINE_LANES(_mm256_sub_epi8)
+    if (run.word_bytes == 1 && !subtract) COMBINE_LANES(_mm256_add_epi8)
+    if (run.word_bytes == 2 && subtract) COMBINE_LANES(_mm256_sub_epi16)
+    if (run.word_bytes == 2 && !subtract) COMBINE_LANES(_mm256_add_epi16)
     if (run.word_bytes == 4 && subtract) COMBINE_LANES(_mm256_sub_epi32)
     if (run.word_bytes == 4 && !subtract) COMBINE_LANES(_mm256_add_epi32)
     if (run.word_bytes == 8 && subtract) COMBINE_LANES(_mm256_sub_epi64)
@@ -96,5 +100,5 @@ static void multiply_add(uint8_t *total, const uint8_t *bytes, size_t size, uint
     secagg_portable_kernel.multiply_add(total + at, bytes + at, size - at, factor);
 }
 
-const kernel secagg_avx2_kernel = {"avx2", quantize, add, multiply_add};
+const kernel secagg_avx2_kernel = {"avx2", quantize, add, multiply_add, &secagg_portable_changes};
 #endif

@@ -35,6 +35,8 @@ static void add(uint8_t *result, const uint8_t *left, const uint8_t *right, seca
                 bool subtract) {
     const size_t size = run.word_bytes * run.count;
     switch (run.word_bytes) {
+    case 1: ADD_WORDS(8, uint8_t) return;
+    case 2: ADD_WORDS(16, uint16_t) return;
     case 4: ADD_WORDS(32, uint32_t) return;
     case 8: ADD_WORDS(64, uint64_t) return;
     case 16: ADD_WORDS(128, uint128) return;
@@ -57,4 +59,5 @@ static void multiply_add(uint8_t *total, const uint8_t *bytes, size_t size, uint
     for (; at < size; at++) total[at] ^= (uint8_t)gf_multiply(bytes[at], factor);
 }
 
-const kernel secagg_portable_kernel = {"portable", quantize, add, multiply_add};
+const kernel secagg_portable_kernel = {"portable", quantize, add, multiply_add,
+                                       &secagg_portable_changes};

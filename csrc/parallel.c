@@ -52,3 +52,9 @@ secagg_status secagg_run_tasks(const secagg_options *options, task_worker worker
     while (started) pthread_join(helpers[--started], NULL);
     return (secagg_status)atomic_load(&shared.status);
 }
+
+secagg_options secagg_at_most(const secagg_options *options, size_t threads) {
+    const unsigned allowed = threads > 1 ? secagg_thread_count(options) : 1;
+    return (secagg_options){threads > 1 && threads < allowed ? (unsigned)threads : allowed,
+                            options && options->portable};
+}

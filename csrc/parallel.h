@@ -20,11 +20,19 @@ static inline bool next_task(task_queue *queue, size_t *task) {
     return *task < queue->count;
 }
 
+static inline void raise_to(_Atomic uint64_t *greatest, uint64_t value) {
+    uint64_t seen = atomic_load(greatest);
+    while (value > seen && !atomic_compare_exchange_weak(greatest, &seen, value)) {}
+}
+
 unsigned secagg_thread_count(const secagg_options *options);
 
 /* Runs `worker` on at most one thread per task, the caller's included. If a thread cannot start,
  * the others do its share. Returns a worker's failure, if any. */
 secagg_status secagg_run_tasks(const secagg_options *options, task_worker worker, void *job,
                                size_t task_count);
+
+/* The options for a job that has work for at most `threads`, however many tasks it is cut into. */
+secagg_options secagg_at_most(const secagg_options *options, size_t threads);
 
 #endif

@@ -31,6 +31,7 @@ extern "C" {
 #define SECAGG_KEY_BYTES 32
 #define SECAGG_NONCE_BYTES 12
 #define SECAGG_TAG_BYTES 16
+#define SECAGG_DIGEST_BYTES 32
 #define SECAGG_CHUNK_BYTES 262144
 #define SECAGG_MAX_WORD_BYTES 4096
 #define SECAGG_MAX_DIMENSIONS 32
@@ -76,7 +77,7 @@ SECAGG_API void secagg_advise_large(void *buffer, size_t size);
 
 /* A vector is a list of runs, laid end to end. */
 typedef struct {
-    size_t word_bytes; /* 4, or a multiple of 8 up to SECAGG_MAX_WORD_BYTES */
+    size_t word_bytes; /* 1, 2, 4, or a multiple of 8 up to SECAGG_MAX_WORD_BYTES */
     size_t count;
 } secagg_run;
 
@@ -137,6 +138,18 @@ SECAGG_API secagg_status secagg_apply_masks(const secagg_options *options, uint8
                                             size_t run_count, const secagg_mask *masks,
                                             size_t mask_count);
 
+/* The same two, for a window that starts `offset` bytes into the vector and its masks. Windows
+ * that are cut between words give the bytes of one whole call. */
+SECAGG_API secagg_status secagg_encode_at(const secagg_options *options, uint8_t *words,
+                                          size_t *bad_tensor, const uint8_t *base,
+                                          const secagg_tensor *tensors, size_t tensor_count,
+                                          const secagg_mask *masks, size_t mask_count,
+                                          uint64_t offset);
+SECAGG_API secagg_status secagg_apply_masks_at(const secagg_options *options, uint8_t *words,
+                                               const uint8_t *base, const secagg_run *runs,
+                                               size_t run_count, const secagg_mask *masks,
+                                               size_t mask_count, uint64_t offset);
+
 /* Adds `words` to `total`. On failure `total` is as it was. */
 SECAGG_API secagg_status secagg_add(const secagg_options *options, uint8_t *total,
                                     const uint8_t *words, const secagg_run *runs,
@@ -150,7 +163,67 @@ SECAGG_API secagg_status secagg_decode(const secagg_options *options, void *valu
                                        const uint8_t *words, const secagg_encoding *encoding,
                                        uint64_t divisor);
 
-/* ---- Authentication of long messages ---- */
+/* ---- Changes from a base, in narrow words ---- */
+
+/* One tensor's change: d = value - origin as a double, and 0 wherever the two have the same bits,
+ * infinities and NaN included. These calls ignore the caller's floating-point modes. Some CPUs take
+ * longer over a double below 2^-1022, so timing may show a float64 d, or a factor * d, so small. */
+typedef struct {
+    secagg_run run; /* only secagg_encode_changes reads word_bytes: 1, 2, 4 or 8 */
+    secagg_dtype dtype;
+    const void *values; /* contiguous */
+    const void *origin; /* contiguous, or NULL for zeros */
+    double factor;      /* secret */
+    int random;         /* secret; nonzero: send uniform words in place of this change */
+} secagg_change;
+
+/* Sets each of `largest` to its tensor's greatest |d|, or to infinity if a d is not finite.
+ * Integers are subtracted exactly before they become doubles. */
+SECAGG_API secagg_status secagg_largest_changes(const secagg_options *options, double *largest,
+                                                const secagg_change *changes, size_t change_count);
+
+/* Sets each of `sums` to the sum of (factor * d)^2 over its float tensor, or to infinity if that
+ * is not finite. Terms under 2^-1000 are left out. The relative error is under
+ * 2^-40 + run.count * 2^-69. */
+SECAGG_API secagg_status secagg_sum_squared_changes(const secagg_options *options, double *sums,
+                                                    const secagg_change *changes,
+                                                    size_t change_count);
+
+/* As secagg_encode_at, for the changes of float tensors. With x the double factor * d, a word is
+ * exactly floor(x + u / 2^32), for 32 secret bits u. The caller must keep |x| below 2^(bits - 1):
+ * any other x, finite or not, counts as 0, since a refusal would tell of it.
+ * `seed` is NULL, for a fresh one from the system; one that is given must serve one vector only.
+ * The word of w bytes at byte p of the vector takes draw number floor(p / w), of max(w, 4) bytes,
+ * from the seed's AES-256-CTR stream at the counter w * 2^64. The draw's first 4 bytes are u, and
+ * its first w are the random word. */
+SECAGG_API secagg_status secagg_encode_changes(const secagg_options *options, uint8_t *words,
+                                               const uint8_t *base, const secagg_change *changes,
+                                               size_t change_count, const secagg_mask *masks,
+                                               size_t mask_count, uint64_t offset,
+                                               const uint8_t seed[SECAGG_KEY_BYTES]);
+
+/* Sets contiguous float `values` to origin + word * factor, worked out in doubles and rounded once
+ * to the dtype, whose greatest finite value stands for any beyond it. Where the word is 0 or the
+ * origin is not finite, the origin's bits come back. `origin` may be NULL for zeros. Words have 1,
+ * 2, 4, 8 or 16 bytes, and `factor` is finite. `peak` (may be NULL) is the greatest finite
+ * magnitude among the doubles. A sum is the public result, so timing may depend on it. */
+SECAGG_API secagg_status secagg_decode_change(const secagg_options *options, void *values,
+                                              double *peak, const uint8_t *words,
+                                              const secagg_run *run, secagg_dtype dtype,
+                                              const void *origin, double factor);
+
+/* ---- Hashes and authentication of long messages ---- */
+
+typedef struct {
+    const uint8_t *bytes;
+    size_t size;
+} secagg_buffer;
+
+/* Writes the SHA-256 of each chunk of SECAGG_CHUNK_BYTES of each buffer, end to end. A buffer's
+ * last chunk may be shorter, and an empty buffer has none. `digest_count` must be their number. */
+SECAGG_API secagg_status secagg_hash_chunks(const secagg_options *options, uint8_t *digests,
+                                            size_t digest_count, const secagg_buffer *buffers,
+                                            size_t buffer_count);
 
 /* Returns the size of the tags of a message: one per chunk of SECAGG_CHUNK_BYTES, at least one. */
 SECAGG_API size_t secagg_tags_size(size_t message_size);

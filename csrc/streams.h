@@ -1,4 +1,4 @@
-/* One thread's view of the AES-256-CTR streams of a list of masks, all at one position. */
+/* One thread's view of AES-256-CTR streams: a single one, or those of a list of masks. */
 #ifndef SECAGG_STREAMS_H
 #define SECAGG_STREAMS_H
 
@@ -7,10 +7,25 @@
 #include "encode.h"
 
 typedef struct {
+    EVP_CIPHER_CTX *cipher;
+    uint128 position;
+} keystream;
+
+/* Close the stream whether or not this succeeds. A zeroed one may be closed too. */
+secagg_status secagg_keystream_open(keystream *stream, const uint8_t seed[SECAGG_KEY_BYTES]);
+
+void secagg_keystream_close(keystream *stream);
+
+/* Reads at most BLOCK_BYTES, from byte `position` of the stream on. */
+secagg_status secagg_keystream_read(keystream *stream, uint8_t *to, size_t size, uint128 position);
+
+/* Copies `given`, or draws a fresh seed if it is NULL. */
+secagg_status secagg_choose_seed(uint8_t seed[SECAGG_KEY_BYTES], const uint8_t *given);
+
+typedef struct {
     const secagg_mask *masks;
     size_t count;
-    EVP_CIPHER_CTX **ciphers;
-    size_t position;
+    keystream *each;
 } mask_streams;
 
 /* Close the streams whether or not this succeeds. */

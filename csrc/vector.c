@@ -1,4 +1,5 @@
 /* Passes over a whole vector: threads take ranges of it, and work through them in blocks. */
+#include "changes.h"
 #include "formats.h"
 #include "parallel.h"
 #include "streams.h"
@@ -10,17 +11,27 @@ typedef struct {
     const kernel *loops;
     uint8_t *words;
     const uint8_t *base;
-    const secagg_tensor *tensors; /* or NULL, and then `runs` gives the layout */
+    const secagg_tensor *tensors; /* one of these three gives the layout */
+    const secagg_change *changes;
     const secagg_run *runs;
     size_t run_count;
     const secagg_mask *masks;
     size_t mask_count;
+    uint64_t offset;
+    const uint8_t *seed; /* of the changes' rounding */
     size_t size, task_bytes;
     atomic_size_t bad_tensor;
 } vector_job;
 
 static secagg_run run_at(const vector_job *job, size_t index) {
-    return job->tensors ? job->tensors[index].encoding.run : job->runs[index];
+    if (job->tensors) return job->tensors[index].encoding.run;
+    return job->changes ? job->changes[index].run : job->runs[index];
+}
+
+static bool is_valid_at(const vector_job *job, size_t index) {
+    if (job->tensors) return secagg_tensor_is_valid(&job->tensors[index]);
+    if (job->changes) return secagg_change_is_encodable(&job->changes[index]);
+    return job->runs && run_is_valid(job->runs[index]);
 }
 
 /* Walks one thread's tasks. A task owns the words that start in its range. */
@@ -70,6 +81,15 @@ static upcoming next_input(const vector_job *job, const cursor *at) {
                       smaller(at->block.count, tensor->encoding.run.count - next) * bytes};
 }
 
+static void write_block(const vector_job *job, const cursor *at, const uint8_t *block) {
+    uint8_t *words = job->words + at->position;
+    if (job->base) {
+        job->loops->add(words, job->base + at->position, block, at->block, false);
+    } else {
+        memcpy(words, block, at->block.word_bytes * at->block.count);
+    }
+}
+
 static secagg_status mask_worker(void *argument, task_queue *queue) {
     vector_job *job = argument;
     _Alignas(64) struct {
@@ -87,18 +107,39 @@ static secagg_status mask_worker(void *argument, task_queue *queue) {
                                         at.first, at.block.count)) {
             report_bad_tensor(job, at.index);
         }
-        status = secagg_streams_apply(job->loops, &streams, block, scratch.stream, at.position,
-                                      at.block, next_input(job, &at),
+        status = secagg_streams_apply(job->loops, &streams, block, scratch.stream,
+                                      job->offset + at.position, at.block, next_input(job, &at),
                                       (upcoming){job->words + at.position, size});
-        if (job->base) {
-            job->loops->add(job->words + at.position, job->base + at.position, block, at.block,
-                            false);
-        } else {
-            memcpy(job->words + at.position, block, size);
-        }
+        write_block(job, &at, block);
     }
     secagg_streams_close(&streams);
     secagg_wipe(&scratch, sizeof scratch);
+    return status;
+}
+
+static secagg_status change_worker(void *argument, task_queue *queue) {
+    const vector_job *job = argument;
+    _Alignas(64) struct {
+        uint8_t block[BLOCK_BYTES], stream[BLOCK_BYTES];
+    } scratch;
+    const fenv_t modes = use_default_modes();
+    keystream draws = {0};
+    mask_streams streams;
+    secagg_status status = secagg_streams_open(&streams, job->masks, job->mask_count);
+    if (status == SECAGG_OK) status = secagg_keystream_open(&draws, job->seed);
+    for (cursor at = {0}; status == SECAGG_OK && next_block(job, queue, &at);) {
+        const size_t position = job->offset + at.position;
+        status = secagg_round_block(job->loops, scratch.block, scratch.stream, &draws, position,
+                                    &job->changes[at.index], at.first, at.block.count);
+        if (status != SECAGG_OK) break;
+        status = secagg_streams_apply(job->loops, &streams, scratch.block, scratch.stream, position,
+                                      at.block, (upcoming){0}, (upcoming){0});
+        write_block(job, &at, scratch.block);
+    }
+    secagg_keystream_close(&draws);
+    secagg_streams_close(&streams);
+    secagg_wipe(&scratch, sizeof scratch);
+    fesetenv(&modes);
     return status;
 }
 
@@ -111,20 +152,19 @@ static secagg_status add_worker(void *argument, task_queue *queue) {
     return SECAGG_OK;
 }
 
-static secagg_status run_job(const secagg_options *options, task_worker worker, vector_job *job) {
-    if (job->run_count && !job->tensors && !job->runs) return SECAGG_BAD_ARGUMENT;
-    if (job->mask_count && !job->masks) return SECAGG_BAD_ARGUMENT;
+/* Also works out the job's size. */
+static bool check_job(vector_job *job) {
+    if (job->mask_count && !job->masks) return false;
     for (size_t i = 0; i < job->run_count; i++) {
+        if (!is_valid_at(job, i)) return false;
         secagg_run run = run_at(job, i);
-        if (job->tensors ? !secagg_tensor_is_valid(&job->tensors[i]) : !run_is_valid(run)) {
-            return SECAGG_BAD_ARGUMENT;
-        }
         job->size += run.word_bytes * run.count;
-        if (job->size > MAX_VECTOR_BYTES) return SECAGG_BAD_ARGUMENT;
+        if (job->size > MAX_VECTOR_BYTES) return false;
     }
-    if (job->size && (!job->words || (worker == add_worker && !job->base))) {
-        return SECAGG_BAD_ARGUMENT;
-    }
+    return job->offset <= UINT64_MAX - job->size && (job->words || !job->size);
+}
+
+static secagg_status run_job(const secagg_options *options, task_worker worker, vector_job *job) {
     size_t least = divide_up(MIN_TASK_WORK, job->mask_count + 1);
     size_t share = job->size / (secagg_thread_count(options) * TASKS_PER_THREAD);
     job->task_bytes = divide_up(share > least ? share : least, BLOCK_BYTES) * BLOCK_BYTES;
@@ -138,26 +178,61 @@ static secagg_status run_job(const secagg_options *options, task_worker worker, 
     return status;
 }
 
-secagg_status secagg_encode(const secagg_options *options, uint8_t *words, size_t *bad_tensor,
-                            const uint8_t *base, const secagg_tensor *tensors, size_t tensor_count,
-                            const secagg_mask *masks, size_t mask_count) {
+secagg_status secagg_encode_at(const secagg_options *options, uint8_t *words, size_t *bad_tensor,
+                               const uint8_t *base, const secagg_tensor *tensors,
+                               size_t tensor_count, const secagg_mask *masks, size_t mask_count,
+                               uint64_t offset) {
     vector_job job = {.words = words, .base = base, .tensors = tensors, .run_count = tensor_count,
-                      .masks = masks, .mask_count = mask_count};
+                      .masks = masks, .mask_count = mask_count, .offset = offset};
+    if (!check_job(&job)) return SECAGG_BAD_ARGUMENT;
     secagg_status status = run_job(options, mask_worker, &job);
     if (status == SECAGG_OUT_OF_RANGE && bad_tensor) *bad_tensor = job.bad_tensor;
     return status;
 }
 
+secagg_status secagg_encode(const secagg_options *options, uint8_t *words, size_t *bad_tensor,
+                            const uint8_t *base, const secagg_tensor *tensors, size_t tensor_count,
+                            const secagg_mask *masks, size_t mask_count) {
+    return secagg_encode_at(options, words, bad_tensor, base, tensors, tensor_count, masks,
+                            mask_count, 0);
+}
+
+secagg_status secagg_encode_changes(const secagg_options *options, uint8_t *words,
+                                    const uint8_t *base, const secagg_change *changes,
+                                    size_t change_count, const secagg_mask *masks,
+                                    size_t mask_count, uint64_t offset,
+                                    const uint8_t seed[SECAGG_KEY_BYTES]) {
+    uint8_t chosen[SECAGG_KEY_BYTES];
+    vector_job job = {.words = words, .base = base, .changes = changes, .run_count = change_count,
+                      .masks = masks, .mask_count = mask_count, .offset = offset, .seed = chosen};
+    if (!check_job(&job)) return SECAGG_BAD_ARGUMENT;
+    secagg_status status = secagg_choose_seed(chosen, seed);
+    if (status == SECAGG_OK) {
+        status = run_job(options, change_worker, &job);
+    } else {
+        secagg_wipe(words, job.size);
+    }
+    secagg_wipe(chosen, sizeof chosen);
+    return status;
+}
+
+secagg_status secagg_apply_masks_at(const secagg_options *options, uint8_t *words,
+                                    const uint8_t *base, const secagg_run *runs, size_t run_count,
+                                    const secagg_mask *masks, size_t mask_count, uint64_t offset) {
+    vector_job job = {.words = words, .base = base, .runs = runs, .run_count = run_count,
+                      .masks = masks, .mask_count = mask_count, .offset = offset};
+    return check_job(&job) ? run_job(options, mask_worker, &job) : SECAGG_BAD_ARGUMENT;
+}
+
 secagg_status secagg_apply_masks(const secagg_options *options, uint8_t *words, const uint8_t *base,
                                  const secagg_run *runs, size_t run_count, const secagg_mask *masks,
                                  size_t mask_count) {
-    vector_job job = {.words = words, .base = base, .runs = runs, .run_count = run_count,
-                      .masks = masks, .mask_count = mask_count};
-    return run_job(options, mask_worker, &job);
+    return secagg_apply_masks_at(options, words, base, runs, run_count, masks, mask_count, 0);
 }
 
 secagg_status secagg_add(const secagg_options *options, uint8_t *total, const uint8_t *words,
                          const secagg_run *runs, size_t run_count) {
     vector_job job = {.words = total, .base = words, .runs = runs, .run_count = run_count};
+    if (!check_job(&job) || (job.size && !words)) return SECAGG_BAD_ARGUMENT;
     return run_job(options, add_worker, &job);
 }

@@ -8,7 +8,18 @@ import numpy as np
 from .._base.errors import SecaggError, UsageError
 from .._libsecagg import ffi, lib
 
-__all__ = ["Buffer", "allocate", "check", "ffi", "kernel_name", "lib", "options", "pointer", "wipe"]
+__all__ = [
+    "Buffer",
+    "allocate",
+    "check",
+    "ffi",
+    "kernel_name",
+    "lib",
+    "options",
+    "pointer",
+    "seed_pointer",
+    "wipe",
+]
 
 Buffer = bytes | bytearray | memoryview
 
@@ -50,6 +61,11 @@ def pointer(buffer: Buffer, size: int) -> Any:
     if len(address) != size:
         raise UsageError(f"expected a buffer of {size} bytes, not {len(address)}")
     return address
+
+
+def seed_pointer(seed: bytes | None) -> Any:
+    """Return a seed's address, or the null that asks C to draw a fresh one."""
+    return ffi.NULL if seed is None else pointer(seed, lib.SECAGG_KEY_BYTES)
 
 
 def allocate(size: int) -> tuple[bytes, memoryview]:

@@ -73,16 +73,20 @@ def encode(
     masks: Sequence[Mask] = (),
     *,
     accumulate: bool = False,
+    offset: int = 0,
 ) -> None:
-    """Write the masked words of `sources`, or with `accumulate` add them to what is there."""
+    """Write the masked words of `sources`, or with `accumulate` add them to what is there.
+
+    `words` is a window that starts `offset` bytes into the masks' streams.
+    """
     borrowed: list[Any] = []
     tensors = ffi.new("secagg_tensor[]", [_tensor(source, borrowed) for source in sources])
     output = pointer(words, sum(source.word_bytes * source.values.size for source in sources))
     base = output if accumulate else ffi.NULL
     bad = ffi.new("size_t *")
-    with _mask_array(masks) as seeds:
-        status = lib.secagg_encode(
-            options(), output, bad, base, tensors, len(tensors), seeds, len(seeds)
+    with mask_array(masks) as seeds:
+        status = lib.secagg_encode_at(
+            options(), output, bad, base, tensors, len(tensors), seeds, len(seeds), offset
         )
     if status == lib.SECAGG_OUT_OF_RANGE:
         raise OutOfRange(bad[0])
@@ -90,14 +94,18 @@ def encode(
 
 
 def apply_masks(
-    words: memoryview, base: Buffer | None, runs: Sequence[Run], masks: Sequence[Mask]
+    words: memoryview,
+    base: Buffer | None,
+    runs: Sequence[Run],
+    masks: Sequence[Mask],
+    offset: int = 0,
 ) -> None:
-    """Set `words` to `base` (may be `words`; None for zeros) plus the masks."""
+    """Set `words` to `base` (may be `words`; None for zeros) plus the masks from `offset` on."""
     size = size_of(runs)
     output, start = pointer(words, size), ffi.NULL if base is None else pointer(base, size)
-    with _mask_array(masks) as seeds:
-        status = lib.secagg_apply_masks(
-            options(), output, start, list(runs), len(runs), seeds, len(seeds)
+    with mask_array(masks) as seeds:
+        status = lib.secagg_apply_masks_at(
+            options(), output, start, list(runs), len(runs), seeds, len(seeds), offset
         )
     check(status)
 
@@ -140,7 +148,7 @@ def _tensor(source: Source, borrowed: list[Any]) -> tuple[Any, ...]:
 
 
 @contextmanager
-def _mask_array(masks: Sequence[Mask]) -> Iterator[Any]:
+def mask_array(masks: Sequence[Mask]) -> Iterator[Any]:
     if any(len(mask.seed) != SEED_BYTES for mask in masks):
         raise UsageError(f"a seed has {SEED_BYTES} bytes")
     array = ffi.new("secagg_mask[]", list(masks))

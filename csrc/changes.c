@@ -1,0 +1,149 @@
+/* Measuring, rounding and restoring changes: the checks, and the division of work. */
+#include "changes.h"
+
+#include <math.h>
+#include <stdlib.h>
+
+#include "formats.h"
+#include "parallel.h"
+
+/* A task's size is fixed, so that sums of doubles do not depend on the number of threads. */
+enum { TASK_VALUES = 1 << 16, VALUES_PER_THREAD = 1 << 18 };
+
+static bool is_readable(const secagg_change *change) {
+    return (unsigned)change->dtype <= SECAGG_UINT64 && change->run.count <= MAX_VECTOR_BYTES / 8 &&
+           (change->values || !change->run.count);
+}
+
+bool secagg_change_is_encodable(const secagg_change *change) {
+    return is_readable(change) && is_float(change->dtype) && run_is_valid(change->run) &&
+           change->run.word_bytes <= 8;
+}
+
+secagg_status secagg_round_block(const kernel *loops, uint8_t *words, uint8_t scratch[BLOCK_BYTES],
+                                 keystream *draws, size_t position, const secagg_change *change,
+                                 size_t first, size_t count) {
+    const size_t width = change->run.word_bytes, draw = draw_bytes(width);
+    const uint128 start = ((uint128)width << 68) + (uint128)(position / width) * draw;
+    for (size_t done = 0, part; done < count; done += part) {
+        part = smaller(count - done, BLOCK_BYTES / draw);
+        secagg_status status =
+            secagg_keystream_read(draws, scratch, part * draw, start + done * draw);
+        if (status != SECAGG_OK) return status;
+        loops->changes->round(words + done * width, scratch, change, first + done, part);
+    }
+    return SECAGG_OK;
+}
+
+typedef struct {
+    const change_kernel *loops;
+    const secagg_change *changes;
+    bool squares;  /* or else the largest */
+    double *parts; /* one per task */
+} measure_job;
+
+static size_t task_count(const secagg_change *change) {
+    return divide_up(change->run.count, TASK_VALUES);
+}
+
+static double measure_part(const measure_job *job, const secagg_change *change, size_t first) {
+    const size_t count = smaller(TASK_VALUES, change->run.count - first);
+    if (!job->squares) return double_of(job->loops->largest(change, first, count));
+    double sums[SQUARE_LANES] = {0}, sum = 0;
+    job->loops->add_squares(sums, change, first, count);
+    for (size_t lane = 0; lane < SQUARE_LANES; lane++) sum += sums[lane];
+    secagg_wipe(sums, sizeof sums);
+    return sum;
+}
+
+static secagg_status measure_worker(void *argument, task_queue *queue) {
+    const measure_job *job = argument;
+    const fenv_t modes = use_default_modes();
+    const secagg_change *change = job->changes;
+    for (size_t task, passed = 0; next_task(queue, &task);) {
+        while (task - passed >= task_count(change)) passed += task_count(change++);
+        job->parts[task] = measure_part(job, change, (task - passed) * TASK_VALUES);
+    }
+    fesetenv(&modes);
+    return SECAGG_OK;
+}
+
+static double join_parts(const double *parts, size_t count, bool squares) {
+    uint64_t bits = 0;
+    for (size_t i = 0; i < count; i++) {
+        bits = squares ? bits_of(double_of(bits) + parts[i]) : larger64(bits, bits_of(parts[i]));
+    }
+    return double_of(select64(bits > bits_of(INFINITY), bits_of(INFINITY), bits));
+}
+
+static secagg_status measure(const secagg_options *options, double *results,
+                             const secagg_change *changes, size_t change_count, bool squares) {
+    if (change_count && (!results || !changes)) return SECAGG_BAD_ARGUMENT;
+    size_t tasks = 0, values = 0;
+    for (size_t i = 0; i < change_count; i++) {
+        const secagg_change *change = &changes[i];
+        if (!is_readable(change) || (squares && !is_float(change->dtype))) {
+            return SECAGG_BAD_ARGUMENT;
+        }
+        tasks += task_count(change), values += change->run.count;
+        if (values > MAX_VECTOR_BYTES) return SECAGG_BAD_ARGUMENT;
+    }
+    double *parts = calloc(tasks + 1, sizeof *parts);
+    if (!parts) return SECAGG_NO_MEMORY;
+    measure_job job = {secagg_select_kernel(options)->changes, changes, squares, parts};
+    const secagg_options crew = secagg_at_most(options, values / VALUES_PER_THREAD);
+    secagg_status status = secagg_run_tasks(&crew, measure_worker, &job, tasks);
+    const fenv_t modes = use_default_modes();
+    for (size_t i = 0, passed = 0; i < change_count; passed += task_count(&changes[i++])) {
+        store64(results + i, bits_of(join_parts(parts + passed, task_count(&changes[i]), squares)));
+    }
+    fesetenv(&modes);
+    secagg_wipe(parts, tasks * sizeof *parts);
+    free(parts);
+    return status;
+}
+
+secagg_status secagg_largest_changes(const secagg_options *options, double *largest,
+                                     const secagg_change *changes, size_t change_count) {
+    return measure(options, largest, changes, change_count, false);
+}
+
+secagg_status secagg_sum_squared_changes(const secagg_options *options, double *sums,
+                                         const secagg_change *changes, size_t change_count) {
+    return measure(options, sums, changes, change_count, true);
+}
+
+typedef struct {
+    const change_kernel *loops;
+    uint8_t *values;
+    const uint8_t *words;
+    secagg_change change;
+    _Atomic uint64_t peak_bits;
+} restore_job;
+
+static secagg_status restore_worker(void *argument, task_queue *queue) {
+    restore_job *job = argument;
+    const fenv_t modes = use_default_modes();
+    for (size_t task; next_task(queue, &task);) {
+        const size_t first = task * TASK_VALUES;
+        const size_t count = smaller(TASK_VALUES, job->change.run.count - first);
+        double peak = job->loops->restore(job->values, job->words, &job->change, first, count);
+        raise_to(&job->peak_bits, bits_of(peak));
+    }
+    fesetenv(&modes);
+    return SECAGG_OK;
+}
+
+secagg_status secagg_decode_change(const secagg_options *options, void *values, double *peak,
+                                   const uint8_t *words, const secagg_run *run, secagg_dtype dtype,
+                                   const void *origin, double factor) {
+    if (!run || !run_is_valid(*run) || run->word_bytes > 16) return SECAGG_BAD_ARGUMENT;
+    if (!is_float(dtype) || !isfinite(factor)) return SECAGG_BAD_ARGUMENT;
+    if (run->count && (!values || !words)) return SECAGG_BAD_ARGUMENT;
+    restore_job job = {secagg_select_kernel(options)->changes, values, words,
+                       {*run, dtype, NULL, origin, factor, 0}, 0};
+    const secagg_options crew = secagg_at_most(options, 2 * run->count / VALUES_PER_THREAD);
+    secagg_status status = secagg_run_tasks(&crew, restore_worker, &job, task_count(&job.change));
+    if (peak) store64(peak, job.peak_bits);
+    return status;
+}

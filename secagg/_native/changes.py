@@ -1,0 +1,113 @@
+"""Measuring, encoding and decoding the change of tensors from a base."""
+
+import math
+from collections.abc import Iterator, Sequence
+from contextlib import contextmanager
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._base.errors import UsageError
+from .base import Buffer, check, ffi, lib, options, pointer, seed_pointer
+from .vectors import DTYPES, STORAGE, Mask, Run, mask_array
+
+
+class Change(NamedTuple):
+    """`values` less `base` (None for zeros); the header's `secagg_change` explains the rest."""
+
+    values: NDArray[Any]
+    base: NDArray[Any] | None
+    dtype: str
+    word_bytes: int = 0
+    factor: float = 0.0
+    random: bool = False
+
+    def __repr__(self) -> str:
+        return "Change(...)"
+
+
+def largest(changes: Sequence[Change]) -> list[float]:
+    """Return each tensor's greatest change, or infinity where one is not finite."""
+    return _measure(lib.secagg_largest_changes, changes)
+
+
+def norms(changes: Sequence[Change]) -> list[float]:
+    """Return a tight upper bound on each float tensor's L2 norm; infinity if it is not finite."""
+    scaled = [change._replace(factor=_safe_factor(change)) for change in changes]
+    bounds = []
+    for change, total in zip(scaled, _measure(lib.secagg_sum_squared_changes, scaled), strict=True):
+        margin = 1 + 2.0**-38 + change.values.size * 2.0**-68  # over the header's error
+        # The last step covers a quotient that is subnormal, and so rounds coarsely.
+        bounds.append(math.sqrt(total) * margin / change.factor + math.ulp(0.0) * (total > 0))
+    return bounds
+
+
+def encode(
+    words: memoryview,
+    changes: Sequence[Change],
+    masks: Sequence[Mask] = (),
+    *,
+    accumulate: bool = False,
+    offset: int = 0,
+    seed: bytes | None = None,
+) -> None:
+    """Write the masked words of `changes`, or with `accumulate` add them to what is there.
+
+    A word is `factor * change`, rounded at random. `words` is a window that starts `offset` bytes
+    into the streams of the masks and of `seed`, which is fresh unless it is given.
+    """
+    output = pointer(words, sum(change.word_bytes * change.values.size for change in changes))
+    base, key = output if accumulate else ffi.NULL, seed_pointer(seed)
+    with _change_array(changes) as tensors, mask_array(masks) as seeds:
+        status = lib.secagg_encode_changes(
+            options(), output, base, tensors, len(tensors), seeds, len(seeds), offset, key
+        )
+    check(status)
+
+
+def decode(
+    words: Buffer, run: Run, dtype: str, base: NDArray[Any] | None, factor: float
+) -> tuple[NDArray[Any], float]:
+    """Return `base + word * factor`, and the greatest finite magnitude before the cast."""
+    values = np.empty(run.count, STORAGE[dtype])
+    output, peak = ffi.from_buffer(values), ffi.new("double *")
+    source = (pointer(words, run.size), [run], DTYPES.index(dtype))
+    origin = _address(base, dtype, run.count)
+    check(lib.secagg_decode_change(options(), output, peak, *source, origin, factor))
+    return values, peak[0]
+
+
+def _safe_factor(change: Change) -> float:
+    """Return a power of two under which squares neither overflow nor vanish."""
+    if change.dtype != "float64":
+        return 1.0
+    return math.ldexp(1.0, min(max(-math.frexp(largest([change])[0])[1], -1000), 1000))
+
+
+def _measure(call: Any, changes: Sequence[Change]) -> list[float]:
+    results = ffi.new("double[]", len(changes))
+    with _change_array(changes) as tensors:
+        check(call(options(), results, tensors, len(tensors)))
+    return list(results)
+
+
+def _address(array: NDArray[Any] | None, dtype: str, count: int) -> Any:
+    if array is None:
+        return ffi.NULL
+    if array.dtype != STORAGE[dtype] or array.size != count or not array.flags.c_contiguous:
+        raise UsageError(f"expected a contiguous array of {count} values of {dtype}")
+    return ffi.cast("void *", array.ctypes.data)
+
+
+@contextmanager
+def _change_array(changes: Sequence[Change]) -> Iterator[Any]:
+    array = ffi.new("secagg_change[]", len(changes))
+    try:
+        for index, (values, base, dtype, word_bytes, factor, random) in enumerate(changes):
+            arrays = _address(values, dtype, values.size), _address(base, dtype, values.size)
+            run = (word_bytes, values.size)
+            array[index] = (run, DTYPES.index(dtype), *arrays, factor, bool(random))
+        yield array
+    finally:
+        lib.secagg_wipe(array, ffi.sizeof(array))
