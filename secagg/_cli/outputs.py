@@ -1,12 +1,11 @@
 """Naming outputs, and finding out before the work whether they can be written."""
 
 import os
-import secrets
 from collections.abc import Iterable
 from pathlib import Path
 
 from .._base.errors import StorageError, UsageError
-from .._base.files import PathLike, write_file
+from .._base.files import PathLike, check_writable
 
 _LONGEST_STEM = 200  # most file systems stop at 255 bytes
 
@@ -26,13 +25,7 @@ def check_output(path: PathLike, *, force: bool, inputs: Iterable[PathLike | Non
             raise StorageError(f"{path} is not a plain file; name a file to write")
         if not force:
             raise StorageError(f"{path} exists already; choose another name, or pass --force")
-    # Permissions do not tell all: take the very steps that the real write will take.
-    probe = target.parent / f".secagg-{secrets.token_hex(8)}.probe"
-    try:
-        write_file(probe, overwrite=force)
-    except StorageError as error:
-        raise StorageError(str(error).replace(str(probe), str(path))) from error
-    probe.unlink()
+    check_writable(path)
 
 
 def file_stem(name: str) -> str:

@@ -201,7 +201,7 @@ def test_whole_weights_of_any_type():
         ({"w": np.ones(3)}, r"shape \(3,\).*shape \(2,\)"),
         ({"w": np.ones(2, "f4")}, "is float32.*has float64"),
         ({"w": np.ones(2, complex)}, "complex128; convert"),
-        ({"w": None}, "'w' is a NoneType"),
+        ({"w": None}, "lacks 'w'"),
         ({"w": np.ma.masked_equal([1.0, 2.0], 1)}, "MaskedArray"),
         ({"w": torch.ones(2).to_sparse()}, "to_dense"),
         ({"w": torch.empty(2, dtype=torch.float64, device="meta")}, "cannot read"),
