@@ -40,6 +40,8 @@ extern "C" {
 #define SECAGG_MAX_THREADS 256
 #define SECAGG_JL_MIN_MODULUS_BITS 2048
 #define SECAGG_JL_MAX_MODULUS_BITS 8192
+#define SECAGG_LATTICE_DEGREE 4096
+#define SECAGG_LATTICE_SECRET_BYTES 65536
 #define SECAGG_FEDBIOMED_NONCE_BYTES 16
 
 typedef enum {
@@ -324,6 +326,52 @@ SECAGG_API secagg_status secagg_jl_multiply(const secagg_options *options, uint8
 SECAGG_API secagg_status secagg_jl_decrypt(const secagg_options *options, uint8_t *plaintexts,
                                            const secagg_jl_modulus *modulus, const uint8_t *pads,
                                            const uint8_t *ciphertexts, size_t count);
+
+/* ---- Narrow words as digits of 32-bit numbers ---- */
+
+/* Rewrites each 4 bytes of signed words w[i], of 1, 2 or 4 bytes, as the sum of
+ * w[i] * 2^(8 * word_bytes * i) modulo 2^32. Adding such numbers adds their words, as long as each
+ * word's sum fits. `size` is a multiple of 4. */
+SECAGG_API secagg_status secagg_fold_digits(uint8_t *words, size_t size, size_t word_bytes);
+
+/* Undoes secagg_fold_digits. */
+SECAGG_API secagg_status secagg_unfold_digits(uint8_t *words, size_t size, size_t word_bytes);
+
+/* ---- Lattice pads: round((a * s + e) * 2^32 / q), over Z_q[X] / (X^4096 + 1) ---- */
+
+/* One message's pad: a 32-bit word for each coefficient, in blocks of SECAGG_LATTICE_DEGREE. It is
+ * never changed once open, so threads may share it. docs/schemes.md defines every byte. */
+typedef struct secagg_lattice_pad secagg_lattice_pad;
+
+/* Draws what one message needs: a secret of 111-bit numbers in unsigned words of 16 bytes, and the
+ * seed of its errors. After any failure but a bad argument, both are all zero. */
+SECAGG_API secagg_status secagg_lattice_draw(uint8_t secret[SECAGG_LATTICE_SECRET_BYTES],
+                                             uint8_t error_seed[SECAGG_KEY_BYTES]);
+
+/* Prepares the pad of `secret`. All parties to a sum take the same `public_seed`, which gives each
+ * block's a. To remove pads, pass the sum of the secrets, and NULL for `error_seed`. On failure
+ * `*pad` is NULL. */
+SECAGG_API secagg_status secagg_lattice_open(secagg_lattice_pad **pad,
+                                             const uint8_t secret[SECAGG_LATTICE_SECRET_BYTES],
+                                             const uint8_t public_seed[SECAGG_KEY_BYTES],
+                                             const uint8_t error_seed[SECAGG_KEY_BYTES]);
+
+/* Wipes and frees `pad`, which may be NULL. */
+SECAGG_API void secagg_lattice_close(secagg_lattice_pad *pad);
+
+/* Sets `count` words of 4 bytes to `base` plus the pad's words from number `first` on. `base` may
+ * be `words` itself, or NULL for zeros. A word of a pad must hide one value only. Refuses a pad
+ * without errors, which would hide nothing. A block that is touched costs as much as a whole one.
+ * After any failure but a bad argument, `words` is all zero. */
+SECAGG_API secagg_status secagg_lattice_add(const secagg_options *options, uint8_t *words,
+                                            const uint8_t *base, size_t count,
+                                            const secagg_lattice_pad *pad, uint64_t first);
+
+/* As secagg_lattice_add, but subtracts, and refuses a pad with errors. From a sum of n padded
+ * vectors this leaves the sum of their words, give or take (n + 1) / 2 + n / 2000. */
+SECAGG_API secagg_status secagg_lattice_remove(const secagg_options *options, uint8_t *words,
+                                               const uint8_t *base, size_t count,
+                                               const secagg_lattice_pad *pad, uint64_t first);
 
 /* ---- Fed-BioMed's format. For compatibility only: new code uses secagg_apply_masks. ---- */
 
