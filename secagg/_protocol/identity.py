@@ -1,21 +1,29 @@
 """A party's long-term keys: Ed25519 to sign, X25519 to agree on pair secrets."""
 
 import os
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from cryptography.exceptions import InvalidSignature
 from cryptography.hazmat.primitives.asymmetric.ed25519 import Ed25519PrivateKey, Ed25519PublicKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 
-from .._base.checks import text
-from .._base.errors import PeerError
+from .._base.checks import quoted, text
+from .._base.errors import PeerError, UsageError
 from .._base.limits import MAX_NAME_BYTES
+from .._base.unpicklable import Unpicklable
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._codec.stored import Stored
 
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64
+
+# The y coordinates of Ed25519's eight points of small order. Anybody can sign for such a key.
+_FIELD = 2**255 - 19
+_ORDER_8 = 2707385501144840649318225287225658788936804267575313519463743609750303402022
+_SMALL_ORDER = frozenset((0, 1, _FIELD - 1, _ORDER_8, _FIELD - _ORDER_8))
 
 
 @dataclass(frozen=True)
@@ -42,11 +50,12 @@ class PublicIdentity(Stored):
         return cls(name, reader.raw(KEY_BYTES), reader.raw(KEY_BYTES))
 
 
-class Identity(Stored):
+class Identity(Stored, Unpicklable):
     """A party's name and private keys. Make one with `generate`, and share only `.public`."""
 
     _kind = Kind.IDENTITY
     _private = True
+    _instead = "save it to a file, and call Identity.load in the other process"
 
     def __init__(self, name: str, signing_key: bytes, exchange_key: bytes, /) -> None:
         self._signer = Ed25519PrivateKey.from_private_bytes(signing_key)
@@ -61,14 +70,17 @@ class Identity(Stored):
 
     @classmethod
     def generate(cls, name: str) -> "Identity":
+        """Make fresh keys, from the operating system's randomness."""
         return cls(name, os.urandom(KEY_BYTES), os.urandom(KEY_BYTES))
 
     @property
     def name(self) -> str:
+        """The party's name on rosters."""
         return self._public.name
 
     @property
     def public(self) -> PublicIdentity:
+        """The half to give to the other parties."""
         return self._public
 
     def __repr__(self) -> str:
@@ -105,3 +117,32 @@ def pair_secret(identity: Identity, peer: PublicIdentity) -> bytes:
             ) from None
         identity._pair_secrets[key] = secret
     return identity._pair_secrets[key]
+
+
+def party_field(party: PublicIdentity) -> bytes:
+    return party._fields()
+
+
+def read_party(reader: wire.Reader) -> PublicIdentity:
+    return PublicIdentity._read(reader)
+
+
+def check_distinct(parties: Sequence[PublicIdentity]) -> None:
+    for part in ("name", "_signing_key", "_exchange_key"):
+        uses = Counter(getattr(party, part) for party in parties)
+        if len(uses) < len(parties):
+            twins = [party.name for party in parties if uses[getattr(party, part)] > 1]
+            raise UsageError(
+                f"{quoted(twins)} share a name or a key; every node, and the aggregator, needs an "
+                "identity of its own"
+            )
+
+
+def check_signing_keys(parties: Sequence[PublicIdentity]) -> None:
+    for party in parties:
+        # The top bit is the sign of x, and verifiers accept a y that is not reduced.
+        if int.from_bytes(party._signing_key, "little") % 2**255 % _FIELD in _SMALL_ORDER:
+            raise UsageError(
+                f"the signing key of {party.name!r} has small order, so anybody could sign in its "
+                "name; it needs a new identity"
+            )
