@@ -16,10 +16,11 @@ from typing import Any, NamedTuple, get_args
 from .._base.checks import real
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import PathLike, as_path, new_file
+from .._codec.kinds import Kind
 from .accounting import Cost, Unit, checked_delta, epsilon_of
 
-APPLICATION_ID = int.from_bytes(b"SAGL", "big")
-VERSION = 1
+APPLICATION_ID = Kind.LEDGER.application_id
+VERSION = Kind.LEDGER.versions[-1]
 LOCK_WAIT_SECONDS = 60
 
 _SCHEMA = f"""
@@ -69,8 +70,7 @@ class Budget:
     def __post_init__(self) -> None:
         self._check_fields()
         path = as_path(self.ledger)
-        if not path.exists():
-            _create(path)
+        _create_if_missing(path)
         with _transaction(path) as (_, ledger_id):
             object.__setattr__(self, "_ledger_id", ledger_id)
 
@@ -78,7 +78,7 @@ class Budget:
     def spent(self) -> float:
         """The epsilon of all that the ledger holds, at this budget's delta."""
         with self._transaction() as database:
-            return epsilon_of(self._costs(database), self.delta, self.unit)
+            return epsilon_of(_costs(database, self.ledger), self.delta, self.unit)
 
     def entries(self) -> list[LedgerEntry]:
         """Each release, oldest first: its `time` in UTC, its `purpose`, and its noise."""
@@ -94,9 +94,7 @@ class Budget:
         """Record a release durably before it leaves, or raise `PeerError`. Returns `spent`."""
         with self._transaction("IMMEDIATE") as database:
             total = self._total_with(cost, database)
-            now = datetime.now(timezone.utc).isoformat(timespec="seconds")
-            query = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
-            database.execute(query, (now, purpose, *astuple(cost)))
+            _insert(database, cost, purpose)
         return total
 
     def _check_fields(self) -> None:
@@ -112,16 +110,13 @@ class Budget:
                 "the node's budget protects the whole site, and DP-SGD protects rows only; "
                 "put Noise on the whole update"
             )
-        total = epsilon_of([*self._costs(database), cost], self.delta, self.unit)
+        total = epsilon_of([*_costs(database, self.ledger), cost], self.delta, self.unit)
         if not total <= self.epsilon:
             raise PeerError(
                 f"this would take the node's epsilon to {total:.4g}, past its budget of "
                 f"{self.epsilon:g} for a {self.unit}; ask for more noise or fewer steps, or stop"
             )
         return total
-
-    def _costs(self, database: sqlite3.Connection) -> list[Cost]:
-        return [_cost(row, self.ledger) for row in database.execute(_COSTS)]
 
     @contextmanager
     def _transaction(self, mode: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
@@ -150,6 +145,28 @@ def read_ledger(path: PathLike) -> list[LedgerEntry]:
         return _entries(database, path)
 
 
+def record(path: PathLike, cost: Cost, purpose: str) -> None:
+    """Count a release for a site that has set no budget, and so refuses none."""
+    _create_if_missing(as_path(path))
+    with _transaction(as_path(path), "IMMEDIATE") as (database, _):
+        _insert(database, cost, purpose)
+
+
+def spent_in(path: PathLike, delta: float) -> float:
+    with _transaction(as_path(path)) as (database, _):
+        return epsilon_of(_costs(database, path), delta)
+
+
+def _insert(database: sqlite3.Connection, cost: Cost, purpose: str) -> None:
+    now = datetime.now(timezone.utc).isoformat(timespec="seconds")
+    query = "INSERT INTO entries VALUES (?, ?, ?, ?, ?, ?, ?, ?, ?)"
+    database.execute(query, (now, purpose, *astuple(cost)))
+
+
+def _costs(database: sqlite3.Connection, path: PathLike) -> list[Cost]:
+    return [_cost(row, path) for row in database.execute(_COSTS)]
+
+
 def _entries(database: sqlite3.Connection, path: PathLike) -> list[LedgerEntry]:
     rows = database.execute("SELECT * FROM entries ORDER BY rowid")
     return [LedgerEntry(time, purpose, _cost(rest, path)) for time, purpose, *rest in rows]
@@ -162,7 +179,9 @@ def _cost(row: Any, path: PathLike) -> Cost:
         raise StorageError(f"the ledger {path} is damaged, and cannot tell what is spent") from None
 
 
-def _create(path: Path) -> None:
+def _create_if_missing(path: Path) -> None:
+    if path.exists():
+        return
     try:
         with new_file(path, private=True) as draft, _connect(draft) as database:
             database.executescript(_SCHEMA)

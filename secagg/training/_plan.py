@@ -3,18 +3,22 @@
 import inspect
 from collections.abc import Collection, Mapping, Sequence
 from fnmatch import fnmatchcase
-from typing import Any
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args
 
 import torch
 from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
 from torch.utils.data import DataLoader, Dataset
 
 from .._base.errors import StorageError
 from .._base.files import PathLike, read_file, write_file
-from ._container import decoding, detached, pack_tensors, unpack_tensors
+from .._codec.container import decoding
 from ._data import Data
 from ._failures import PlanError
-from ._tensors import Tensors, layout_mismatch
+from ._tensors import Parameters, Tensors, detached, layout_mismatch, pack_tensors, unpack_tensors
+
+OutputKind = Literal["logits", "probabilities"]
 
 # name: (its arguments after self, the types that it may return)
 _HOOKS: dict[str, tuple[tuple[str, ...], tuple[type, ...]]] = {
@@ -25,6 +29,9 @@ _HOOKS: dict[str, tuple[tuple[str, ...], tuple[type, ...]]] = {
     "validation_data": (("data",), (Dataset, DataLoader)),
     "testing_step": (("batch",), (Mapping,)),
     "predict": (("inputs",), (torch.Tensor,)),
+    "init_scheduler": (("optimizer", "updates"), (LRScheduler,)),
+    "batch_target": (("batch",), (torch.Tensor,)),
+    "write_prediction": (("subject", "data", "folder"), (object,)),
 }
 _REQUIRED_HOOKS = ("init_model", "init_optimizer", "training_data", "training_step")
 
@@ -34,21 +41,34 @@ class TrainingPlan:
 
     `local` and `persistent` list the layers that never leave the node, by module name, tensor
     name or glob. Local ones start afresh each round; persistent ones are kept on the node.
+    With `keep_optimizer`, a node's optimizer and schedule go on where its last round left them.
+    `output_kind` says whether `predict` gives `"logits"` or `"probabilities"`, and
+    `higher_is_better` maps the plan's own metrics to their direction. Both are guessed if not set.
     """
 
     local: Sequence[str] = ()
     persistent: Sequence[str] = ()
+    keep_optimizer: bool = False
+    output_kind: OutputKind | None = None
+    higher_is_better: ClassVar[Mapping[str, bool]] = {}
 
     def __init__(self, model_args: Mapping[str, Any] | None = None) -> None:
         _check_hooks(self)
+        _check_settings(self)
         self.model_args = dict(model_args or {})
         self.model: nn.Module = call_hook(self, "init_model")
         _check_state(self.model)
 
     def init_model(self) -> nn.Module:
+        """The model, which becomes `self.model`."""
         raise NotImplementedError
 
     def init_optimizer(self) -> torch.optim.Optimizer:
+        """Any torch optimizer over `self.model`'s parameters. Those that it leaves out freeze."""
+        raise NotImplementedError
+
+    def init_scheduler(self, optimizer: torch.optim.Optimizer, updates: int) -> LRScheduler:
+        """Optional: a schedule, which is stepped after each of the round's `updates`."""
         raise NotImplementedError
 
     def training_data(self, data: Any) -> Data:
@@ -64,19 +84,43 @@ class TrainingPlan:
         raise NotImplementedError
 
     def testing_step(self, batch: Any) -> Mapping[str, Any]:
-        """Optional: the batch's mean of each of the plan's own metrics, by name."""
+        """Optional: the plan's own metrics by name, each the batch's mean or one value per row.
+
+        NaN stands for a row on which the metric is undefined.
+        """
+        raise NotImplementedError
+
+    def batch_target(self, batch: Any) -> torch.Tensor:
+        """Optional: the target of a batch that is no (inputs, target) pair, for built-in metrics.
+
+        `predict` then gets the whole batch.
+        """
         raise NotImplementedError
 
     def predict(self, inputs: Any) -> torch.Tensor:
         """Optional: the outputs that built-in metrics score."""
-        outputs: torch.Tensor = self.model(inputs)
-        return outputs
+        named = _as_keywords(self.model, inputs)
+        outputs = self.model(**named) if named else self.model(inputs)
+        logits: torch.Tensor = getattr(outputs, "logits", outputs)
+        return logits
+
+    def write_prediction(self, subject: str, data: Any, folder: Path) -> None:
+        """Optional: predict for one subject's `data`, and write its files into `folder`."""
+        raise NotImplementedError
 
     def shared_parameters(self) -> dict[str, torch.Tensor]:
         """A copy of the model's `state_dict`, without the local and persistent layers."""
-        return detached(_shared(self))
+        shared = _shared(self)
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        return Parameters(
+            detached(shared),
+            frozen=[n for n, each in parameters.items() if n in shared and not each.requires_grad],
+            buffers=[name for name in shared if name not in parameters],
+            tied={n: first for n, first in first_names(self).items() if n in shared and n != first},
+        )
 
     def load_shared_parameters(self, parameters: Tensors) -> None:
+        """Load what `shared_parameters` gives, and leave the other layers as they are."""
         load_into(self.model, parameters, _shared(self), "the global parameters")
 
     def export_model(self, path: PathLike, *, overwrite: bool = False) -> None:
@@ -174,6 +218,25 @@ def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) ->
 def _shared(plan: TrainingPlan) -> dict[str, torch.Tensor]:
     kept = tagged(plan, "local").keys() | tagged(plan, "persistent").keys()
     return {name: each for name, each in plan.model.state_dict().items() if name not in kept}
+
+
+def _as_keywords(model: nn.Module, inputs: Any) -> dict[str, Any]:
+    """The entries of a dict that the model takes by name, if its first argument is one of them."""
+    if not isinstance(inputs, Mapping) or isinstance(model, torch.jit.ScriptModule):
+        return {}
+    names = list(inspect.signature(model.forward).parameters)
+    takes_names = names and names[0] in inputs
+    return {name: inputs[name] for name in names if name in inputs} if takes_names else {}
+
+
+def _check_settings(plan: TrainingPlan) -> None:
+    name, directions = type(plan).__name__, plan.higher_is_better
+    if plan.output_kind not in (None, *get_args(OutputKind)):
+        raise PlanError(f'{name}.output_kind must be "logits" or "probabilities"')
+    if not isinstance(directions, Mapping) or not all(
+        isinstance(each, bool) for each in directions.values()
+    ):
+        raise PlanError(f"{name}.higher_is_better must map metrics' names to True or False")
 
 
 def _check_state(model: nn.Module) -> None:

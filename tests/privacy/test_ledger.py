@@ -9,7 +9,14 @@ import pytest
 
 from secagg import PeerError, StorageError, UsageError
 from secagg._node.accounting import Cost, epsilon_of
-from secagg._node.ledger import Budget, budget_fields, budget_from_fields, read_ledger
+from secagg._node.ledger import (
+    Budget,
+    budget_fields,
+    budget_from_fields,
+    read_ledger,
+    record,
+    spent_in,
+)
 
 STEP = Cost("joint", 10.0)
 
@@ -30,6 +37,14 @@ def test_every_form_adds_up_across_restarts(path):
     assert read_ledger(path)[1].purpose == "it's 1"
     assert Budget(3, 1e-8, path).spent > budget.spent
     assert path.stat().st_mode & 0o077 == 0
+
+
+def test_without_a_budget_a_release_without_noise_counts_for_good(path):
+    record(path, STEP, "noised")
+    assert spent_in(path, 1e-5) == epsilon_of([STEP], 1e-5)
+    record(path, Cost("local", 0), "not noised")
+    record(path, STEP, "noised")
+    assert spent_in(path, 0.999) == Budget(1, 1e-5, path).spent == float("inf")
 
 
 def test_a_refusal_and_a_check_spend_nothing(path):
@@ -94,7 +109,7 @@ def test_another_file_is_left_alone(path, content):
     assert path.read_bytes() == content
 
 
-@pytest.mark.parametrize("damage", ["UPDATE entries SET steps = -1", "PRAGMA user_version = 2"])
+@pytest.mark.parametrize("damage", ["UPDATE entries SET steps = -1", "PRAGMA user_version = 99"])
 def test_a_ledger_that_cannot_be_read_allows_nothing(path, damage):
     budget = Budget(3, 1e-5, path)
     budget.debit(STEP, "step")
