@@ -1,17 +1,15 @@
 /* Lattice pads: the AES streams behind each block, and the threads that share the blocks. */
 #include "lattice.h"
 
-#include <openssl/evp.h>
 #include <stdlib.h>
 
-#include "kernel.h"
 #include "parallel.h"
+#include "streams.h"
 
 enum {
     SECRET_BITS = 111, /* so that 2^17 secrets add up within a word */
     WORD_BYTES = 4,
     AES_BYTES = 16,
-    STREAM_STEP = 4096,
     SCAN_RESIDUES = 64,
     DEFAULT_MXCSR = 0x1f80, /* round to nearest, and trap nothing */
     BLOCKS_PER_TASK = 8 /* several times the 50 us that a thread takes to start */
@@ -59,54 +57,42 @@ void secagg_lattice_close(secagg_lattice_pad *pad) {
     free(pad);
 }
 
-static secagg_status open_stream(EVP_CIPHER_CTX **cipher, const uint8_t seed[SECAGG_KEY_BYTES]) {
-    *cipher = EVP_CIPHER_CTX_new();
-    if (!*cipher) return SECAGG_NO_MEMORY;
-    const bool keyed = EVP_EncryptInit_ex(*cipher, EVP_aes_256_ctr(), NULL, seed, NULL);
-    return keyed ? SECAGG_OK : SECAGG_SYSTEM_FAILURE;
-}
-
-/* A block's number is the high half of the counter, so no two blocks' streams overlap. */
-static bool start_block(EVP_CIPHER_CTX *cipher, uint64_t number) {
-    uint8_t counter[AES_BYTES] = {0};
-    store64(counter, __builtin_bswap64(number));
-    return EVP_EncryptInit_ex(cipher, NULL, NULL, NULL, counter);
-}
-
-static bool read_stream(EVP_CIPHER_CTX *cipher, uint8_t *to, size_t size) {
-    static _Alignas(64) const uint8_t zeros[STREAM_STEP];
-    for (size_t at = 0; at < size; at += STREAM_STEP) {
-        const int step = (int)smaller(size - at, STREAM_STEP);
-        int written;
-        if (!EVP_EncryptUpdate(cipher, to + at, &written, zeros, step) || written != step) {
-            return false;
-        }
+/* Reads the start of a block's stream, and leaves `stream` just after it. The block's number is
+ * the high half of the counter, so no two blocks' streams overlap. */
+static secagg_status read_block(keystream *stream, uint8_t *to, size_t size, uint64_t number) {
+    const uint128 start = ((uint128)number << 64) * AES_BYTES;
+    secagg_status status = SECAGG_OK;
+    for (size_t at = 0; status == SECAGG_OK && at < size; at += BLOCK_BYTES) {
+        status = secagg_keystream_read(stream, to + at, smaller(size - at, BLOCK_BYTES), start + at);
     }
-    return true;
+    return status;
 }
 
-/* A residue of q or more has a large top third. Any third will do here, which vectorises. */
+/* A residue of q or more has a large top third. Looking at every third, as a signed number,
+ * lets any compiler's baseline take eight at a time. */
 static bool may_reach_q(const uint8_t *residues) {
-    uint16_t large = 0;
-    for (size_t at = 0; at < SCAN_RESIDUES * RESIDUE_BYTES; at += 2) {
-        large |= load16(residues + at) >= Q_HIGH;
+    int16_t greatest = INT16_MIN;
+    _Pragma("GCC unroll 8") for (size_t at = 0; at < SCAN_RESIDUES * RESIDUE_BYTES; at += 2) {
+        const int16_t third = (int16_t)(load16(residues + at) + INT16_MIN);
+        greatest = third > greatest ? third : greatest;
     }
-    return large;
+    return greatest >= Q_HIGH + INT16_MIN;
 }
 
 /* About two residues in a block are q or more. Each is replaced by the stream's next one that is
  * not, so a is exactly uniform. It is public, and timing may depend on it. */
-static bool expand_a(EVP_CIPHER_CTX *cipher, uint8_t *a, uint64_t number) {
-    if (!start_block(cipher, number) || !read_stream(cipher, a, DEGREE * RESIDUE_BYTES)) return false;
-    for (size_t first = 0; first < DEGREE; first += SCAN_RESIDUES) {
+static secagg_status expand_a(keystream *stream, uint8_t *a, uint64_t number) {
+    secagg_status status = read_block(stream, a, DEGREE * RESIDUE_BYTES, number);
+    for (size_t first = 0; status == SECAGG_OK && first < DEGREE; first += SCAN_RESIDUES) {
         if (!may_reach_q(a + RESIDUE_BYTES * first)) continue;
         for (size_t i = first; i < first + SCAN_RESIDUES; i++) {
-            while (load_residue(a + RESIDUE_BYTES * i) >= Q) {
-                if (!read_stream(cipher, a + RESIDUE_BYTES * i, RESIDUE_BYTES)) return false;
+            uint8_t *residue = a + RESIDUE_BYTES * i;
+            while (status == SECAGG_OK && load_residue(residue) >= Q) {
+                status = secagg_keystream_read(stream, residue, RESIDUE_BYTES, stream->position);
             }
         }
     }
-    return true;
+    return status;
 }
 
 static void run_kernel(const kernel *loops, lattice_block *block, const lattice_tables *tables) {
@@ -144,19 +130,18 @@ static void combine(const pad_job *job, const lattice_block *block, uint64_t num
 }
 
 static secagg_status make_blocks(const pad_job *job, task_queue *queue, lattice_block *block,
-                                 EVP_CIPHER_CTX *public_stream, EVP_CIPHER_CTX *error_stream) {
+                                 keystream *public_stream, keystream *error_stream) {
     memset(block->a + DEGREE * RESIDUE_BYTES, 0, READ_AHEAD);
-    if (!error_stream) memset(block->error_bits, 0x0f, sizeof block->error_bits); /* e = 0 */
+    if (!job->pad->has_errors) memset(block->error_bits, 0x0f, sizeof block->error_bits); /* e = 0 */
     for (size_t task; next_task(queue, &task);) {
         const uint64_t first = job->first_block + task * BLOCKS_PER_TASK;
         const uint64_t end = smaller(first + BLOCKS_PER_TASK, job->end_block);
         for (uint64_t number = first; number < end; number++) {
-            bool read = expand_a(public_stream, block->a, number);
-            if (read && error_stream) {
-                read = start_block(error_stream, number) &&
-                       read_stream(error_stream, block->error_bits, sizeof block->error_bits);
+            secagg_status status = expand_a(public_stream, block->a, number);
+            if (status == SECAGG_OK && job->pad->has_errors) {
+                status = read_block(error_stream, block->error_bits, DEGREE * ERROR_BYTES, number);
             }
-            if (!read) return SECAGG_SYSTEM_FAILURE;
+            if (status != SECAGG_OK) return status;
             run_kernel(job->loops, block, &job->pad->tables);
             combine(job, block, number);
         }
@@ -168,14 +153,14 @@ static secagg_status pad_worker(void *argument, task_queue *queue) {
     const pad_job *job = argument;
     lattice_block *block = aligned_alloc(_Alignof(lattice_block), sizeof *block);
     if (!block) return SECAGG_NO_MEMORY;
-    EVP_CIPHER_CTX *public_stream = NULL, *error_stream = NULL;
-    secagg_status status = open_stream(&public_stream, job->pad->public_seed);
+    keystream public_stream = {0}, error_stream = {0};
+    secagg_status status = secagg_keystream_open(&public_stream, job->pad->public_seed);
     if (status == SECAGG_OK && job->pad->has_errors) {
-        status = open_stream(&error_stream, job->pad->error_seed);
+        status = secagg_keystream_open(&error_stream, job->pad->error_seed);
     }
-    if (status == SECAGG_OK) status = make_blocks(job, queue, block, public_stream, error_stream);
-    EVP_CIPHER_CTX_free(public_stream);
-    EVP_CIPHER_CTX_free(error_stream); /* wipes */
+    if (status == SECAGG_OK) status = make_blocks(job, queue, block, &public_stream, &error_stream);
+    secagg_keystream_close(&public_stream);
+    secagg_keystream_close(&error_stream);
     secagg_wipe(block, sizeof *block);
     free(block);
     return status;
