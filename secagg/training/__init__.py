@@ -11,6 +11,7 @@ from ._args import DifferentialPrivacy, TrainingArgs
 from ._collector import TrainingCollector, TrainingResult
 from ._corrections import zero_controls
 from ._executor import Executor, Learner, NodeLearner, ReturnCode, TaskResult
+from ._kept import NodeUpdate
 from ._messages import TrainingReply, TrainingRequest
 from ._metrics import MetricRecord, MetricsReceiver, MetricsSender, MetricsStream
 from ._node import TrainingNode
@@ -31,6 +32,7 @@ __all__ = [
     "MetricsSender",
     "MetricsStream",
     "NodeLearner",
+    "NodeUpdate",
     "PlanRegistry",
     "RegisteredPlan",
     "ReturnCode",
