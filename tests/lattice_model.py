@@ -96,3 +96,17 @@ def fold(words, word_bytes):
         sum(digit << 8 * word_bytes * i for i, digit in enumerate(digits[at : at + per])) % 2**32
         for at in range(0, len(digits), per)
     ]
+
+
+def evaluate(polynomial):
+    """The NTT. Modulo X^n - r^2, the halves of the entries are the remainders by X^(n/2) -+ r."""
+
+    def split(part, exponent):
+        if len(part) == 1:
+            return part
+        half, root = len(part) // 2, POWERS[exponent // 2]
+        pairs = list(zip(part[:half], part[half:], strict=True))
+        plus, minus = ([(x + sign * root * y) % Q for x, y in pairs] for sign in (1, -1))
+        return split(plus, exponent // 2) + split(minus, exponent // 2 + DEGREE)
+
+    return split(polynomial, DEGREE)

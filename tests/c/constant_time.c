@@ -99,6 +99,23 @@ static void joye_libert(size_t size) {
     SAME(words, sent, sizeof words);
 }
 
+static void lattice(const secagg_options *options) {
+    static uint8_t secret[SECAGG_LATTICE_SECRET_BYTES];
+    uint8_t error_seed[SECAGG_KEY_BYTES], public_seed[SECAGG_KEY_BYTES] = {1}, words[4 * 37] = {0};
+    secagg_lattice_pad *node, *aggregator;
+    OK(secagg_lattice_draw(secret, error_seed));
+    SECRET(secret, sizeof secret), SECRET(words, sizeof words);
+    OK(secagg_lattice_open(&node, secret, public_seed, error_seed));
+    OK(secagg_lattice_open(&aggregator, secret, public_seed, NULL));
+    for (size_t word_bytes = 1; word_bytes <= 2; word_bytes++) {
+        OK(secagg_fold_digits(words, sizeof words, word_bytes));
+        OK(secagg_lattice_add(options, words, words, sizeof words / 4, node, 4090));
+        OK(secagg_lattice_remove(options, words, words, sizeof words / 4, aggregator, 4090));
+        OK(secagg_unfold_digits(words, sizeof words, word_bytes));
+    }
+    secagg_lattice_close(node), secagg_lattice_close(aggregator);
+}
+
 /* The library's own randomness is as secret as its inputs. */
 long __real_getrandom(void *bytes, size_t size, unsigned flags);
 long __wrap_getrandom(void *bytes, size_t size, unsigned flags) {
@@ -116,6 +133,7 @@ int main(int argc, char **argv) {
     for (int portable = 0; portable < 2; portable++) {
         vectors(&(secagg_options){1, portable});
         shares(&(secagg_options){1, portable}, false);
+        lattice(&(secagg_options){1, portable});
     }
     tags();
     joye_libert(256);

@@ -122,8 +122,29 @@ static void unpack(input *in) {
     assert(!memcmp(words, again, size));
 }
 
+/* The nodes supply the sum of the secrets, so it may be any words at all. A block costs as much
+ * as thousands of the other calls, so most inputs stop at the digits. */
+static void lattice(input *in) {
+    const size_t count = number(in, 1) % 40, word_bytes = number(in, 1) % 5, size = 4 * count;
+    const uint64_t first = number(in, number(in, 1) % 9);
+    const int removes_pad = number(in, 1) == 0x5a;
+    uint8_t *total = take(in, size), *one = take(in, size), *two = take(in, size);
+    memcpy(one, total, size);
+    assert(secagg_unfold_digits(one, size, word_bytes) == secagg_fold_digits(one, size, word_bytes));
+    assert(!memcmp(one, total, size));
+    if (!removes_pad) return;
+    uint8_t *seed = take(in, SECAGG_KEY_BYTES), *secret = take(in, SECAGG_LATTICE_SECRET_BYTES);
+    secagg_lattice_pad *pad;
+    assert(secagg_lattice_open(&pad, secret, seed, NULL) == SECAGG_OK);
+    secagg_status status = secagg_lattice_remove(&fast, one, total, count, pad, first);
+    assert(status == secagg_lattice_remove(&portable, two, total, count, pad, first));
+    assert(status == SECAGG_BAD_ARGUMENT || !memcmp(one, two, size));
+    secagg_lattice_close(pad);
+}
+
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    static void (*const calls[])(input *) = {decode, encode, verify, combine, ciphertexts, unpack};
+    static void (*const calls[])(input *) = {decode,      encode, verify, combine,
+                                             ciphertexts, unpack, lattice};
     input in = {.bytes = bytes, .size = size};
     calls[number(&in, 1) % (sizeof calls / sizeof *calls)](&in);
     while (in.owned_count) free(in.owned[--in.owned_count]);
