@@ -28,6 +28,9 @@ typedef struct {
 
 extern const change_kernel secagg_portable_changes, secagg_avx2_changes;
 
+struct noise_table;
+struct noise_scratch;
+
 typedef struct {
     const char *name;
     /* Writes float32 values as words of 4 or 8 bytes, and returns the greatest bit pattern without
@@ -39,6 +42,8 @@ typedef struct {
                 bool subtract);
     /* total ^= factor * bytes in GF(2^8). The factor is public. */
     void (*multiply_add)(uint8_t *total, const uint8_t *bytes, size_t size, uint8_t factor);
+    /* Multiplies a batch of noise by 4, and adds a draw from `table` to each sample. */
+    void (*add_noise_level)(struct noise_scratch *batch, const struct noise_table *table);
     const change_kernel *changes;
 } kernel;
 

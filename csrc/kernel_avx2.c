@@ -2,33 +2,10 @@
 #include "kernel.h"
 
 #ifdef __x86_64__
-#include <immintrin.h>
 #include <math.h>
 
-enum { LANE_BYTES = 32, FLOATS_PER_STEP = 8 };
-
-static inline __m256i load(const uint8_t *from) { return _mm256_loadu_si256((const void *)from); }
-
-static inline void store(uint8_t *to, __m256i value) { _mm256_storeu_si256((void *)to, value); }
-
-/* Ties go to even, whatever rounding mode the caller has set. No other step below rounds. */
-static inline __m256d nearest(__m256d value) {
-    return _mm256_round_pd(value, _MM_FROUND_TO_NEAREST_INT | _MM_FROUND_NO_EXC);
-}
-
-/* Adding 1.5 * 2^52 to a small whole number leaves it in the low bits. */
-static inline __m256i to_integers(__m256d whole) {
-    const __m256d shifter = _mm256_set1_pd(0x1.8p52);
-    return _mm256_sub_epi64(_mm256_castpd_si256(_mm256_add_pd(whole, shifter)),
-                            _mm256_castpd_si256(shifter));
-}
-
-/* AVX2 has no conversion to 64 bits, so the word is put together from two halves. */
-static inline __m256i to_wide_words(__m256d exact) {
-    __m256d high = nearest(_mm256_mul_pd(exact, _mm256_set1_pd(0x1p-32)));
-    __m256d low = nearest(_mm256_fnmadd_pd(high, _mm256_set1_pd(0x1p32), exact));
-    return _mm256_add_epi64(_mm256_slli_epi64(to_integers(high), 32), to_integers(low));
-}
+#include "avx2.h"
+#include "noise_level.h"
 
 static uint32_t quantize(uint8_t *words, secagg_run run, const uint8_t *floats, uint32_t weight,
                          unsigned fraction_bits) {
@@ -100,5 +77,6 @@ static void multiply_add(uint8_t *total, const uint8_t *bytes, size_t size, uint
     secagg_portable_kernel.multiply_add(total + at, bytes + at, size - at, factor);
 }
 
-const kernel secagg_avx2_kernel = {"avx2", quantize, add, multiply_add, &secagg_portable_changes};
+const kernel secagg_avx2_kernel = {"avx2", quantize, add, multiply_add,
+                                   add_noise_level, &secagg_avx2_changes};
 #endif

@@ -1,6 +1,7 @@
 #include "exact.h"
 #include "formats.h"
 #include "kernel.h"
+#include "noise_level.h"
 
 static uint32_t quantize(uint8_t *words, secagg_run run, const uint8_t *floats, uint32_t weight,
                          unsigned fraction_bits) {
@@ -60,4 +61,4 @@ static void multiply_add(uint8_t *total, const uint8_t *bytes, size_t size, uint
 }
 
 const kernel secagg_portable_kernel = {"portable", quantize, add, multiply_add,
-                                       &secagg_portable_changes};
+                                       add_noise_level, &secagg_portable_changes};

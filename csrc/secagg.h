@@ -38,6 +38,10 @@ extern "C" {
 #define SECAGG_MAX_FRACTION_BITS 149
 #define SECAGG_MAX_HOLDERS 255
 #define SECAGG_MAX_THREADS 256
+#define SECAGG_NOISE_MIN_DEVIATION 4
+#define SECAGG_NOISE_MAX_DEVIATION_BITS 56
+#define SECAGG_NOISE_ENTRIES 256
+#define SECAGG_NOISE_ENTRY_BYTES 14
 #define SECAGG_JL_MIN_MODULUS_BITS 2048
 #define SECAGG_JL_MAX_MODULUS_BITS 8192
 #define SECAGG_LATTICE_DEGREE 4096
@@ -213,6 +217,29 @@ SECAGG_API secagg_status secagg_decode_change(const secagg_options *options, voi
                                               double *peak, const uint8_t *words,
                                               const secagg_run *run, secagg_dtype dtype,
                                               const void *origin, double factor);
+
+/* ---- Discrete Gaussian noise ---- */
+
+/* A sample is x[levels] * 4^levels + ... + x[1] * 4 + x[0], with x[levels] drawn from `top` and
+ * the others from `lower`. Entry i is the chance that |x| > i, in units of 2^-112, little-endian.
+ * Only secagg_prepare_noise should fill this in; it is laid open so that it can be checked. */
+typedef struct {
+    size_t levels;
+    uint8_t top[SECAGG_NOISE_ENTRIES][SECAGG_NOISE_ENTRY_BYTES];
+    uint8_t lower[SECAGG_NOISE_ENTRIES][SECAGG_NOISE_ENTRY_BYTES];
+} secagg_noise;
+
+/* Works out the tables for exactly this variance, which is public. Its square root must be from
+ * SECAGG_NOISE_MIN_DEVIATION to 2^SECAGG_NOISE_MAX_DEVIATION_BITS. */
+SECAGG_API secagg_status secagg_prepare_noise(secagg_noise *noise, double variance);
+
+/* Adds an independent sample to each word, of 4 or 8 bytes. Each is within 2^-100, in statistical
+ * distance, of taking x with a chance proportional to exp(-x^2 / (2 * variance)). `offset` and
+ * `seed` are as for secagg_encode_changes. After any failure but a bad argument, `words` is all
+ * zero. */
+SECAGG_API secagg_status secagg_add_noise(const secagg_options *options, uint8_t *words,
+                                          const secagg_run *run, const secagg_noise *noise,
+                                          uint64_t offset, const uint8_t seed[SECAGG_KEY_BYTES]);
 
 /* ---- Hashes and authentication of long messages ---- */
 

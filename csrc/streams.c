@@ -67,11 +67,10 @@ static void prefetch_part(upcoming memory, size_t part, size_t parts) {
 
 secagg_status secagg_streams_apply(const kernel *loops, mask_streams *streams, uint8_t *words,
                                    uint8_t scratch[BLOCK_BYTES], size_t position, secagg_run run,
-                                   upcoming input, upcoming output) {
+                                   const upcoming *soon, size_t soon_count) {
     const size_t size = run.word_bytes * run.count;
     for (size_t i = 0; i < streams->count; i++) {
-        prefetch_part(input, i, streams->count);
-        prefetch_part(output, i, streams->count);
+        for (size_t j = 0; j < soon_count; j++) prefetch_part(soon[j], i, streams->count);
         secagg_status status = secagg_keystream_read(&streams->each[i], scratch, size, position);
         if (status != SECAGG_OK) return status;
         loops->add(words, words, scratch, run, streams->masks[i].subtract);

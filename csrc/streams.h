@@ -42,6 +42,6 @@ typedef struct {
 /* Masks at most a block of `words`, which lie `position` bytes into the vector. */
 secagg_status secagg_streams_apply(const kernel *loops, mask_streams *streams, uint8_t *words,
                                    uint8_t scratch[BLOCK_BYTES], size_t position, secagg_run run,
-                                   upcoming input, upcoming output);
+                                   const upcoming *soon, size_t soon_count);
 
 #endif

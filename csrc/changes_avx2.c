@@ -1,0 +1,305 @@
+/* The loops over changes, eight values at a time. Each leaves its last few to the portable one. */
+#include "changes.h"
+
+#ifdef __x86_64__
+#include <float.h>
+#include <math.h>
+
+#include "avx2.h"
+#include "formats.h"
+
+#define PORTABLE secagg_portable_changes
+
+typedef struct {
+    __m256d half[2];
+} eight_doubles;
+
+/* A tensor being read. One that is NULL reads the same zeros at every step. */
+typedef struct {
+    const uint8_t *at;
+    size_t step;
+} reader;
+
+SPECIALISED reader read_from(const uint8_t *array, size_t first, secagg_dtype dtype) {
+    static const uint8_t zeros[8 * FLOATS_PER_STEP];
+    const size_t bytes = format_of(dtype).bytes;
+    return array ? (reader){array + first * bytes, FLOATS_PER_STEP * bytes} : (reader){zeros, 0};
+}
+
+static inline const uint8_t *advance(reader *from) {
+    from->at += from->step;
+    return from->at - from->step;
+}
+
+static inline __m128i load_half(const uint8_t *from) { return _mm_loadu_si128((const void *)from); }
+
+static inline __m256d load_doubles(const uint8_t *from) { return _mm256_castsi256_pd(load(from)); }
+
+static inline __m256d magnitude(__m256d value) {
+    return _mm256_andnot_pd(_mm256_set1_pd(-0.0), value);
+}
+
+static inline __m256d is_below(__m256d value, double limit) {
+    return _mm256_cmp_pd(magnitude(value), _mm256_set1_pd(limit), _CMP_LT_OQ);
+}
+
+/* As float16_as_float32. */
+static inline __m256i widen_float16(__m256i bits) {
+    const __m256i size = _mm256_and_si256(bits, _mm256_set1_epi32(0x7fff));
+    const __m256i rebias = _mm256_set1_epi32((127 - 15) << 23);
+    const __m256i not_finite = _mm256_cmpgt_epi32(size, _mm256_set1_epi32(0x7bff));
+    const __m256i normal = _mm256_add_epi32(_mm256_add_epi32(_mm256_slli_epi32(size, 13), rebias),
+                                            _mm256_and_si256(not_finite, rebias));
+    const __m256 small = _mm256_mul_ps(_mm256_cvtepi32_ps(size), _mm256_set1_ps(0x1p-24f));
+    const __m256i is_normal = _mm256_cmpgt_epi32(size, _mm256_set1_epi32(0x3ff));
+    return _mm256_or_si256(_mm256_blendv_epi8(_mm256_castps_si256(small), normal, is_normal),
+                           _mm256_slli_epi32(_mm256_xor_si256(bits, size), 16));
+}
+
+/* Eight values of 2 or 4 bytes, as they are stored. */
+SPECIALISED __m256i load_stored(const uint8_t *from, secagg_dtype dtype) {
+    return dtype == SECAGG_FLOAT32 ? load(from) : _mm256_cvtepu16_epi32(load_half(from));
+}
+
+SPECIALISED eight_doubles as_doubles(__m256i stored, secagg_dtype dtype) {
+    if (dtype == SECAGG_FLOAT16) stored = widen_float16(stored);
+    if (dtype == SECAGG_BFLOAT16) stored = _mm256_slli_epi32(stored, 16);
+    const __m256 floats = _mm256_castsi256_ps(stored);
+    return (eight_doubles){{_mm256_cvtps_pd(_mm256_castps256_ps128(floats)),
+                            _mm256_cvtps_pd(_mm256_extractf128_ps(floats, 1))}};
+}
+
+SPECIALISED eight_doubles next_changes(reader *values, reader *origins, secagg_dtype dtype) {
+    const uint8_t *value = advance(values), *origin = advance(origins);
+    eight_doubles d;
+    if (dtype == SECAGG_FLOAT64) {
+        for (size_t h = 0; h < 2; h++, value += LANE_BYTES, origin += LANE_BYTES) {
+            const __m256i same = _mm256_cmpeq_epi64(load(value), load(origin));
+            d.half[h] = _mm256_andnot_pd(_mm256_castsi256_pd(same),
+                                         _mm256_sub_pd(load_doubles(value), load_doubles(origin)));
+        }
+        return d;
+    }
+    const __m256i left = load_stored(value, dtype), right = load_stored(origin, dtype);
+    const __m256i same = _mm256_cmpeq_epi32(left, right);
+    const eight_doubles to = as_doubles(_mm256_andnot_si256(same, left), dtype);
+    const eight_doubles from = as_doubles(_mm256_andnot_si256(same, right), dtype);
+    for (size_t h = 0; h < 2; h++) d.half[h] = _mm256_sub_pd(to.half[h], from.half[h]);
+    return d;
+}
+
+static inline uint64_t greatest_lane(__m256d lanes, uint64_t peak) {
+    for (size_t i = 0; i < 4; i++) peak = larger64(peak, bits_of(lanes[i]));
+    return peak;
+}
+
+SPECIALISED uint64_t largest_as(const secagg_change *change, size_t first, size_t count,
+                                secagg_dtype dtype) {
+    reader values = read_from(change->values, first, dtype);
+    reader origins = read_from(change->origin, first, dtype);
+    __m256d peaks = _mm256_setzero_pd(), nans = peaks;
+    size_t i = 0;
+    for (; i + FLOATS_PER_STEP <= count; i += FLOATS_PER_STEP) {
+        const eight_doubles d = next_changes(&values, &origins, dtype);
+        peaks = _mm256_max_pd(_mm256_max_pd(magnitude(d.half[0]), magnitude(d.half[1])), peaks);
+        nans = _mm256_or_pd(nans, _mm256_cmp_pd(d.half[0], d.half[1], _CMP_UNORD_Q));
+    }
+    return greatest_lane(magnitude(_mm256_or_pd(peaks, nans)),
+                         PORTABLE.largest(change, first + i, count - i));
+}
+
+static uint64_t largest(const secagg_change *change, size_t first, size_t count) {
+    if (!is_float(change->dtype)) return PORTABLE.largest(change, first, count);
+    WITH_FLOAT_DTYPE(change->dtype, return largest_as(change, first, count, DTYPE))
+}
+
+SPECIALISED void add_squares_as(double sums[SQUARE_LANES], const secagg_change *change,
+                                size_t first, size_t count, secagg_dtype dtype) {
+    reader values = read_from(change->values, first, dtype);
+    reader origins = read_from(change->origin, first, dtype);
+    const __m256d factor = _mm256_set1_pd(change->factor);
+    __m256d lanes[SQUARE_LANES / 4];
+    memcpy(lanes, sums, sizeof lanes);
+    size_t i = 0;
+    for (; i + SQUARE_LANES <= count; i += SQUARE_LANES) {
+        for (size_t lane = 0; lane < SQUARE_LANES / 4; lane += 2) {
+            const eight_doubles d = next_changes(&values, &origins, dtype);
+            for (size_t h = 0; h < 2; h++) {
+                __m256d term = _mm256_mul_pd(factor, d.half[h]);
+                term = _mm256_andnot_pd(is_below(term, LEAST_SQUARED), term);
+                lanes[lane + h] = _mm256_add_pd(lanes[lane + h], _mm256_mul_pd(term, term));
+            }
+        }
+    }
+    memcpy(sums, lanes, sizeof lanes);
+    PORTABLE.add_squares(sums, change, first + i, count - i);
+}
+
+static void add_squares(double sums[SQUARE_LANES], const secagg_change *change, size_t first,
+                        size_t count) {
+    WITH_FLOAT_DTYPE(change->dtype, add_squares_as(sums, change, first, count, DTYPE))
+}
+
+/* floor(x * 2^32) + fraction, for |x| < 2^18. No step rounds. */
+static inline __m256i add_fraction(__m256d x, __m256i fractions) {
+    const __m256d scaled = _mm256_floor_pd(_mm256_mul_pd(x, _mm256_set1_pd(0x1p32)));
+    return _mm256_add_epi64(to_integers(scaled), fractions);
+}
+
+/* The high 32 bits of eight numbers. */
+static inline __m256i high_halves(const __m256i numbers[2]) {
+    const __m256 picked = _mm256_shuffle_ps(_mm256_castsi256_ps(numbers[0]),
+                                            _mm256_castsi256_ps(numbers[1]), 0xdd);
+    return _mm256_permute4x64_epi64(_mm256_castps_si256(picked), 0xd8);
+}
+
+/* Stores the low 1, 2 or 4 bytes of each of eight numbers. */
+SPECIALISED void store_low(uint8_t *to, __m256i numbers, size_t width) {
+    if (width == 4) {
+        store(to, numbers);
+        return;
+    }
+    numbers = _mm256_and_si256(numbers, _mm256_set1_epi32((1 << 8 * width) - 1));
+    const __m128i pairs =
+        _mm_packus_epi32(_mm256_castsi256_si128(numbers), _mm256_extracti128_si256(numbers, 1));
+    if (width == 2) _mm_storeu_si128((void *)to, pairs);
+    if (width == 1) store64(to, (uint64_t)_mm_cvtsi128_si64(_mm_packus_epi16(pairs, pairs)));
+}
+
+SPECIALISED void round_narrow(uint8_t *words, const uint8_t *draws, eight_doubles x, __m256i random,
+                              size_t width) {
+    __m256i sums[2];
+    for (size_t h = 0; h < 2; h++) {
+        const __m256d whole = width == 4 ? nearest(x.half[h]) : _mm256_setzero_pd();
+        sums[h] = add_fraction(_mm256_sub_pd(x.half[h], whole),
+                               _mm256_cvtepu32_epi64(load_half(draws + 16 * h)));
+        sums[h] = _mm256_add_epi64(sums[h], _mm256_slli_epi64(to_integers(whole), 32));
+    }
+    store_low(words, _mm256_blendv_epi8(high_halves(sums), load(draws), random), width);
+}
+
+static inline void round_wide(uint8_t *words, const uint8_t *draws, __m256d x, __m256i random) {
+    const __m256d whole = nearest(x);
+    const __m256i fractions = _mm256_and_si256(load(draws), _mm256_set1_epi64x(UINT32_MAX));
+    const __m256i sum = add_fraction(_mm256_sub_pd(x, whole), fractions);
+    /* Its high half is -1, 0 or 1, to be widened with its sign. */
+    const __m256i carry =
+        _mm256_blend_epi32(_mm256_srli_epi64(sum, 32), _mm256_srai_epi32(sum, 31), 0xaa);
+    const __m256i rounded = _mm256_add_epi64(to_wide_words(whole), carry);
+    store(words, _mm256_blendv_epi8(rounded, load(draws), random));
+}
+
+SPECIALISED void round_as(uint8_t *words, const uint8_t *draws, const secagg_change *change,
+                          size_t first, size_t count, secagg_dtype dtype, size_t width) {
+    reader values = read_from(change->values, first, dtype);
+    reader origins = read_from(change->origin, first, dtype);
+    const __m256d factor = _mm256_set1_pd(change->factor);
+    const __m256i random = _mm256_set1_epi64x((long long)mask_if(change->random));
+    const double limit = (double)((uint64_t)1 << (8 * width - 1));
+    size_t i = 0;
+    for (; i + FLOATS_PER_STEP <= count; i += FLOATS_PER_STEP) {
+        eight_doubles x = next_changes(&values, &origins, dtype);
+        for (size_t h = 0; h < 2; h++) {
+            x.half[h] = _mm256_mul_pd(factor, x.half[h]);
+            x.half[h] = _mm256_and_pd(is_below(x.half[h], limit), x.half[h]);
+            const size_t at = 8 * i + LANE_BYTES * h;
+            if (width == 8) round_wide(words + at, draws + at, x.half[h], random);
+        }
+        if (width < 8) round_narrow(words + width * i, draws + 4 * i, x, random, width);
+    }
+    PORTABLE.round(words + width * i, draws + draw_bytes(width) * i, change, first + i, count - i);
+}
+
+static void round_words(uint8_t *words, const uint8_t *draws, const secagg_change *change,
+                        size_t first, size_t count) {
+    WITH_FLOAT_DTYPE(change->dtype, switch (change->run.word_bytes) {
+        case 1: round_as(words, draws, change, first, count, DTYPE, 1); break;
+        case 2: round_as(words, draws, change, first, count, DTYPE, 2); break;
+        case 4: round_as(words, draws, change, first, count, DTYPE, 4); break;
+        default: round_as(words, draws, change, first, count, DTYPE, 8);
+    })
+}
+
+/* Four signed words of up to 8 bytes. The widest are joined from halves, with one rounding. */
+static inline __m256d words_as_doubles(const uint8_t *from, size_t width) {
+    if (width == 1) return _mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_set1_epi32((int)load32(from))));
+    if (width == 2) return _mm256_cvtepi32_pd(_mm_cvtepi16_epi32(_mm_loadl_epi64((const void *)from)));
+    if (width == 4) return _mm256_cvtepi32_pd(load_half(from));
+    const __m256i words = load(from), shifter = _mm256_castpd_si256(_mm256_set1_pd(0x1p52));
+    const __m256d high = _mm256_cvtepi32_pd(_mm256_castsi256_si128(high_halves((__m256i[]){words, words})));
+    const __m256d low = _mm256_castsi256_pd(_mm256_blend_epi32(words, shifter, 0xaa));
+    return _mm256_fmadd_pd(high, _mm256_set1_pd(0x1p32), _mm256_sub_pd(low, _mm256_set1_pd(0x1p52)));
+}
+
+/* Rounds magnitudes to a 2-byte dtype, by adding a power of two whose last place is theirs. The
+ * conversion to float that follows is then exact. */
+SPECIALISED __m256d round_to_half(__m256d size, secagg_dtype dtype) {
+    const dtype_format format = format_of(dtype);
+    const __m256d power = _mm256_max_pd(_mm256_and_pd(size, _mm256_set1_pd(INFINITY)),
+                                        _mm256_set1_pd(ldexp(1, 1 - format.bias)));
+    const __m256d shifter =
+        _mm256_mul_pd(power, _mm256_set1_pd(ldexp(1, 52 - (int)format.mantissa_bits)));
+    return _mm256_sub_pd(_mm256_add_pd(size, shifter), shifter);
+}
+
+/* The stored bits of eight doubles, given as their sizes, which fit the dtype, and their signs. */
+SPECIALISED __m256i as_stored(eight_doubles sizes, const __m256i signs[2], secagg_dtype dtype) {
+    __m128 floats[2];
+    for (size_t h = 0; h < 2; h++) {
+        __m256d size = dtype == SECAGG_FLOAT32 ? sizes.half[h] : round_to_half(sizes.half[h], dtype);
+        if (dtype == SECAGG_FLOAT16) size = _mm256_mul_pd(size, _mm256_set1_pd(0x1p-112));
+        floats[h] = _mm256_cvtpd_ps(size);
+    }
+    __m256i bits = _mm256_castps_si256(_mm256_set_m128(floats[1], floats[0]));
+    if (dtype == SECAGG_FLOAT16) bits = _mm256_slli_epi32(bits, 3);
+    bits = _mm256_or_si256(bits, high_halves(signs));
+    return dtype == SECAGG_FLOAT32 ? bits : _mm256_srli_epi32(bits, 16);
+}
+
+SPECIALISED double restore_as(uint8_t *values, const uint8_t *words, const secagg_change *change,
+                              size_t first, size_t count, secagg_dtype dtype) {
+    const size_t width = change->run.word_bytes, bytes = format_of(dtype).bytes, end = first + count;
+    const __m256d factor = _mm256_set1_pd(change->factor), zero = _mm256_setzero_pd();
+    const __m256d most = _mm256_set1_pd(float_as_double(infinity_bits(format_of(dtype)) - 1, dtype));
+    reader origins = read_from(change->origin, first, dtype);
+    __m256d peaks = zero;
+    size_t i = first;
+    for (; width <= 8 && i + FLOATS_PER_STEP <= end; i += FLOATS_PER_STEP) {
+        const uint8_t *from = advance(&origins);
+        const eight_doubles origin =
+            bytes == 8 ? (eight_doubles){{load_doubles(from), load_doubles(from + LANE_BYTES)}}
+                       : as_doubles(load_stored(from, dtype), dtype);
+        eight_doubles sizes;
+        __m256i signs[2], moved[2];
+#pragma GCC unroll 2
+        for (size_t h = 0; h < 2; h++) {
+            const __m256d word = words_as_doubles(words + (i + 4 * h) * width, width);
+            const __m256d value = _mm256_add_pd(origin.half[h], _mm256_mul_pd(word, factor));
+            const __m256d finite = is_below(origin.half[h], INFINITY);
+            const __m256d size = _mm256_and_pd(finite, magnitude(value));
+            const __m256d sign = _mm256_and_pd(value, _mm256_set1_pd(-0.0));
+            const __m256d moves = _mm256_and_pd(finite, _mm256_cmp_pd(word, zero, _CMP_NEQ_OQ));
+            peaks = _mm256_max_pd(peaks, size);
+            sizes.half[h] = _mm256_min_pd(size, most);
+            signs[h] = _mm256_castpd_si256(sign), moved[h] = _mm256_castpd_si256(moves);
+            if (bytes < 8) continue;
+            const __m256d result = _mm256_or_pd(sizes.half[h], sign);
+            store(values + (i + 4 * h) * 8,
+                  _mm256_castpd_si256(_mm256_blendv_pd(origin.half[h], result, moves)));
+        }
+        if (bytes == 8) continue;
+        const __m256i bits = _mm256_blendv_epi8(load_stored(from, dtype),
+                                                as_stored(sizes, signs, dtype), high_halves(moved));
+        store_low(values + i * bytes, bits, bytes);
+    }
+    const double rest = PORTABLE.restore(values, words, change, i, end - i);
+    return fmin(double_of(greatest_lane(peaks, bits_of(rest))), DBL_MAX);
+}
+
+static double restore(uint8_t *values, const uint8_t *words, const secagg_change *change,
+                      size_t first, size_t count) {
+    WITH_FLOAT_DTYPE(change->dtype, return restore_as(values, words, change, first, count, DTYPE))
+}
+
+const change_kernel secagg_avx2_changes = {largest, add_squares, round_words, restore};
+#endif
