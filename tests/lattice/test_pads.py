@@ -204,3 +204,15 @@ def test_folded_words_add_up_to_the_edges_of_their_range(dtype):
         total.view(np.uint32)[:] += words.view(np.uint32)
     digits.unfold(total.data, total.itemsize)
     assert (total == sums).all()
+
+
+def test_the_cost_of_the_primal_attack():
+    """The figure in docs/schemes.md: Alkim et al.'s 2016 estimate, with errors half as wide."""
+    deviation, block_size = 2, np.arange(100, 2000)[:, None]
+    samples = np.arange(1, 3 * DEGREE, 16)
+    dimension = DEGREE + samples + 1
+    log_delta = np.log((np.pi * block_size) ** (1 / block_size) * block_size / (2 * np.pi * np.e))
+    log_delta /= 2 * (block_size - 1)
+    reached = (2 * block_size - dimension) * log_delta + samples / dimension * math.log(Q)
+    least = block_size[(np.log(deviation * np.sqrt(block_size)) <= reached).any(axis=1)].min()
+    assert (least, int(0.292 * least)) == (1012, 295)
