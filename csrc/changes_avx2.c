@@ -189,35 +189,53 @@ static inline void round_wide(uint8_t *words, const uint8_t *draws, __m256d x, _
     store(words, _mm256_blendv_epi8(rounded, load(draws), random));
 }
 
-SPECIALISED void round_as(uint8_t *words, const uint8_t *draws, const secagg_change *change,
-                          size_t first, size_t count, secagg_dtype dtype, size_t width) {
+/* Sets x to factor * d, or to 0 where that is out of range. */
+SPECIALISED void scale_as(eight_doubles *x, const secagg_change *change, size_t first, size_t steps,
+                          secagg_dtype dtype) {
     reader values = read_from(change->values, first, dtype);
     reader origins = read_from(change->origin, first, dtype);
     const __m256d factor = _mm256_set1_pd(change->factor);
-    const __m256i random = _mm256_set1_epi64x((long long)mask_if(change->random));
-    const double limit = (double)((uint64_t)1 << (8 * width - 1));
-    size_t i = 0;
-    for (; i + FLOATS_PER_STEP <= count; i += FLOATS_PER_STEP) {
-        eight_doubles x = next_changes(&values, &origins, dtype);
+    const double limit = (double)((uint64_t)1 << (8 * change->run.word_bytes - 1));
+    for (size_t step = 0; step < steps; step++) {
+        const eight_doubles d = next_changes(&values, &origins, dtype);
         for (size_t h = 0; h < 2; h++) {
-            x.half[h] = _mm256_mul_pd(factor, x.half[h]);
-            x.half[h] = _mm256_and_pd(is_below(x.half[h], limit), x.half[h]);
-            const size_t at = 8 * i + LANE_BYTES * h;
-            if (width == 8) round_wide(words + at, draws + at, x.half[h], random);
+            const __m256d scaled = _mm256_mul_pd(factor, d.half[h]);
+            x[step].half[h] = _mm256_and_pd(is_below(scaled, limit), scaled);
         }
-        if (width < 8) round_narrow(words + width * i, draws + 4 * i, x, random, width);
     }
-    PORTABLE.round(words + width * i, draws + draw_bytes(width) * i, change, first + i, count - i);
 }
 
+SPECIALISED void round_to(uint8_t *words, const uint8_t *draws, const eight_doubles *x,
+                          size_t steps, __m256i random, size_t width) {
+    for (size_t step = 0; step < steps; step++) {
+        if (width < 8) round_narrow(words, draws, x[step], random, width);
+        for (size_t h = 0; width == 8 && h < 2; h++) {
+            round_wide(words + LANE_BYTES * h, draws + LANE_BYTES * h, x[step].half[h], random);
+        }
+        words += FLOATS_PER_STEP * width, draws += FLOATS_PER_STEP * draw_bytes(width);
+    }
+}
+
+/* Two short loops keep more values in flight than one long one. */
 static void round_words(uint8_t *words, const uint8_t *draws, const secagg_change *change,
                         size_t first, size_t count) {
-    WITH_FLOAT_DTYPE(change->dtype, switch (change->run.word_bytes) {
-        case 1: round_as(words, draws, change, first, count, DTYPE, 1); break;
-        case 2: round_as(words, draws, change, first, count, DTYPE, 2); break;
-        case 4: round_as(words, draws, change, first, count, DTYPE, 4); break;
-        default: round_as(words, draws, change, first, count, DTYPE, 8);
-    })
+    const size_t width = change->run.word_bytes;
+    const __m256i random = _mm256_set1_epi64x((long long)mask_if(change->random));
+    eight_doubles x[16];
+    while (count >= FLOATS_PER_STEP) {
+        const size_t steps = smaller(count / FLOATS_PER_STEP, sizeof x / sizeof *x);
+        WITH_FLOAT_DTYPE(change->dtype, scale_as(x, change, first, steps, DTYPE))
+        switch (width) {
+        case 1: round_to(words, draws, x, steps, random, 1); break;
+        case 2: round_to(words, draws, x, steps, random, 2); break;
+        case 4: round_to(words, draws, x, steps, random, 4); break;
+        default: round_to(words, draws, x, steps, random, 8);
+        }
+        const size_t done = steps * FLOATS_PER_STEP;
+        words += done * width, draws += done * draw_bytes(width), first += done, count -= done;
+    }
+    secagg_wipe(x, sizeof x);
+    PORTABLE.round(words, draws, change, first, count);
 }
 
 /* Four signed words of up to 8 bytes. The widest are joined from halves, with one rounding. */

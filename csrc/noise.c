@@ -19,9 +19,11 @@ typedef struct {
 static bool read_table(noise_table *table, const uint8_t (*entries)[SECAGG_NOISE_ENTRY_BYTES]) {
     for (size_t i = 0; i < SECAGG_NOISE_ENTRIES; i++) {
         for (size_t digit = 0; digit < ENTRY_DIGITS; digit++) {
-            table->digits[i][digit] = entries[i][digit / 2] >> 4 * (digit % 2) & 15;
-            if (table->digits[i][digit]) table->count = (i / SIDE_BY_SIDE + 1) * SIDE_BY_SIDE;
+            const size_t value = entries[i][digit / 2] >> 4 * (digit % 2) & 15;
+            table->digits[i][digit] = place(digit, value);
+            if (value) table->lengths[i] = (uint8_t)(digit + 1);
         }
+        if (table->lengths[i]) table->count = (i / SIDE_BY_SIDE + 1) * SIDE_BY_SIDE;
     }
     return table->count && table->count < 1 << MAGNITUDE_BITS;
 }

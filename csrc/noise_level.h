@@ -23,22 +23,30 @@ enum {
 /* A table's entries in hexadecimal digits, the least first. */
 typedef struct noise_table {
     size_t count; /* under 2^MAGNITUDE_BITS, and a multiple of SIDE_BY_SIDE; the rest are 0 */
-    uint8_t digits[SECAGG_NOISE_ENTRIES][ENTRY_DIGITS];
+    uint8_t lengths[SECAGG_NOISE_ENTRIES];               /* without leading zeros */
+    uint16_t digits[SECAGG_NOISE_ENTRIES][ENTRY_DIGITS]; /* each as its place() */
 } noise_table;
 
 /* All secret, so its owner wipes it. */
 typedef struct noise_scratch {
     plane random[ENTRY_BITS + 1];  /* u from its least bit up, then the sign */
     plane below[ENTRY_DIGITS][17]; /* [d][v]: whether digit d of u is below v */
+    plane fits[ENTRY_DIGITS + 1];  /* [n]: whether u has at most n digits */
     plane magnitude[MAGNITUDE_BITS];
     uint64_t samples[BATCH_SAMPLES];
 } noise_scratch;
+
+/* How many bytes into `below` its [digit][value] lies. Worked out ahead, this halves the time. */
+static inline uint16_t place(size_t digit, size_t value) {
+    return (uint16_t)((17 * digit + value) * sizeof(plane));
+}
 
 /* Whether the number in two planes is below 0, 1, 2, 3 and 4. */
 #define BELOW_EACH(low, high) {{0}, ~(high | low), ~high, ~(high & low), ~(plane){0}}
 
 static inline void compare_digits(noise_scratch *batch) {
-    for (size_t digit = 0; digit < ENTRY_DIGITS; digit++) {
+    batch->fits[ENTRY_DIGITS] = ~(plane){0};
+    for (size_t digit = ENTRY_DIGITS; digit--;) {
         const plane *bits = batch->random + 4 * digit;
         const plane low[] = BELOW_EACH(bits[0], bits[1]), high[] = BELOW_EACH(bits[2], bits[3]);
 #pragma GCC unroll 16
@@ -46,6 +54,7 @@ static inline void compare_digits(noise_scratch *batch) {
             batch->below[digit][v] = high[v / 4] | (high[v / 4 + 1] & low[v % 4]);
         }
         batch->below[digit][16] = high[4];
+        batch->fits[digit] = batch->fits[digit + 1] & batch->below[digit][1];
     }
 }
 
@@ -53,19 +62,21 @@ static inline void count_entries_above(noise_scratch *batch, const noise_table *
     memset(batch->magnitude, 0, sizeof batch->magnitude);
     for (size_t first = 0; first < table->count; first += SIDE_BY_SIDE) {
         plane above[SIDE_BY_SIDE] = {{0}};
-        for (size_t digit = 0; digit < ENTRY_DIGITS; digit++) {
+        const size_t length = table->lengths[first]; /* entries fall, so it is the longest */
+        for (size_t digit = 0; digit < length; digit++) {
 #pragma GCC unroll 4
             for (size_t i = 0; i < SIDE_BY_SIDE; i++) {
                 /* u's digit is less, or it is equal and the lower digits decide. */
-                const plane *below = &batch->below[digit][table->digits[first + i][digit]];
+                const plane *below =
+                    (const plane *)((const uint8_t *)batch->below + table->digits[first + i][digit]);
                 above[i] = below[0] | (below[1] & above[i]);
             }
         }
-        /* Entries fall, so those above u come first, and bit b flips at every 2^b-th of them. */
+        /* Those above u come first, so bit b of their count flips at every 2^b-th of them. */
 #pragma GCC unroll 4
         for (size_t i = 0; i < SIDE_BY_SIDE; i++) {
             for (size_t bit = 0; (first + i + 1) % ((size_t)1 << bit) == 0; bit++) {
-                batch->magnitude[bit] ^= above[i];
+                batch->magnitude[bit] ^= above[i] & batch->fits[length];
             }
         }
     }
