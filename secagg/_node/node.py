@@ -5,6 +5,7 @@ from typing import Any
 from .._base.checks import instance
 from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
+from .._base.unpicklable import Unpicklable
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._native.base import Buffer
@@ -17,58 +18,95 @@ from .._protocol.request import Request
 from .._protocol.roster import AGGREGATOR
 from .._protocol.session import Session, roster_of
 from .._values import tree
+from . import guard
+from .accounting import Cost
+from .guard import Permit, Task
+from .log import Release
 from .node_file import NodeFile
 from .round import SecaggRound
+from .rules import Rules
 
 
-class Node:
+class Node(Unpicklable):
     """One node of one session. All of its state is in its file, so any process can carry on.
 
     The file is what stops a mask from being used twice. Never copy it or restore it from a backup.
     """
 
-    def __init__(self, file: NodeFile, /) -> None:
+    _instead = "pass its file's path, and call Node.open in the other process"
+
+    def __init__(self, file: NodeFile, identity: Identity | None = None, /) -> None:
         if not isinstance(file, NodeFile):
             raise UsageError("get a node from Node.create or Node.open")
-        self._file = file
-        self._position = roster_of(file.session).position_of(file.identity)
+        self._file, self._identity = file, _identity_for(file, identity)
+        self._position = roster_of(file.session).position_of(self._identity)
 
     @classmethod
-    def create(cls, path: PathLike, session: Session, identity: Identity) -> "Node":
-        """Make the node's file (mode 0600), once per session. An existing file is refused."""
+    def create(
+        cls, path: PathLike, session: Session, identity: Identity, *, rules: Rules | None = None
+    ) -> "Node":
+        """Make the node's file (mode 0600), once per session. An existing file is refused.
+
+        The file keeps the identity and the `rules`. They hold for every request of the session.
+        """
         instance("session", session, Session)
         roster_of(session).position_of(identity)
-        return cls(NodeFile.create(path, identity, session))
+        if rules is not None:
+            instance("rules", rules, Rules)
+        guard.check_terms(rules, session)
+        return cls(NodeFile.create(path, identity, session, rules))
 
     @classmethod
-    def open(cls, path: PathLike) -> "Node":
-        return cls(NodeFile.open(path))
+    def open(cls, path: PathLike, identity: Identity | None = None) -> "Node":
+        """Carry on with an existing file.
+
+        A site's files hold only the path of its key. Pass `identity` if the key has moved.
+        """
+        return cls(NodeFile.open(path), identity)
 
     @property
     def name(self) -> str:
-        return self._file.identity.name
+        """The node's name on the roster."""
+        return self._identity.name
 
     @property
     def session(self) -> Session:
+        """The one session that this node's file serves."""
         return self._file.session
+
+    @property
+    def rules(self) -> Rules | None:
+        """The rules that the node enforces, if it has any."""
+        return self._file.rules
+
+    @property
+    def failures(self) -> int:
+        """How many steps under rules have failed or are under way, since the last reset.
+
+        It counts over all sessions whose files for this node's name are in the same folder.
+        """
+        return guard.failures_of(self._file).count()
+
+    def reset_failures(self) -> None:
+        """Let a node go on that `max_failures` has stopped. Find out first why the steps failed."""
+        guard.failures_of(self._file).reset()
+
+    def log(self) -> list[Release]:
+        """All that has left this node in this session, oldest first."""
+        return self._file.releases()
 
     def __repr__(self) -> str:
         return f"Node(name={self.name!r})"
 
-    def join(self, request: Buffer, *, model: Any = None) -> SecaggRound:
-        """Check a request. If it is bound to a model, pass that model as it was received."""
-        parsed = Request.parse(request, self.session)
-        if self._position not in parsed.cohort:
-            raise PeerError(f"{self.name!r} is not in the cohort of round {parsed.round}")
-        _check_model(parsed.model_digest, model)
-        try:
-            return SecaggRound(self._file, parsed, self._keys(parsed.digest))
-        except UsageError as error:
-            raise PeerError(f"this request breaks the session's policy: {error}") from None
+    def join(self, request: Buffer, *, model: Any = None, base: Any = None) -> SecaggRound:
+        """Check a request. Pass the `model` and the `base` that it is bound to, as received."""
+        return admit(self, request, Task(), model=model, base=base).joined
 
     def answer(self, ask: Buffer) -> bytes:
         """Answer a follow-up. The same ask gets the same reply, so a lost one can be sent again."""
-        message = wire.as_bytes(ask)
+        return self._answer_for_dropouts(wire.as_bytes(ask))
+
+    def _answer_for_dropouts(self, message: memoryview) -> bytes:
         header = Header.parse(message, Kind.SIGNATURE_ASK, Kind.SHARES_ASK)
         if header.node != self.name:
             raise PeerError(f"this ask is for {header.node!r}, not for {self.name!r}")
@@ -84,10 +122,9 @@ class Node:
             raise _shares.refusal("this session has no threshold, and so no follow-ups")
 
         if header.kind == Kind.SIGNATURE_ASK:
-            _shares.check_survivors(graph, self._position, content)
-            signature = sign(
-                self._file.identity, _shares.survivor_statement(header.digest, content)
-            )
+            graph.check_counted(_shares.check_survivors(graph, self._position, content))
+            guard.check_list(record, content)
+            signature = sign(self._identity, _shares.survivor_statement(header.digest, content))
             reply = header.reply(Kind.SIGNATURE_REPLY).seal(keys, AGGREGATOR, signature)
             record = self._file.keep_signature(header.digest, content, reply)
             if record.survivors != content:
@@ -100,10 +137,81 @@ class Node:
             self.session, graph, keys, header.digest, record.survivors, content
         )
         reply = header.reply(Kind.SHARES_REPLY).seal(keys, AGGREGATOR, shares)
-        return self._file.keep_shares(header.digest, reply).shares_reply or reply
+        return self._file.keep_shares(header.digest, record.survivors, reply).shares_reply or reply
 
     def _keys(self, digest: bytes) -> RoundKeys:
-        return RoundKeys(self.session, self._file.identity, self._position, digest)
+        return RoundKeys(self.session, self._identity, self._position, digest)
+
+
+class Admitted:
+    """A request that a node's rules allow, for the layers that read data on its behalf."""
+
+    def __init__(self, joined: SecaggRound, request: Request, permit: Permit) -> None:
+        self.joined, self.id, self._permit = joined, request.digest.hex(), permit
+
+    @property
+    def noised_only(self) -> bool:
+        """With a budget: send no metrics and no times, and a zero change in place of a failure."""
+        return self._permit.noised_only
+
+    def begin(self) -> None:
+        """Call before reading data. Under rules the step counts as failed until it has uploaded."""
+        self._permit.begin()
+
+    def fail(self) -> None:
+        """Under rules, spend the round. Tell the server `guard.FAILED`, and nothing more."""
+        self._permit.fail()
+
+    def charge(self, cost: Cost) -> None:
+        """Debit the budget, if there is one, for the local DP-SGD that is about to run."""
+        self._permit.charge(cost)
+
+
+def admit(
+    node: Node, request: Buffer, task: Task, *, model: Any = None, base: Any = None
+) -> Admitted:
+    """`Node.join`, for a caller that knows more of what the request asks."""
+    parsed = Request.parse(request, node.session)
+    if node._position not in parsed.cohort:
+        raise PeerError(f"{node.name!r} is not in the cohort of round {parsed.round}")
+    if task.after is None:
+        _check_model(parsed.model_digest, model)
+    elif parsed.model_digest != tree.model_digest(guard.bound_after(model, task.after)):
+        raise PeerError(
+            f"the sum {task.later_sum!r} is not bound to the request that trained this node's "
+            "update, or to what was sent with it; check the aggregator"
+        )
+    try:
+        Graph(node.session, parsed.cohort)
+    except UsageError as error:
+        raise PeerError(f"this request breaks the session's policy: {error}") from None
+    permit = Permit(node._file, parsed, task)
+    return Admitted(_joined(node, parsed, permit, base), parsed, permit)
+
+
+def _joined(node: Node, request: Request, permit: Permit, base: Any) -> SecaggRound:
+    from types import SimpleNamespace
+
+    def spend(*_: object) -> bool:
+        return permit.spend(request, token=b"", size=joined.upload_size, sizes=None)
+
+    file: Any = SimpleNamespace(
+        session=node.session, identity=node._identity, is_spent=permit.is_spent, spend=spend
+    )
+    joined = SecaggRound(file, request, node._keys(request.digest))
+    return joined
+
+
+def _identity_for(file: NodeFile, given: Identity | None) -> Identity:
+    if given is None and isinstance(file.identity, Identity):
+        return file.identity
+    if given is None and file.key_file is not None:
+        given = Identity.load(file.key_file)
+    if not isinstance(given, Identity):
+        raise UsageError(f"{file.path} needs its node's private identity; pass it as identity=")
+    if given.public != file.public:
+        raise UsageError(f"{file.path} was made with another identity of {file.identity.name!r}")
+    return given
 
 
 def _check_model(digest: bytes, model: Any) -> None:

@@ -1,28 +1,34 @@
-"""A node's SQLite file: its identity, its session, and all that it has sent.
+"""A node's SQLite file: who it is, its session and rules, and all that it has sent.
 
-Each call opens its own connection, so a `NodeFile` is safe across threads and forks.
+Each call opens its own connection, so a `NodeFile` is safe across threads and forks. Each change
+is one transaction. A file of format 1 is read as it is, and becomes format 2 at its first change.
 """
 
+import json
 import sqlite3
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from contextlib import closing, contextmanager
 from pathlib import Path
-from typing import NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
-from .._base.errors import PeerError, StorageError
+from .._base.errors import PeerError, SecaggError, StorageError
 from .._base.files import PathLike, as_path, new_file
-from .._protocol.identity import Identity
+from .._codec import wire
+from .._codec.kinds import Kind, expect
+from .._protocol.identity import Identity, PublicIdentity
 from .._protocol.session import Session, digest_of
+from . import log
+from .log import Release, Sent
+from .rules import Rules, rules_fields, rules_from_fields
 
-APPLICATION_ID = int.from_bytes(b"SAGG", "big")
-VERSION = 1
 LOCK_WAIT_SECONDS = 60
 
-_SCHEMA = f"""
+T = TypeVar("T")
+
+_FORMAT_1 = f"""
 PRAGMA journal_mode = OFF;  -- a draft that fails is thrown away
 PRAGMA synchronous = OFF;
-PRAGMA application_id = {APPLICATION_ID};
-PRAGMA user_version = {VERSION};
+PRAGMA application_id = {Kind.NODE_FILE.application_id};
 CREATE TABLE node (identity BLOB NOT NULL, session BLOB NOT NULL);
 CREATE TABLE rounds (
     round INTEGER NOT NULL,
@@ -35,118 +41,299 @@ CREATE TABLE rounds (
     PRIMARY KEY (round, tag)
 );
 """
+# New files take these steps too, so there is one schema, and the migration is always in use.
+_TO_FORMAT_2 = (
+    "ALTER TABLE node ADD COLUMN rules TEXT",
+    "ALTER TABLE node ADD COLUMN key_file TEXT",
+    "ALTER TABLE rounds ADD COLUMN token BLOB",
+    "ALTER TABLE rounds ADD COLUMN sizes BLOB",
+    "ALTER TABLE rounds ADD COLUMN second_token BLOB",
+    "ALTER TABLE rounds ADD COLUMN plan TEXT",
+    "ALTER TABLE rounds ADD COLUMN later_sum TEXT",
+    "ALTER TABLE rounds ADD COLUMN earlier BLOB",
+    "ALTER TABLE rounds ADD COLUMN local_noise INTEGER",
+    "ALTER TABLE rounds ADD COLUMN failed INTEGER",
+    "CREATE UNIQUE INDEX later_sums ON rounds (earlier, later_sum)",
+    *log.TABLES,
+    "PRAGMA user_version = 2",
+)
 
 
-class RoundRecord(NamedTuple):
+class SpentRound(NamedTuple):
+    """A row of `rounds`. `cohort` and `survivors` are bitmaps."""
+
+    round: int
+    tag: str
+    digest: bytes
     cohort: bytes
-    survivors: bytes | None
-    signature_reply: bytes | None
-    shares_reply: bytes | None
+    survivors: bytes | None = None
+    signature_reply: bytes | None = None
+    shares_reply: bytes | None = None
+    token: bytes | None = None
+    sizes: bytes | None = None
+    second_token: bytes | None = None
+    plan: str | None = None
+    later_sum: str | None = None
+    earlier: bytes | None = None  # under rules: the request that trained a later sum's update
+    local_noise: bool | None = None
+    failed: bool | None = None
 
 
 class NodeFile:
-    def __init__(self, path: Path, identity: Identity, session: Session) -> None:
+    """Where the private keys stay in their `key_file`, `identity` is just the public half."""
+
+    def __init__(
+        self,
+        path: Path,
+        identity: Identity | PublicIdentity,
+        session: Session,
+        rules: Rules | None,
+        key_file: Path | None,
+    ) -> None:
         self.path, self.identity, self.session = path.absolute(), identity, session
-        self._owner = (identity.to_bytes()[-32:], digest_of(session))
+        self.rules, self.key_file = rules, key_file
+        self.public = identity.public if isinstance(identity, Identity) else identity
+        self._owner = (identity.to_bytes()[-wire.DIGEST_BYTES :], digest_of(session))
 
     @classmethod
-    def create(cls, path: PathLike, identity: Identity, session: Session) -> "NodeFile":
+    def create(
+        cls,
+        path: PathLike,
+        identity: Identity | PublicIdentity,
+        session: Session,
+        rules: Rules | None,
+        key_file: Path | None = None,
+    ) -> "NodeFile":
+        row = (identity.to_bytes(), session.to_bytes(), _stored(rules), key_file and str(key_file))
         with new_file(path, private=True) as draft, _connect(draft, shown=path) as database:
-            database.executescript(_SCHEMA)
-            row = (identity.to_bytes(), session.to_bytes())
-            database.execute("INSERT INTO node VALUES (?, ?)", row)
-        return cls(as_path(path), identity, session)
+            database.executescript(_FORMAT_1)
+            _migrate(database)
+            database.execute("INSERT INTO node VALUES (?, ?, ?, ?)", row)
+        return cls(as_path(path), identity, session, rules, key_file)
 
     @classmethod
     def open(cls, path: PathLike) -> "NodeFile":
         with _connect(as_path(path), shown=path) as database:
-            if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+            if _pragma(database, "application_id") != Kind.NODE_FILE.application_id:
                 raise StorageError(f"{path} is no node file; make one with Node.create")
-            (version,) = database.execute("PRAGMA user_version").fetchone()
-            if version != VERSION:
-                raise StorageError(f"{path} has format version {version}; upgrade secagg")
-            row = database.execute("SELECT identity, session FROM node").fetchone()
-            if row is None or not all(isinstance(field, bytes) for field in row):
-                raise _damaged(path)
+            _version(database, path)
+            row = database.execute("SELECT * FROM node").fetchone()
         try:
-            identity, session = Identity.from_bytes(row[0]), Session.from_bytes(row[1])
-        except PeerError:
+            identity, session, rules, key_file = (*row, None, None)[:4]
+            kind, _ = expect(identity, Kind.IDENTITY, Kind.PUBLIC_IDENTITY)
+            return cls(
+                as_path(path),
+                (Identity if kind is Kind.IDENTITY else PublicIdentity).from_bytes(identity),
+                Session.from_bytes(session),
+                None if rules is None else rules_from_fields(json.loads(rules)),
+                None if key_file is None else Path(key_file),
+            )
+        except (SecaggError, TypeError, ValueError, LookupError, AttributeError):
             raise _damaged(path) from None
-        return cls(as_path(path), identity, session)
+
+    def replace_rules(self, rules: Rules | None) -> None:
+        query = "UPDATE node SET rules = ?"
+        self._write(lambda database: database.execute(query, (_stored(rules),)))
+        self.rules = rules
 
     def round_count(self) -> int:
-        with self._transaction() as database:
-            return int(database.execute("SELECT count(*) FROM rounds").fetchone()[0])
+        return int(self._first_row("SELECT count(*) FROM rounds")[0])
 
     def is_spent(self, round_number: int, tag: str) -> bool:
-        with self._transaction() as database:
-            query = "SELECT 1 FROM rounds WHERE round = ? AND tag = ?"
-            return database.execute(query, (round_number, tag)).fetchone() is not None
+        query = "SELECT count(*) FROM rounds WHERE round = ? AND tag = ?"
+        return bool(self._first_row(query, round_number, tag)[0])
 
-    def spend(self, round_number: int, tag: str, digest: bytes, cohort: bytes) -> bool:
-        """Record the upload durably. Of all calls for one round and tag, one returns True."""
-        with self._transaction("IMMEDIATE") as database:
-            query = "INSERT OR IGNORE INTO rounds (round, tag, digest, cohort) VALUES (?, ?, ?, ?)"
-            return database.execute(query, (round_number, tag, digest, cohort)).rowcount == 1
+    def has_joined(self, later_sum: str, earlier: bytes) -> bool:
+        query = "SELECT 1 FROM rounds WHERE earlier = ? AND later_sum = ?"
+        return self._read(
+            lambda database: (
+                _version(database, self.path) > 1
+                and database.execute(query, (earlier, later_sum)).fetchone() is not None
+            )
+        )
 
-    def find(self, digest: bytes) -> RoundRecord | None:
-        with self._transaction() as database:
-            return self._find(database, digest)
+    def find(self, digest: bytes) -> SpentRound | None:
+        """The round in which this node uploaded for that request, if it did."""
+        return self._read(lambda database: self._find(database, digest))
 
-    def keep_signature(self, digest: bytes, survivors: bytes, reply: bytes) -> RoundRecord:
+    def releases(self) -> list[Release]:
+        def read(database: sqlite3.Connection) -> list[Release]:
+            return log.read(database, self.session) if _version(database, self.path) > 1 else []
+
+        try:
+            return self._read(read)
+        except (TypeError, ValueError, LookupError):
+            raise _damaged(self.path) from None
+
+    def spend(self, record: SpentRound, sent: Sent) -> bool:
+        """Record a round durably. Of all calls for one round and tag, one returns True."""
+        slots = ", ".join("?" * len(record))
+
+        def insert(database: sqlite3.Connection) -> bool:
+            if not database.execute(
+                f"INSERT OR IGNORE INTO rounds VALUES ({slots})", record
+            ).rowcount:
+                return False
+            log.append(database, record.digest, sent)
+            return True
+
+        return self._write(insert)
+
+    def spend_second_sum(self, digest: bytes, sent: Sent) -> bool:
+        """True once for a request, and only if `sent.cohort` is the first list that it got."""
+        query = """
+            UPDATE rounds SET survivors = :list, second_token = :token
+            WHERE digest = :digest AND second_token IS NULL AND coalesce(survivors, :list) = :list
+        """
+        values = {"list": sent.cohort, "token": sent.token, "digest": digest}
+
+        def update(database: sqlite3.Connection) -> bool:
+            if not database.execute(query, values).rowcount:
+                return False
+            log.append(database, digest, sent)
+            return True
+
+        return self._write(update)
+
+    def unspend(self, token: bytes) -> None:
+        """Take back the upload or second sum with this token, of which no byte has left."""
+
+        def undo(database: sqlite3.Connection) -> None:
+            # Another process may have signed a list since. That must never be forgotten.
+            upload = "DELETE FROM rounds WHERE token = ? AND survivors IS NULL"
+            second_sum = "UPDATE rounds SET second_token = NULL WHERE second_token = ?"
+            if any(database.execute(query, (token,)).rowcount for query in (upload, second_sum)):
+                database.execute("DELETE FROM log WHERE token = ?", (token,))
+
+        self._write(undo)
+
+    def keep_list(self, digest: bytes, survivors: bytes) -> SpentRound:
         """The first list stays. The caller must compare the returned one with its own."""
-        query = "UPDATE rounds SET survivors = ?, signature_reply = ? WHERE survivors IS NULL"
-        return self._keep(digest, query, survivors, reply)
+        return self._keep(digest, survivors, "survivors", survivors, None)
 
-    def keep_shares(self, digest: bytes, reply: bytes) -> RoundRecord:
-        query = "UPDATE rounds SET shares_reply = ? WHERE shares_reply IS NULL"
-        return self._keep(digest, query, reply)
+    def keep_signature(self, digest: bytes, survivors: bytes, reply: bytes) -> SpentRound:
+        """As `keep_list`, with the first reply that signs it."""
+        sent = Sent("signature", survivors, len(reply))
+        return self._keep(digest, survivors, "signature_reply", reply, sent)
 
-    def _keep(self, digest: bytes, query: str, *fields: bytes) -> RoundRecord:
-        with self._transaction("IMMEDIATE") as database:
-            database.execute(f"{query} AND digest = ?", (*fields, digest))
+    def keep_shares(self, digest: bytes, survivors: bytes, reply: bytes) -> SpentRound:
+        sent = Sent("shares", survivors, len(reply))
+        return self._keep(digest, survivors, "shares_reply", reply, sent)
+
+    def _keep(
+        self, digest: bytes, survivors: bytes, column: str, value: bytes, sent: Sent | None
+    ) -> SpentRound:
+        query = f"""
+            UPDATE rounds SET survivors = :list, {column} = :value
+            WHERE digest = :digest AND {column} IS NULL AND coalesce(survivors, :list) = :list
+        """
+        values = {"list": survivors, "value": value, "digest": digest}
+
+        def update(database: sqlite3.Connection) -> SpentRound:
+            if database.execute(query, values).rowcount and sent:
+                log.append(database, digest, sent)
             record = self._find(database, digest)
             if record is None:
                 raise _damaged(self.path)
             return record
 
-    def _find(self, database: sqlite3.Connection, digest: bytes) -> RoundRecord | None:
-        query = f"SELECT {', '.join(RoundRecord._fields)} FROM rounds WHERE digest = ?"
-        row = database.execute(query, (digest,)).fetchone()
+        return self._write(update)
+
+    def _find(self, database: sqlite3.Connection, digest: bytes) -> SpentRound | None:
+        row = database.execute("SELECT * FROM rounds WHERE digest = ?", (digest,)).fetchone()
         if row is None:
             return None
-        if row[0] is None or not all(isinstance(field, bytes | None) for field in row):
+        if len(row) > len(SpentRound._fields):
             raise _damaged(self.path)
-        return RoundRecord(*row)
+        record = SpentRound(*row)
+        blobs = (record.survivors, record.signature_reply, record.shares_reply, record.sizes)
+        if not isinstance(record.cohort, bytes) or not all(
+            isinstance(blob, bytes | None) for blob in blobs
+        ):
+            raise _damaged(self.path)
+        return None if record.failed else record
 
-    @contextmanager
-    def _transaction(self, mode: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
-        with _connect(self.path, shown=self.path) as database:
-            # EXTRA also syncs the journal's removal; without it a power cut could undo a commit.
-            database.execute("PRAGMA synchronous = EXTRA")
-            database.execute(f"BEGIN {mode}")
-            checksums = "SELECT substr(identity, -32), substr(session, -32) FROM node"
-            if database.execute(checksums).fetchone() != self._owner:
-                raise StorageError(f"{self.path} now holds another node; put the right file back")
-            yield database
-            database.execute("COMMIT")
+    def _first_row(self, query: str, *values: object) -> Any:
+        return self._read(lambda database: database.execute(query, values).fetchone())
+
+    def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return self._transaction(work, changes=False)
+
+    def _write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+        return self._transaction(work, changes=True)
+
+    def _transaction(self, work: Callable[[sqlite3.Connection], T], *, changes: bool) -> T:
+        # No context manager here. An interrupt inside one can leave the connection, and its lock,
+        # alive in the traceback, and the `unspend` that follows would then wait for it in vain.
+        database = None
+        try:
+            try:
+                database = _open_database(self.path)
+                # EXTRA also syncs the journal's removal; without it a power cut could undo a
+                # commit. macOS needs fullfsync for any sync to reach the disk.
+                database.execute("PRAGMA synchronous = EXTRA")
+                database.execute("PRAGMA fullfsync = ON")
+                database.execute("BEGIN IMMEDIATE" if changes else "BEGIN")
+                checksums = "SELECT substr(identity, -32), substr(session, -32) FROM node"
+                if database.execute(checksums).fetchone() != self._owner:
+                    raise StorageError(
+                        f"{self.path} now holds another node; put the right file back"
+                    )
+                if changes and _version(database, self.path) == 1:
+                    _migrate(database)
+                result = work(database)
+                database.execute("COMMIT")
+                return result
+            finally:
+                if database is not None:
+                    database.close()
+        except (sqlite3.Error, UnicodeDecodeError) as error:
+            raise _unusable(self.path, self.path, error) from None
+
+
+def _open_database(path: Path) -> sqlite3.Connection:
+    uri = f"{path.absolute().as_uri()}?mode=rw"
+    return sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
 
 
 @contextmanager
 def _connect(path: Path, *, shown: PathLike) -> Iterator[sqlite3.Connection]:
     try:
-        uri = f"{path.absolute().as_uri()}?mode=rw"
-        with closing(
-            sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
-        ) as database:
+        with closing(_open_database(path)) as database:
             yield database
     except (sqlite3.Error, UnicodeDecodeError) as error:
-        if not path.exists():
-            raise StorageError(
-                f"there is no node file at {shown}. A new node starts with Node.create; one that "
-                "has lost its file needs a new session"
-            ) from None
-        raise StorageError(f"cannot use the node file {shown}: {error}; nothing was sent") from None
+        raise _unusable(path, shown, error) from None
+
+
+def _migrate(database: sqlite3.Connection) -> None:
+    for statement in _TO_FORMAT_2:
+        database.execute(statement)
+
+
+def _pragma(database: sqlite3.Connection, name: str) -> int:
+    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
+
+
+def _version(database: sqlite3.Connection, path: PathLike) -> int:
+    version = _pragma(database, "user_version")
+    try:
+        Kind.NODE_FILE.check_version(version)
+    except PeerError as error:
+        raise StorageError(f"cannot use {path}: {error}") from None
+    return version
+
+
+def _stored(rules: Rules | None) -> str | None:
+    return None if rules is None else json.dumps(rules_fields(rules))
+
+
+def _unusable(path: Path, shown: PathLike, error: Exception) -> StorageError:
+    if not path.exists():
+        return StorageError(
+            f"there is no node file at {shown}. A new node starts with Node.create; one that "
+            "has lost its file needs a new session"
+        )
+    return StorageError(f"cannot use the node file {shown}: {error}; nothing was sent")
 
 
 def _damaged(path: PathLike) -> StorageError:

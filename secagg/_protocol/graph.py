@@ -76,6 +76,12 @@ class Graph:
                 names = quoted(self._roster.names(group))
                 raise _refusal(f"the survivor list holds only a part of the group [{names}]")
 
+    def check_unsigned(self, node: int, nodes: Collection[int]) -> None:
+        """As `check_counted`, for a list that `node` is to accept with nobody's signature."""
+        self.check_counted(nodes)
+        if len(set(self.holders(node)).intersection(nodes)) < self.share_threshold:
+            raise _refusal("the survivor list holds too few of this node's neighbours")
+
     def neighbours(self, node: int) -> list[int]:
         if not self._ring:
             return [other for other in self.cohort if other != node]
