@@ -4,12 +4,13 @@ There they work with any optimizer, and see only noised gradients under differen
 Both cover the shared, trainable parameters: not frozen layers, and not local ones.
 """
 
+from typing import Protocol
+
 import torch
 
 from ._failures import PlanError
 from ._plan import TrainingPlan, shared_trainable
-from ._state import prefixed, under
-from ._tensors import Tensors, layout_mismatch
+from ._tensors import Tensors, layout_mismatch, prefixed, under
 
 SCAFFOLD = "scaffold/"
 
@@ -27,6 +28,14 @@ def zero_controls_like(parameters: Tensors) -> dict[str, torch.Tensor]:
     return prefixed(SCAFFOLD, zeros)
 
 
+class Correction(Protocol):
+    def apply(self, *, counts: bool) -> None:
+        """Correct the gradients. Only a step's first `counts`, not those of its line search."""
+
+    def loss(self) -> float:
+        """The term whose gradient is added, for optimizers that compare losses."""
+
+
 class FedProx:
     """Adds the gradient of `mu / 2 * |w - w_global|^2`."""
 
@@ -34,14 +43,18 @@ class FedProx:
         self._mu = mu
         self._anchors = [(each, each.detach().clone()) for each in shared_trainable(plan).values()]
 
-    def __call__(self) -> None:
+    def apply(self, *, counts: bool) -> None:
         for parameter, anchor in self._anchors:
             if parameter.requires_grad:
                 pull = self._mu * (parameter.detach() - anchor)
                 parameter.grad = pull if parameter.grad is None else pull + parameter.grad
 
+    def loss(self) -> float:
+        squares = (float((each.detach() - anchor).square().sum()) for each, anchor in self._anchors)
+        return self._mu / 2 * sum(squares)
 
-class Scaffold:
+
+class ScaffoldCorrection:
     """Adds `c - c_i` to each gradient (Karimireddy et al., 2020).
 
     The new `c_i` is the mean of the round's uncorrected gradients. Under plain SGD that is the
@@ -64,12 +77,20 @@ class Scaffold:
         }
         self._steps = 0
 
-    def __call__(self) -> None:
-        self._steps += 1
+    def apply(self, *, counts: bool) -> None:
+        self._steps += counts
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
-                self._sums[name] += parameter.grad
+                if counts:
+                    self._sums[name] += parameter.grad
                 parameter.grad = self._corrections[name] + parameter.grad
+
+    def loss(self) -> float:
+        return sum(
+            float((self._corrections[name] * each.detach()).sum())
+            for name, each in self._parameters.items()
+            if each.requires_grad
+        )
 
     def controls(self) -> dict[str, torch.Tensor]:
         """The new `c_i`, which stays on the node."""

@@ -1,11 +1,16 @@
 """Batches and loaders: the validation split, devices and row counts."""
 
 import copy
-from collections.abc import Mapping, MutableMapping, Sized
+import logging
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from dataclasses import fields, is_dataclass
+from functools import partial
+from types import SimpleNamespace
 from typing import Any, cast
 
 import numpy as np
 import torch
+from torch.nn.utils.rnn import PackedSequence
 from torch.utils.data import (
     BatchSampler,
     DataLoader,
@@ -19,35 +24,74 @@ from torch.utils.data import (
 from ._failures import PlanError
 from ._seeds import derive_seed
 
+log = logging.getLogger("secagg.training")
+
 DEFAULT_BATCH_SIZE = 32
 
 Data = Dataset[Any] | DataLoader[Any]
 
 
-def to_device(batch: Any, device: torch.device) -> Any:
-    """Move every tensor of a batch, and keep the types of the containers around them."""
-    if isinstance(batch, torch.Tensor):
-        return batch.to(device)
+def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
+    """Change all that is no container, and keep the types of the containers around it."""
     if isinstance(batch, Mapping):
-        moved = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
-        moved.update({key: to_device(value, device) for key, value in batch.items()})
-        return moved
-    if isinstance(batch, tuple | list):
-        items = [to_device(item, device) for item in batch]
+        changed = copy.copy(batch) if isinstance(batch, MutableMapping) else {}
+        changed.update({key: map_leaves(value, change) for key, value in batch.items()})
+        return changed
+    if isinstance(batch, tuple | list) and not isinstance(batch, PackedSequence):
+        items = [map_leaves(item, change) for item in batch]
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
-    return batch
+    if not hasattr(batch, "to") and (is_dataclass(batch) or isinstance(batch, SimpleNamespace)):
+        names = [each.name for each in fields(batch)] if is_dataclass(batch) else vars(batch)
+        changed = copy.copy(batch)
+        for name in names:
+            object.__setattr__(changed, name, map_leaves(getattr(batch, name), change))
+        return changed
+    return change(batch)
 
 
-def batch_rows(batch: Any) -> int:
-    """The length of the batch's first tensor."""
-    stack = [batch]
-    while stack:
-        item = stack.pop()
-        if isinstance(item, torch.Tensor) and item.ndim:
-            return len(item)
-        if isinstance(item, Mapping | tuple | list):
-            stack += reversed(list(item.values() if isinstance(item, Mapping) else item))
-    raise PlanError("a batch must be a tensor, or tuples, lists and dicts that hold one")
+def map_tensors(batch: Any, change: Callable[[torch.Tensor], Any]) -> Any:
+    return map_leaves(batch, lambda leaf: change(leaf) if torch.is_tensor(leaf) else leaf)
+
+
+def to_device(batch: Any, device: torch.device) -> Any:
+    """Move every tensor, and whatever else has a `to` for it, as a graph has."""
+
+    def moved(leaf: Any) -> Any:
+        if not callable(getattr(leaf, "to", None)):
+            return leaf
+        result = leaf.to(device)
+        return leaf if result is None else result
+
+    return map_leaves(batch, moved)
+
+
+def counted_batches(loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
+    """One pass: each batch, and how many of the dataset's rows the loader put into it."""
+    if loader.batch_size is not None and isinstance(loader.sampler, Sized):
+        left = len(loader.sampler)
+        for batch in loader:
+            yield batch, min(loader.batch_size, left) if left > 0 else loader.batch_size
+            left -= loader.batch_size
+    elif loader.batch_sampler is not None and type(loader).__iter__ is DataLoader.__iter__:
+        counting = copy.copy(loader)
+        counting.collate_fn = partial(_with_count, loader.collate_fn)
+        yield from counting
+    else:
+        log.warning(
+            "the plan's loader does not say how many rows its batches have; guessing that it is "
+            "the length of each one's first tensor. Give it a batch_size or a batch_sampler"
+        )
+        yield from ((batch, _guessed_rows(batch)) for batch in loader)
+
+
+def _with_count(collate: Callable[[list[Any]], Any], rows: list[Any]) -> tuple[Any, int]:
+    return collate(rows), len(rows)
+
+
+def _guessed_rows(batch: Any) -> int:
+    found: list[torch.Tensor] = []
+    map_tensors(batch, found.append)
+    return next((len(each) for each in found if each.ndim), 1)
 
 
 def row_count(data: Data | None) -> int:
@@ -85,14 +129,22 @@ def make_loader(
     if not count:
         return None
     options: dict[str, Any] = {"batch_size": DEFAULT_BATCH_SIZE, "shuffle": training}
-    if isinstance(data, DataLoader):
+    own = data if isinstance(data, DataLoader) else None
+    if own is not None:
         if rows is None and batch_size is None:
-            return data
-        options, data = _options_of(data, training), data.dataset
+            return own
+        options, data = _options_of(own, training), own.dataset
     size = options["batch_size"] = batch_size or options["batch_size"]
     if avoid_single_row and count > size and count % size == 1:
         options["drop_last"] = True
-    return DataLoader(data if rows is None else Subset(data, rows), **options)
+    dataset = cast(Dataset[Any], data)
+    loader = DataLoader(dataset if rows is None else Subset(dataset, rows), **options)
+    if own is None:
+        return loader
+    # Of the plan's own class, which may change each batch on its way out.
+    rebuilt = copy.copy(own)
+    vars(rebuilt).update(vars(loader))
+    return rebuilt
 
 
 def is_plain(loader: DataLoader[Any]) -> bool:

@@ -3,20 +3,24 @@
 import logging
 import math
 import threading
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
-from typing import Any
+from typing import Any, Protocol
 
 import torch
 from torch.utils.data import DataLoader
 
 from ._args import TrainingArgs
-from ._data import batch_rows, row_count, to_device
+from ._corrections import Correction
+from ._data import counted_batches, row_count, to_device
 from ._failures import AbortError, PlanError
 from ._metrics import MetricsSender
-from ._plan import TrainingPlan, call_hook
-from ._privacy import PrivateTraining
+from ._gradients import ClippedSum
+from ._optimizer import Stepper
+from ._plan import TrainingPlan, training_loss
+from ._tensors import Tensors
 
 log = logging.getLogger("secagg.training")
 
@@ -33,10 +37,11 @@ class Runner:
         if self.abort is not None and self.abort.is_set():
             raise AbortError("the task was aborted on the node")
 
-    def batches(self, source: Iterator[Any] | DataLoader[Any]) -> Iterator[Any]:
-        for batch in source:
+    def batches(self, loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
+        """Each batch on the device, and its number of rows."""
+        for batch, rows in counted_batches(loader):
             self.check_abort()
-            yield to_device(batch, self.device)
+            yield to_device(batch, self.device), rows
 
     def report(self, tag: str, value: float, step: int) -> None:
         if self.metrics is not None:
@@ -45,9 +50,16 @@ class Runner:
 
 @dataclass(frozen=True, repr=False)
 class Trained:
+    """`kept` is the optimizer's state for the next round, if the plan keeps it."""
+
     samples_seen: int
     updates: int
     mean_loss: float
+    kept: dict[str, torch.Tensor]
+
+
+class NoisedGradients(Protocol):
+    def noised_mean(self, runner: Runner) -> ClippedSum: ...
 
 
 def train(
@@ -56,66 +68,53 @@ def train(
     args: TrainingArgs,
     runner: Runner,
     *,
-    corrections: Sequence[Callable[[], None]] = (),
-    privacy: PrivateTraining | None = None,
+    corrections: Sequence[Correction] = (),
+    privacy: NoisedGradients | None = None,
     first_step: int = 0,
+    kept: Tensors | None = None,
 ) -> Trained:
     plan.model.train()
-    optimizer = _optimizer(plan, args.learning_rate, corrections)
-    per_epoch, updates = _schedule(len(loader), args)
-    if privacy is not None:
-        optimizer, loader = privacy.attach(plan.model, optimizer, loader)
-    planned = _planned_samples(loader, per_epoch, updates)
+    per_epoch, updates = round_length(len(loader), args)
+    kept = kept if plan.keep_optimizer else None
+    stepper = Stepper(plan, args.learning_rate, updates, corrections=corrections, kept=kept)
+    if privacy is None:
+        steps = _plain_steps(plan, _epochs(loader, per_epoch, runner), stepper)
+        planned = _planned_samples(loader, per_epoch, updates)
+    else:
+        steps, planned = _private_steps(privacy, stepper, runner), None
     seen, loss_sum = 0, 0.0
-    for done, batch in enumerate(runner.batches(islice(_epochs(loader, per_epoch), updates)), 1):
-        optimizer.zero_grad()
-        loss = _loss(plan, batch)
-        loss.backward()  # type: ignore[no-untyped-call]
-        optimizer.step()
-        rows, value = batch_rows(batch), loss.item()
+    for done, (rows, loss) in enumerate(islice(steps, updates), 1):
         seen += rows
-        loss_sum += value * rows if rows else 0.0  # Opacus draws empty batches too.
+        loss_sum += loss * rows if rows else 0.0
         if args.log_interval and (done % args.log_interval == 0 or done == updates):
             share = f"{seen}/{planned} ({seen / planned:.0%})" if planned else f"{seen}"
             epoch = (done - 1) // per_epoch + 1
             log.info(
-                "epoch %d, update %d/%d, samples %s, loss %.6g", epoch, done, updates, share, value
+                "epoch %d, update %d/%d, samples %s, loss %.6g", epoch, done, updates, share, loss
             )
-            runner.report("train/batch_loss", value, first_step + done)
-    if privacy is not None:
-        privacy.detach()
-    return Trained(seen, updates, loss_sum / seen if seen else math.nan)
+            runner.report("train/batch_loss", loss, first_step + done)
+    mean_loss = loss_sum / seen if seen else math.nan
+    return Trained(seen, updates, mean_loss, stepper.kept() if plan.keep_optimizer else {})
 
 
-def _optimizer(
-    plan: TrainingPlan, learning_rate: float | None, corrections: Sequence[Callable[[], None]]
-) -> torch.optim.Optimizer:
-    optimizer: torch.optim.Optimizer = call_hook(plan, "init_optimizer")
-    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
-    if not any(id(each) in stepped for each in plan.model.parameters()):
-        raise PlanError("init_optimizer must optimize self.model.parameters(), not another model's")
-    # Gradients that no optimizer clears or noises would pile up in SCAFFOLD's control variates.
-    for parameter in plan.model.parameters():
-        if id(parameter) not in stepped:
-            parameter.requires_grad_(False)
-    if learning_rate is not None:
-        # Groups keep their ratios; the fastest one gets the given rate.
-        fastest = max(group["lr"] for group in optimizer.param_groups)
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate * (group["lr"] / fastest if fastest else 1)
-    for correction in corrections:
-        optimizer.register_step_pre_hook(lambda *_, correct=correction: correct())
-    return optimizer
+def _plain_steps(
+    plan: TrainingPlan, batches: Iterator[tuple[Any, int]], stepper: Stepper
+) -> Iterator[tuple[int, float]]:
+    for batch, rows in batches:
+        yield rows, stepper.step_on_loss(partial(training_loss, plan, batch))
 
 
-def _loss(plan: TrainingPlan, batch: Any) -> torch.Tensor:
-    loss: torch.Tensor = call_hook(plan, "training_step", batch)
-    if loss.numel() != 1 or not loss.requires_grad:
-        raise PlanError("training_step must return one loss that still has its gradient")
-    return loss
+def _private_steps(
+    privacy: NoisedGradients, stepper: Stepper, runner: Runner
+) -> Iterator[tuple[int, float]]:
+    while True:
+        runner.check_abort()
+        mean = privacy.noised_mean(runner)
+        stepper.step_on_gradient(mean.gradient)
+        yield mean.rows, mean.loss / mean.rows if mean.rows else math.nan
 
 
-def _schedule(batches: int, args: TrainingArgs) -> tuple[int, int]:
+def round_length(batches: int, args: TrainingArgs) -> tuple[int, int]:
     """How many batches make an epoch, and how many updates the round."""
     if not batches:
         raise PlanError("the loader gives no batch; lower batch_size or turn drop_last off")
@@ -128,10 +127,10 @@ def _schedule(batches: int, args: TrainingArgs) -> tuple[int, int]:
     return per_epoch, max(1, math.ceil(round((args.epochs or 1) * per_epoch, 9)))
 
 
-def _epochs(loader: DataLoader[Any], per_epoch: int) -> Iterator[Any]:
+def _epochs(loader: DataLoader[Any], per_epoch: int, runner: Runner) -> Iterator[tuple[Any, int]]:
     while True:
         count = 0
-        for batch in islice(loader, per_epoch):
+        for batch in islice(runner.batches(loader), per_epoch):
             count += 1
             yield batch
         if not count:
@@ -139,7 +138,7 @@ def _epochs(loader: DataLoader[Any], per_epoch: int) -> Iterator[Any]:
 
 
 def _planned_samples(loader: DataLoader[Any], per_epoch: int, updates: int) -> int | None:
-    """None where batch sizes are not known beforehand, as under Poisson sampling."""
+    """None where batch sizes are not known beforehand."""
     if loader.batch_size is None:
         return None
     epochs, rest = divmod(updates, per_epoch)

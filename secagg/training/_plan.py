@@ -154,7 +154,19 @@ def has_hook(plan: TrainingPlan, name: str) -> bool:
 
 
 def has_batch_norm(model: nn.Module) -> bool:
-    return any(isinstance(each, nn.modules.batchnorm._BatchNorm) for each in model.modules())
+    return bool(batch_norms(model))
+
+
+def batch_norms(model: nn.Module) -> list[str]:
+    kind = nn.modules.batchnorm._BatchNorm
+    return [name for name, each in model.named_modules() if isinstance(each, kind)]
+
+
+def training_loss(plan: TrainingPlan, batch: Any) -> torch.Tensor:
+    loss: torch.Tensor = call_hook(plan, "training_step", batch)
+    if loss.numel() != 1 or not loss.requires_grad:
+        raise PlanError("training_step must return one loss that still has its gradient")
+    return loss
 
 
 def call_hook(plan: TrainingPlan, name: str, *arguments: Any) -> Any:

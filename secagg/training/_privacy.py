@@ -1,141 +1,154 @@
-"""DP-SGD through Opacus, with noise and batches drawn from the operating system.
+"""Local and joint DP-SGD, with noise and samples drawn from the operating system.
 
 Torch's generators are not cryptographic, and the request's seed is known to whoever sent it.
+Whatever can be refused is refused when these objects are made. After that no row can make a
+round fail, as a failure would show that the row exists.
 """
 
+import logging
 import math
 import os
-import warnings
-from collections.abc import Iterator
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
 import torch
-from torch import nn
 from torch.utils.data import DataLoader
 
-from .._base.extras import MissingExtraError, require
-from ._args import DifferentialPrivacy
+from .._base.checks import quoted
+from .._node.accounting import Cost
+from ._args import JointPrivacy, Privacy, TrainingArgs
 from ._data import is_plain, row_count
 from ._failures import PlanError
-from ._plan import has_batch_norm
+from ._gradients import ClippedSum, RowGradients
+from ._loop import Runner, round_length
+from ._optimizer import checked_optimizer, needs_closure
+from ._plan import TrainingPlan, batch_norms, shared_trainable, tagged
+from ._probe import probe
 
-# As in Opacus's secure mode: a sum of four draws hides the gaps between floats that one shows.
+log = logging.getLogger("secagg.training")
+
+# A sum of four draws hides the gaps between floats that one shows (Holohan and Braghin 2021).
 DRAWS = 4
 
 
 class PrivateTraining:
-    """Hooks Opacus into a model. `history` holds the (noise, rate, steps) of earlier rounds."""
+    """Local DP-SGD for one round. Its `cost` is known before any step is taken."""
 
-    def __init__(self, privacy: DifferentialPrivacy, history: torch.Tensor | None) -> None:
-        try:
-            require("dp", "opacus")
-        except MissingExtraError as error:
-            raise PlanError(f"differential privacy: {error}") from error
-        from opacus.accountants import RDPAccountant
+    def __init__(self, plan: TrainingPlan, loader: DataLoader[Any], args: TrainingArgs) -> None:
+        if args.privacy is None or isinstance(args.privacy, JointPrivacy):
+            raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
+        self._privacy = args.privacy
+        self._gradients = _row_gradients(plan, loader, args.privacy)
+        _, updates = round_length(len(loader), args)
+        self._rows = row_count(loader)
+        self._expected_rows = max(1, self._rows // len(loader))
+        self.cost = Cost("local", args.privacy.noise_multiplier, updates, 1 / len(loader))
 
-        self._privacy = privacy
-        self._accountant = RDPAccountant()
-        rows = [] if history is None else history.tolist()
-        self._accountant.history = [(noise, rate, int(steps)) for noise, rate, steps in rows]
+    def noised_mean(self, runner: Runner) -> ClippedSum:
+        """One step's gradient. It is divided by the expected count, as the real one is secret."""
+        bound = self._privacy.max_grad_norm
+        sample = poisson_sample(self._rows, self.cost.sample_rate)
+        total = self._gradients.clipped_sum(sample, bound, runner.check_abort)
+        for each in total.gradient.values():
+            each += self._privacy.noise_multiplier * bound * gaussian(each.shape).to(each.device)
+            each /= self._expected_rows
+        return total
 
-    def attach(
-        self, model: nn.Module, optimizer: torch.optim.Optimizer, loader: DataLoader[Any]
-    ) -> tuple[torch.optim.Optimizer, DataLoader[Any]]:
-        from opacus import GradSampleModule
-        from opacus.optimizers import DPOptimizer
-        from opacus.validators import ModuleValidator
 
-        class SystemNoiseOptimizer(DPOptimizer):  # type: ignore[misc]
-            def add_noise(self) -> None:
-                deviation = self.noise_multiplier * self.max_grad_norm
-                for each in self.params:
-                    noised = each.summed_grad.cpu().double() + deviation * gaussian(each.shape)
-                    each.grad = noised.to(each)
+class JointStep:
+    """A node's part of one step of joint DP-SGD, but for the noise, which the sum adds."""
 
-        # Opacus looks at trainable layers only, but a frozen BatchNorm mixes rows too.
-        if has_batch_norm(model) or ModuleValidator.validate(model, strict=False):
-            raise PlanError(
-                "the model has layers that differential privacy cannot cover, such as BatchNorm; "
-                "use GroupNorm, or return opacus.validators.ModuleValidator.fix(model) from "
-                "init_model"
-            )
-        sampled = _poisson_loader(loader)
-        self._model, self._hooks = model, GradSampleModule(model)
-        self._buffers = {name: each.clone() for name, each in model.named_buffers()}
-        private = SystemNoiseOptimizer(
-            optimizer,
-            noise_multiplier=self._privacy.noise_multiplier,
-            max_grad_norm=self._privacy.max_grad_norm,
-            expected_batch_size=max(1, row_count(loader) // len(loader)),
+    def __init__(self, plan: TrainingPlan, loader: DataLoader[Any], privacy: JointPrivacy) -> None:
+        self.rows = row_count(loader)
+        if self.rows > privacy.max_rows:
+            raise PlanError(f"the node has more than max_rows={privacy.max_rows} rows; raise it")
+        self._privacy, self._shared = privacy, shared_trainable(plan)
+        self._gradients = _row_gradients(plan, loader, privacy)
+
+    def clipped_sum(self, runner: Runner) -> dict[str, torch.Tensor]:
+        """In float64, for each parameter that was trainable when the plan was built."""
+        sample = poisson_sample(self.rows, self._privacy.sample_rate)
+        total = self._gradients.clipped_sum(sample, self._privacy.max_grad_norm, runner.check_abort)
+        return {
+            name: total.gradient.get(name, torch.zeros(each.shape, dtype=torch.float64)).cpu()
+            for name, each in self._shared.items()
+        }
+
+
+def check_private_model(plan: TrainingPlan, privacy: Privacy) -> None:
+    """Refuse what the model's layers alone rule out. No data is read."""
+    if mixing := batch_norms(plan.model):
+        raise PlanError(
+            f"the BatchNorm at {quoted(mixing, 3)} mixes the rows of a batch, which differential "
+            "privacy cannot cover; use GroupNorm or LayerNorm"
         )
-        private.attach_step_hook(self._accountant.get_optimizer_hook_fn(1 / len(loader)))
-        return private, sampled
-
-    def detach(self) -> None:
-        self._hooks.to_standard_module()
-        state = self._model.state_dict()
-        for name, before in self._buffers.items():
-            if name in state and not torch.equal(before, state[name]):
+    for name, layer in plan.model.named_modules():
+        for setting in ("track_running_stats", "max_norm"):
+            if getattr(layer, setting, None) and type(layer).__module__.startswith("torch.nn"):
                 raise PlanError(
-                    f"training changes the buffer {name!r}, which would get no noise; "
-                    "differential privacy needs a model without running statistics"
+                    f"with {setting}, the layer {name!r} learns from its inputs in a way that "
+                    f"would get no noise; differential privacy needs it without {setting}"
                 )
-
-    def history(self) -> torch.Tensor:
-        return torch.tensor(self._accountant.history, dtype=torch.float64)
-
-    def epsilon(self) -> float:
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", "Optimal order")  # The bound is loose, but holds.
-            return float(self._accountant.get_epsilon(self._privacy.delta))
+    if isinstance(privacy, JointPrivacy):
+        own = {**tagged(plan, "local"), **tagged(plan, "persistent")}
+        if own:
+            raise PlanError(
+                f"joint DP-SGD trains one model for all nodes, and {quoted(own, 3)} would stay on "
+                "each; leave out the plan's local and persistent, or use DifferentialPrivacy"
+            )
 
 
 def gaussian(shape: torch.Size) -> torch.Tensor:
     """Standard normal values, in float64."""
     total = torch.zeros(shape.numel(), dtype=torch.float64)
     for _ in range(DRAWS):
-        total += torch.special.ndtri(_uniform(len(total)))
+        # The middles of 2^52 equal parts of (0, 1), which are exact floats and never 0 or 1.
+        total += torch.special.ndtri(torch.from_numpy((_words(len(total)) + 0.5) / 2**52))
     return total.view(shape) / math.sqrt(DRAWS)
 
 
-def _uniform(count: int) -> torch.Tensor:
-    """The middles of 2^52 equal parts of (0, 1), which are exact floats and never 0 or 1."""
-    words = np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
-    return torch.from_numpy((words + 0.5) / 2**52)
+def poisson_sample(rows: int, rate: float) -> list[int]:
+    """Each row by itself, with a chance that is never above `rate`."""
+    chosen: list[int] = np.flatnonzero(_words(rows) < math.floor(rate * 2**52)).tolist()
+    return chosen
 
 
-@dataclass(frozen=True, repr=False)
-class _PoissonBatches:
-    """Each row joins each batch with the chance 1 / `batches`, as the accountant assumes."""
-
-    rows: int
-    batches: int
-
-    def __len__(self) -> int:
-        return self.batches
-
-    def __iter__(self) -> Iterator[list[int]]:
-        for _ in range(self.batches):
-            yield (_uniform(self.rows) < 1 / self.batches).nonzero().ravel().tolist()
+def _words(count: int) -> Any:
+    """Of 52 bits each."""
+    return np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
 
 
-def _poisson_loader(loader: DataLoader[Any]) -> DataLoader[Any]:
-    from opacus.data_loader import DPDataLoader
-
+def _row_gradients(plan: TrainingPlan, loader: DataLoader[Any], privacy: Privacy) -> RowGradients:
+    check_private_model(plan, privacy)
     if not is_plain(loader):
         raise PlanError(
             "differential privacy draws its own batches from the whole dataset; "
             "return a Dataset, or a DataLoader without a sampler of its own"
         )
-    collate = DPDataLoader.from_data_loader(loader).collate_fn
-    collate([loader.dataset[0]])  # Opacus shapes its empty batches like the first that it saw.
-    return DataLoader(
-        loader.dataset,
-        batch_sampler=_PoissonBatches(row_count(loader), len(loader)),
-        collate_fn=collate,
-        num_workers=loader.num_workers,
-        pin_memory=loader.pin_memory,
-        worker_init_fn=loader.worker_init_fn,
-    )
+    if type(loader).__iter__ is not DataLoader.__iter__:
+        log.warning("differential privacy uses the loader's dataset and collate_fn, not __iter__")
+    _check_optimizer(plan)
+    plan.model.train()
+    gradients = RowGradients(plan, loader)
+    probe(gradients)
+    return gradients
+
+
+def _check_optimizer(plan: TrainingPlan) -> None:
+    optimizer = checked_optimizer(plan)
+    if needs_closure(optimizer):
+        raise PlanError(
+            f"{type(optimizer).__name__} reads the loss, which gets no noise; under differential "
+            "privacy use an optimizer that needs gradients only, such as SGD or Adam"
+        )
+    inside = {id(each) for each in plan.model.parameters()}
+    if any(id(each) not in inside for group in optimizer.param_groups for each in group["params"]):
+        raise PlanError(
+            "differential privacy covers the model's parameters, and the optimizer has others; "
+            "make them part of the model"
+        )
+    if not any(each.requires_grad for each in plan.model.parameters()):
+        raise PlanError("the model has no parameter left to train")
+    for name, each in plan.model.named_parameters():
+        if each.requires_grad and each.is_complex():
+            raise PlanError(f"differential privacy needs real parameters, and {name!r} is complex")
