@@ -100,7 +100,9 @@ class RowGradients:
             try:
                 together = self._all_at_once(batches[0], stacked)
             except Exception:
-                log.debug("torch.func cannot run this step; taking one row at a time", exc_info=True)
+                log.debug(
+                    "torch.func cannot run this step; taking one row at a time", exc_info=True
+                )
                 self.vectorized = False
             snapshot.restore()
             if self.vectorized:

@@ -16,8 +16,8 @@ from ._args import TrainingArgs
 from ._corrections import Correction
 from ._data import counted_batches, row_count, to_device
 from ._failures import AbortError, PlanError
-from ._metrics import MetricsSender
 from ._gradients import ClippedSum
+from ._metrics import MetricsSender
 from ._optimizer import Stepper
 from ._plan import TrainingPlan, training_loss
 from ._tensors import Tensors

@@ -12,7 +12,8 @@ import torch
 from torch.utils.data import DataLoader
 
 from .. import SecaggRound
-from ._corrections import FedProx, Scaffold
+from .._node.accounting import Cost, epsilon_of
+from ._corrections import FedProx, ScaffoldCorrection
 from ._data import make_loader, row_count, split_rows
 from ._failures import AbortError, PlanError, RefusalError, public_reason
 from ._layout import build_upload
@@ -24,7 +25,7 @@ from ._registry import check_approved, run_source
 from ._seeds import derive_seed, seeded
 from ._state import prefixed, under
 from ._tensors import detached
-from ._validation import validate
+from ._validation import evaluate
 
 if TYPE_CHECKING:
     from ._node import TrainingNode
@@ -53,7 +54,7 @@ class NodeRound:
         self._node, self._request, self._args, self._runner = node, request, request.args, runner
         self._cleanup = ExitStack()
         self._secagg: SecaggRound | None = None
-        self._scaffold: Scaffold | None = None
+        self._scaffold: ScaffoldCorrection | None = None
         self._aux: dict[str, torch.Tensor] = {}
         self._metrics: dict[str, tuple[float, int]] = {}
         self._upload = b""
@@ -130,7 +131,7 @@ class NodeRound:
 
     def take_aux(self) -> None:
         if self._request.aux and self._request.train:
-            self._scaffold = Scaffold(self._plan, self._request.aux, self._state)
+            self._scaffold = ScaffoldCorrection(self._plan, self._request.aux, self._state)
 
     def split_data(self) -> None:
         plan, args, node = self._plan, self._args, self._node
@@ -173,7 +174,7 @@ class NodeRound:
             raise PlanError("the node has no training rows; lower validation_ratio or add data")
         args, state = self._args, self._state
         corrections = [FedProx(self._plan, args.fedprox_mu)] if args.fedprox_mu else []
-        privacy = PrivateTraining(args.privacy, state.get("privacy")) if args.privacy else None
+        privacy = PrivateTraining(self._plan, self._training, args) if args.privacy else None
         earlier_updates = int(state.get("updates", 0))
         trained = train(
             self._plan,
@@ -189,8 +190,11 @@ class NodeRound:
         self._measure("train/loss", trained.mean_loss, self.record.samples)
         state["updates"] = torch.tensor(earlier_updates + trained.updates)
         if privacy is not None:
-            state["privacy"] = privacy.history()
-            self._measure("privacy/epsilon", privacy.epsilon(), 0)
+            cost, earlier = privacy.cost, state.get("privacy", torch.zeros(0, 3)).tolist()
+            history = [*earlier, (cost.multiplier, cost.sample_rate, cost.steps)]
+            state["privacy"] = torch.tensor(history, dtype=torch.float64)
+            costs = [Cost("local", noise, steps, rate) for noise, rate, steps in history]
+            self._measure("privacy/epsilon", epsilon_of(costs, 1e-5), 0)
 
     def collect_aux(self) -> None:
         if self._scaffold is not None:
@@ -219,15 +223,15 @@ class NodeRound:
         if self._held_out is None:
             return
         try:
-            scores, rows = validate(self._plan, self._held_out, self._args.metrics, self._runner)
+            scores, rows = evaluate(self._plan, self._held_out, self._args.metrics, self._runner)
         except Exception as error:
             if isinstance(error, AbortError) or not self._request.train:
                 raise
             log.exception("%s: validating the %s model failed", self._node.name, model)
             return
         self.record.validated_rows += rows
-        for name, value in scores.items():
-            self._measure(f"{model}/{name}", value, rows)
+        for name, (value, count) in scores.items():
+            self._measure(f"{model}/{name}", value, count)
 
     def _measure(self, name: str, value: float, rows: int) -> None:
         log.info("%s, round %d: %s = %.6g", self._node.name, self._request.round, name, value)

@@ -23,6 +23,7 @@ from ._scores import Score, built_in_metric, score_cases, score_rows
 log = logging.getLogger("secagg.training")
 
 SQUASHING = ("sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax")
+REGRESSION_METRICS = ("mse", "mae")
 REMEMBERED = 64  # of their results: all of a large model's would fill the memory
 
 
@@ -45,10 +46,10 @@ def evaluate(
         own.recover(loader, runner)
     scores = {name: mean.score for name, mean in own.means.items()}
     scores.update(built_in.scores(rows) if built_in else {})
-    for name, (value, count) in scores.items():
-        if math.isnan(value) and not count:
+    for name, (_, count) in scores.items():
+        if not count:
             log.warning("%s is undefined on all of this node's held-out rows", name)
-    return scores, rows
+    return {name: each for name, each in scores.items() if each[1] or each[0] == 0}, rows
 
 
 @torch.no_grad()
@@ -164,7 +165,9 @@ def _watching_for_nan(plan: TrainingPlan) -> Iterator[Callable[[], bool]]:
     with ExitStack() as hooks:
         for layer in plan.model.modules():
             has_weights = next(layer.parameters(recurse=False), None) is not None
-            if (has_weights or layer is plan.model) and type(layer).__module__ != "torch.jit._script":
+            if (has_weights or layer is plan.model) and not isinstance(
+                layer, torch.jit.ScriptModule
+            ):
                 hooks.enter_context(layer.register_forward_hook(hook))
         yield diverged
 

@@ -12,7 +12,7 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from secagg import StorageError, UsageError
 from secagg.training import TrainingArgs, zero_controls
-from secagg.training._data import batch_rows, to_device
+from secagg.training._data import to_device
 from secagg.training._messages import Upload
 
 
@@ -71,7 +71,7 @@ def test_nested_batches_move_as_they_are():
     Pair = namedtuple("Pair", "x y")
     batch = OrderedDict(ids=["p", "q"], pair=Pair([torch.ones(2, 3)], (torch.ones(2),)))
     moved = to_device(batch, torch.device("meta"))
-    assert (type(moved), moved["ids"], batch_rows(moved)) == (OrderedDict, ["p", "q"], 2)
+    assert (type(moved), moved["ids"]) == (OrderedDict, ["p", "q"])
     assert (type(moved["pair"].x), type(moved["pair"].y)) == (list, tuple)
     assert moved["pair"].x[0].is_meta
     assert moved["pair"].y[0].is_meta

@@ -11,8 +11,6 @@ from torch.utils.data import DataLoader, StackDataset, SubsetRandomSampler
 from secagg.training import DifferentialPrivacy
 from secagg.training._privacy import gaussian
 
-pytest.importorskip("opacus")
-
 PRIVACY = DifferentialPrivacy(noise_multiplier=1.0, max_grad_norm=1.0)
 
 
