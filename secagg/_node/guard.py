@@ -32,7 +32,7 @@ from .rules import Rules
 
 # Why a step failed can depend on private values, so the server hears only this.
 FAILED = "the site failed; the cause is in its own log"
-METRICS = f"{AUX_PREFIX}metrics"
+METRICS = f"{AUX_PREFIX}metrics/"
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -46,6 +46,7 @@ class Task:
         sums: the sums beyond the mean and the metrics that ride in this upload.
         later_sum: the name of a later sum over a kept update.
         after: the `request_id` of the request that trained that update.
+        reads_rows: False if the upload is a constant, which only keeps the cohort whole.
         metrics: the upload carries metrics.
         clips_rows: the caller clips each row's gradient, for joint DP-SGD.
         sample_rate: that of the caller's secret Poisson sample of rows, for joint DP-SGD.
@@ -59,6 +60,7 @@ class Task:
     sums: Sequence[str] = ()
     later_sum: str | None = None
     after: str | None = None
+    reads_rows: bool = True
     metrics: bool = False
     clips_rows: bool = False
     sample_rate: float = 1.0
@@ -182,7 +184,7 @@ class Permit(Journal):
             self._has_local_noise = True
 
     def spend(self, request: Request, *, token: bytes, size: int, sizes: bytes | None) -> bool:
-        if self._budget is not None:
+        if self._budget is not None and self._task.reads_rows:
             if (cost := self._noise_cost()) is not None:
                 self._epsilon = self._budget.debit(cost, self._purpose())
             elif not self._has_local_noise:
@@ -216,7 +218,7 @@ class Permit(Journal):
         if task.later_sum is not None and task.after is not None:
             _check_named(rules, task.later_sum)
             self._earlier = self._checked_earlier(task.later_sum, task.after)
-        if rules.budget is not None:
+        if rules.budget is not None and task.reads_rows:
             self._check_noise()
 
     def _check_states(self, states: Mapping[str, str | None]) -> None:
@@ -334,7 +336,7 @@ def _check_weighting(rules: Rules, encodings: Mapping[str, TensorEncoding]) -> N
             raise PeerError(
                 f"the server asks for a mean of {name!r} without weights; rules forbid it"
             )
-        is_metric = name == METRICS or math.prod(encoding.shape) <= 1
+        is_metric = f"{name}/".startswith(METRICS) or math.prod(encoding.shape) <= 1
         if not is_metric and not any(f"/{allowed}/" in f"{name}/" for allowed in rules.sums):
             raise PeerError(
                 f"the server asks for a plain mean of {name!r}, and no part of that name is in "

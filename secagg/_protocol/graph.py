@@ -2,6 +2,7 @@
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
+from fractions import Fraction
 from math import floor
 
 import numpy as np
@@ -34,10 +35,11 @@ class Graph:
         self.groups = self._groups_in(session)
         self.degree = size - 1
         self.share_threshold = self.holder_count = 0  # without dropouts nothing is shared
-        fewest, corrupt = size, session.colluders
+        threshold, corrupt = exact_threshold(session), session.colluders
+        fewest = size if threshold is None else quorum(size, threshold, session.min_nodes)
 
-        if (threshold := exact_threshold(session)) is not None:
-            fewest = self.share_threshold = floor(threshold * size) + 1
+        if threshold is not None:
+            self.share_threshold = floor(threshold * size) + 1
             self.holder_count = size
         if session.sparse:
             declared, dropping = counts_of(session.sparse, size)
@@ -141,6 +143,11 @@ class Graph:
                 f"{2 * t - size - 1} colluders, and the terms allow for {colluders}; choose a "
                 "cohort of another size, or agree on a higher threshold"
             )
+
+
+def quorum(size: int, threshold: Fraction, min_nodes: int) -> int:
+    """How many of a cohort must keep answering under a plain threshold."""
+    return max(floor(threshold * size) + 1, min_nodes)
 
 
 def whole_groups(terms: Agreement, names: Iterable[str]) -> list[str]:
