@@ -5,12 +5,13 @@ from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
 
-from .. import Aggregator, Collector, Identity, Result, Session
+from .. import Aggregator, Collector, Identity, Session
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import read_file, write_file
 from .arguments import Commands, Parser, add_command, range_options, whole
-from .checkpoints import check_format, read_checkpoint, write_checkpoint
+from .checkpoints import Packing, check_destination, read_checkpoint
 from .outputs import check_output, file_stem
+from .results import write_result
 from .terminal import progress, say, show
 
 
@@ -45,10 +46,12 @@ def _open(arguments: Namespace) -> None:
     check_output(arguments.out, force=arguments.force, inputs=[*inputs, arguments.collector])
     collector = _aggregator(arguments).open_round(
         arguments.round,
-        like=read_checkpoint(arguments.like, key=arguments.key),
+        like=read_checkpoint(arguments.like, key=arguments.key).tensors,
         tag=arguments.tag,
         cohort=arguments.cohort,
-        model=read_checkpoint(arguments.model, key=arguments.key) if arguments.model else None,
+        model=read_checkpoint(arguments.model, key=arguments.key).tensors
+        if arguments.model
+        else None,
         **range_options(arguments),
     )
     collector.save(arguments.collector, overwrite=arguments.force)
@@ -125,22 +128,11 @@ def declare_aggregate(commands: Commands) -> None:
 
 def _aggregate(arguments: Namespace) -> None:
     inputs = [*arguments.messages, arguments.session, arguments.identity, arguments.collector]
-    check_format(arguments.out)
-    check_output(arguments.out, force=arguments.force, inputs=inputs)
+    check_destination(arguments.out, Packing(), force=arguments.force, inputs=inputs)
     collector = _collect(arguments)
     if collector.follow_ups():
         raise UsageError("this round has a phase to go; give these messages to `secagg follow-up`")
     with progress("unmasking") as report:
         result = collector.finish(progress=report)
-    write_result(result, arguments)
-
-
-def write_result(result: Result, arguments: Namespace) -> None:
-    write_checkpoint(arguments.out, result.mean, overwrite=arguments.force)
-    facts = {
-        "wrote": arguments.out,
-        "nodes": list(result.nodes),
-        "total_weight": result.total_weight,
-        "error_bound": result.error_bound,
-    }
-    show(facts, as_json=arguments.json)
+    outline = {name: (each.dtype, each.shape) for name, each in collector.encoding.items()}
+    write_result(result, outline, Packing(), arguments)

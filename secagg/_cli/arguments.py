@@ -1,12 +1,14 @@
 """What the commands' parsers have in common."""
 
 import argparse
+import math
 from collections.abc import Callable
+from contextlib import suppress
 from fractions import Fraction
 from typing import Any, NoReturn, TypeAlias
 
 from .._base.errors import UsageError
-from .._protocol.session import SCHEMES
+from .._schemes.registry import SCHEMES
 from .terminal import warn
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
@@ -31,9 +33,8 @@ class Parser(argparse.ArgumentParser):
     def add_scheme(self) -> None:
         self.add_argument(
             "--scheme",
-            choices=SCHEMES,
-            default="lom",
-            help="low-overhead masking (the default) or Joye-Libert",
+            choices=list(SCHEMES),
+            help="how uploads are protected (default: lom, low-overhead masking)",
         )
 
     def add_key(self) -> None:
@@ -57,6 +58,11 @@ def add_command(
     return parser
 
 
+def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
+    """Those of the options that were given. The others keep the library's own defaults."""
+    return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
 def whole(text: str) -> int:
     if not text.strip().isdecimal():
         raise argparse.ArgumentTypeError(f"{text!r} is not a whole number, 0 or more")
@@ -68,6 +74,15 @@ def fraction(text: str) -> Fraction:
         return Fraction(text)
     except (ValueError, ZeroDivisionError):
         raise argparse.ArgumentTypeError(f"{text!r} is not a fraction like 2/3 or 0.7") from None
+
+
+def weight(text: str) -> Fraction:
+    with suppress(ValueError, ZeroDivisionError):
+        if "/" in text or math.isfinite(float(text)):  # else 1e999999999 would fill the memory
+            number = Fraction(text) if "/" in text or float(text) else Fraction()
+            if number >= 0:
+                return number
+    raise argparse.ArgumentTypeError(f"{text!r} is not a number, 0 or more, like 120, 0.3 or 1/3")
 
 
 def range_options(arguments: argparse.Namespace) -> dict[str, Any]:

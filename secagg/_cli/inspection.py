@@ -1,26 +1,15 @@
 """`secagg inspect`: what a file is, and never what it hides."""
 
+import math
 import os
 from argparse import Namespace
 
 from .._base.errors import StorageError
+from .._codec.kinds import PROTOCOL_MARK, TELLING_BYTES, Kind, identify
 from .._inspect import describe
 from .arguments import Commands, add_command
 from .checkpoints import is_checkpoint, read_checkpoint
 from .terminal import show
-
-# Files from outside the protocol: kind, and the bytes of the version that follows the mark.
-# They are told by their marks alone, since reading most of them takes torch.
-_MARKS = {
-    b"SAJK": ("Joye-Libert key", 2),
-    b"SAJM": ("Joye-Libert message", 2),
-    b"SATRNREQ": ("training request", 1),
-    b"SATRNREP": ("training reply", 1),
-    b"SATRNUPL": ("training upload", 1),
-    b"SATRNSTA": ("training state", 1),
-    b"SAEXPCKP": ("experiment checkpoint", 1),
-}
-_SQLITE_USER_VERSION, _SQLITE_APPLICATION_ID = slice(60, 64), slice(68, 72)
 
 
 def declare_inspect(commands: Commands) -> None:
@@ -36,22 +25,26 @@ def _inspect(arguments: Namespace) -> None:
 
 def _facts(path: str, key: str | None) -> dict[str, object]:
     try:
-        with open(path, "rb") as file:
-            head = file.read(_SQLITE_APPLICATION_ID.stop)
+        start = b""
+        if not os.path.isdir(path):
+            with open(path, "rb") as file:
+                start = file.read(TELLING_BYTES)
     except OSError as error:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
-    for mark, (kind, size) in _MARKS.items():
-        if head.startswith(mark):
-            version = int.from_bytes(head[len(mark) :][:size], "little")
-            return {"kind": kind, "format_version": version, "bytes": os.path.getsize(path)}
-    if head.startswith(b"SQLite") and head[_SQLITE_APPLICATION_ID] == b"SAPL":
-        version = int.from_bytes(head[_SQLITE_USER_VERSION], "big")
-        return {"kind": "plan registry", "format_version": version, "bytes": os.path.getsize(path)}
-    if head.startswith(b"SECAGG") or not is_checkpoint(head):
+    found = identify(start)
+    if found and found[0] is not Kind.NODE_FILE and not start.startswith(PROTOCOL_MARK):
+        # These are told by their marks alone, since reading most of them takes torch.
+        return {"kind": found[0].label, "format_version": found[1], "bytes": os.path.getsize(path)}
+    if start.startswith(PROTOCOL_MARK) or not is_checkpoint(path):
         return describe(path)
-    arrays = read_checkpoint(path, key=key)
-    return {
+    tensors, packing = read_checkpoint(path, key=key, values=False)
+    facts: dict[str, object] = {
         "kind": "checkpoint",
-        "values": sum(array.size for array in arrays.values()),
-        "tensors": {n: {"dtype": a.dtype.name, "shape": a.shape} for n, a in arrays.items()},
+        "values": sum(math.prod(tensor.shape) for tensor in tensors.values()),
+        "tensors": {n: {"dtype": t.dtype.name, "shape": t.shape} for n, t in tensors.items()},
     }
+    if packing.ties:
+        facts["tied"] = packing.ties
+    if packing.shards:
+        facts["files"] = sorted(set(packing.shards.values()))
+    return facts

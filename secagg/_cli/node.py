@@ -1,15 +1,14 @@
 """A node's part of a round."""
 
-import os
 import secrets
 from argparse import Namespace
 from pathlib import Path
 
 from .. import Node
 from .._base.errors import StorageError
-from .._base.files import new_file, read_file, write_file
+from .._base.files import new_stream, read_file, reserve, write_file
 from .arguments import Commands, add_command, whole
-from .checkpoints import bare_names, read_checkpoint
+from .checkpoints import named_as, read_checkpoint
 from .outputs import check_output
 from .terminal import progress, say
 
@@ -32,18 +31,15 @@ def declare_protect(commands: Commands) -> None:
 def _protect(arguments: Namespace) -> None:
     inputs = [arguments.checkpoint, arguments.node, arguments.request, arguments.model]
     check_output(arguments.out, force=arguments.force, inputs=inputs)
-    model = read_checkpoint(arguments.model, key=arguments.key) if arguments.model else None
+    model = read_checkpoint(arguments.model, key=arguments.key).tensors if arguments.model else None
     secagg_round = Node.open(arguments.node).join(read_file(arguments.request), model=model)
-    # A request made in Python may carry a prefix that reading a checkpoint takes off.
-    asked = dict(zip(bare_names(secagg_round.encoding), secagg_round.encoding, strict=True))
-    arrays = read_checkpoint(arguments.checkpoint, key=arguments.key)
-    values = {asked.get(name, name): array for name, array in arrays.items()}
+    tensors, packing = read_checkpoint(arguments.checkpoint, key=arguments.key)
+    values = named_as(tensors, packing.ties, secagg_round.encoding)
     upload = None
     try:
-        with new_file(arguments.out, overwrite=arguments.force) as draft, draft.open("r+b") as file:
+        with new_stream(arguments.out, overwrite=arguments.force) as file:
             # A node protects once per round, so the upload's room on disk is taken first.
-            if hasattr(os, "posix_fallocate"):
-                os.posix_fallocate(file.fileno(), 0, secagg_round.upload_size)
+            reserve(file, secagg_round.upload_size)
             with progress("protecting") as report:
                 upload = secagg_round.protect(values, weight=arguments.weight, progress=report)
             file.write(upload)

@@ -10,9 +10,13 @@ from .._base.files import PathLike, check_writable
 _LONGEST_STEM = 200  # most file systems stop at 255 bytes
 
 
-def check_output(path: PathLike, *, force: bool, inputs: Iterable[PathLike | None] = ()) -> None:
-    target = Path(path)
-    if any(other and os.path.realpath(other) == os.path.realpath(target) for other in inputs):
+def check_output(
+    path: PathLike, *, force: bool, inputs: Iterable[PathLike | None] = (), folder: bool = False
+) -> None:
+    target, real = Path(path), Path(os.path.realpath(path))
+    needed = [Path(os.path.realpath(other)) for other in inputs if other]
+    in_an_input = real.exists() and Path(os.path.realpath(target.parent)) in needed
+    if in_an_input or any(real == other or (folder and real in other.parents) for other in needed):
         raise UsageError(f"this command needs {path} for something else; choose another output")
     try:
         target.lstat()
@@ -21,9 +25,11 @@ def check_output(path: PathLike, *, force: bool, inputs: Iterable[PathLike | Non
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
     else:
-        if not target.is_file():
+        if folder and not target.is_dir():
+            raise StorageError(f"{path} is not a folder; name a folder to write")
+        if not folder and not target.is_file():
             raise StorageError(f"{path} is not a plain file; name a file to write")
-        if not force:
+        if not force and not (folder and not any(target.iterdir())):
             raise StorageError(f"{path} exists already; choose another name, or pass --force")
     check_writable(path)
 

@@ -7,7 +7,7 @@ from argparse import Namespace
 from .. import Identity, Node, PublicIdentity, Session, SparseGraph
 from .._base.errors import UsageError
 from .._base.files import read_file
-from .arguments import Commands, add_command, fraction, whole
+from .arguments import Commands, add_command, fraction, given, whole
 from .outputs import check_output, file_stem
 from .terminal import say
 
@@ -71,7 +71,7 @@ def _session(arguments: Namespace) -> None:
     session = Session(
         [PublicIdentity.load(path) for path in arguments.nodes],
         PublicIdentity.load(arguments.aggregator),
-        scheme=arguments.scheme,
+        **given(arguments, "scheme"),
         threshold=arguments.threshold,
         min_nodes=arguments.min_nodes,
         sparse=sparse,

@@ -8,10 +8,9 @@ from .. import __version__, simulate
 from .._base.errors import UsageError
 from .._base.limits import MAX_NAME_BYTES
 from .._native.base import kernel_name, thread_count
-from .aggregator import write_result
-from .arguments import Commands, add_command, range_options, whole
-from .checkpoints import check_format, read_checkpoint
-from .outputs import check_output
+from .arguments import Commands, add_command, given, range_options, weight
+from .checkpoints import check_destination, named_as, read_checkpoint
+from .results import write_result
 from .terminal import progress, show
 
 
@@ -19,14 +18,17 @@ def declare_simulate(commands: Commands) -> None:
     summary = "average checkpoints in one go, playing every party"
     parser = add_command(commands, "simulate", _simulate, summary)
     parser.add_argument(
-        "checkpoints", nargs="+", metavar="CHECKPOINT", help=".safetensors, .npz or .pt files"
+        "checkpoints",
+        nargs="+",
+        metavar="CHECKPOINT",
+        help=".safetensors, .npz or .pt files, or Hugging Face folders",
     )
     parser.add_argument(
         "--weights",
         nargs="+",
-        type=lambda text: [whole(part) for part in text.split(",") if part],
+        type=lambda text: [weight(part) for part in text.split(",") if part],
         metavar="N",
-        help="one for each checkpoint (default: all 1)",
+        help="one for each checkpoint, such as 120, 0.3 or 1/3 (default: all 1)",
     )
     parser.add_scheme()
     parser.add_range()
@@ -42,26 +44,36 @@ def _simulate(arguments: Namespace) -> None:
     weights = [weight for group in arguments.weights or [[1] * len(paths)] for weight in group]
     if len(weights) != len(paths):
         raise UsageError(f"{len(paths)} checkpoints need {len(paths)} weights, not {len(weights)}")
+    checkpoints = [read_checkpoint(path, key=arguments.key) for path in paths]
+    like, packing = checkpoints[0]
+    # One file may know of a tie that another does not note.
+    ties = {name: first for each in checkpoints[::-1] for name, first in each.packing.ties.items()}
     if arguments.out is None:
         suffix = Path(paths[0]).suffix.lower()
-        arguments.out = "mean" + (suffix if suffix in (".npz", ".pt", ".pth") else ".safetensors")
-    check_format(arguments.out)
-    check_output(arguments.out, force=arguments.force, inputs=paths)
+        suffix = suffix if suffix in (".npz", ".pt", ".pth") else ".safetensors"
+        arguments.out = "mean" if packing.folder else f"mean{suffix}"
+    check_destination(arguments.out, packing, force=arguments.force, inputs=paths)
+    # A tied name travels too if any file holds values of its own under it.
+    apart = [
+        n for each in checkpoints for n in each.tensors if n in ties and n not in each.packing.ties
+    ]
+    like = named_as(like, ties, [*like, *apart])
     updates = {}
-    for number, path in enumerate(paths, 1):
+    for number, (path, checkpoint) in enumerate(zip(paths, checkpoints, strict=True), 1):
         # Nodes take their files' names where they can, so that an error points at the file.
         fits = path.isprintable() and len(path.encode()) <= MAX_NAME_BYTES and path not in updates
-        updates[path if fits else f"checkpoint {number}"] = read_checkpoint(path, key=arguments.key)
+        updates[path if fits else f"checkpoint {number}"] = named_as(checkpoint.tensors, ties, like)
     with progress("averaging") as report:
         result = simulate(
             updates,
             weights,
-            scheme=arguments.scheme,
+            **given(arguments, "scheme"),
             min_nodes=2,
             progress=report,
             **range_options(arguments),
         )
-    write_result(result, arguments)
+    outline = {name: (tensor.dtype.name, tensor.shape) for name, tensor in like.items()}
+    write_result(result, outline, packing, arguments)
 
 
 def declare_info(commands: Commands) -> None:

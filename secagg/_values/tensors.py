@@ -17,6 +17,15 @@ from .._native.vectors import DTYPES, STORAGE
 _NUMBERS = {bool: "bool", int: "int64", numbers.Real: "float64"}
 _NUMPY_NAMES = {STORAGE[name]: name for name in DTYPES if name != "bfloat16"}
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
+_VALUES_AT_ONCE = 1 << 18
+
+# Each float's binary digits, and the exponent of its smallest step.
+PRECISION = {
+    "float16": (11, -24),
+    "bfloat16": (8, -133),
+    "float32": (24, -149),
+    "float64": (53, -1074),
+}
 
 
 class TensorInfo(NamedTuple):
@@ -185,3 +194,25 @@ def is_finite(values: NDArray[Any], dtype: str) -> bool:
     if dtype == "bfloat16":
         return bool((values & 0x7FFF).max(initial=0) < 0x7F80)
     return bool(np.isfinite(values).all())
+
+
+def as_float64(values: NDArray[Any], dtype: str) -> NDArray[np.float64]:
+    """A copy of floats in their `STORAGE` dtype, which is exact."""
+    if dtype == "bfloat16":
+        values = np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
+    with np.errstate(invalid="ignore"):
+        return values.astype(np.float64)
+
+
+def largest_finite(values: NDArray[Any], dtype: str) -> float:
+    """The greatest magnitude among floats in their `STORAGE` dtype, in bounded memory."""
+    # Without its sign, a float's bits are in the order of its magnitude.
+    bits = values.reshape(-1).view(f"u{values.itemsize}")
+    unsigned = bits.dtype.type((1 << (8 * values.itemsize - 1)) - 1)
+    infinity = unsigned ^ bits.dtype.type((1 << (PRECISION[dtype][0] - 1)) - 1)
+    top = np.zeros(1, bits.dtype)
+    for start in range(0, bits.size, _VALUES_AT_ONCE):
+        part = bits[start : start + _VALUES_AT_ONCE] & unsigned
+        most = part.max()
+        top[0] = max(top[0], most if most < infinity else part[part < infinity].max(initial=0))
+    return float(as_float64(top.view(values.dtype), dtype)[0])

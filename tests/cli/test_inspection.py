@@ -5,8 +5,9 @@ import numpy as np
 import pytest
 
 from secagg import Identity, jl
-from secagg.federation._checkpoint import CHECKPOINT_KIND
-from secagg.training import PlanRegistry, _container, _messages, _state
+from secagg._codec import container
+from secagg._codec.kinds import Kind
+from secagg.training import PlanRegistry
 
 
 def facts(secagg, path):
@@ -30,15 +31,15 @@ def test_a_checkpoint_shows_its_layout_and_no_value(secagg):
 @pytest.mark.parametrize(
     ("mark", "kind"),
     [
-        (_messages.REQUEST_KIND, "training request"),
-        (_messages.REPLY_KIND, "training reply"),
-        (_messages.UPLOAD_KIND, "training upload"),
-        (_state.STATE_KIND, "training state"),
-        (CHECKPOINT_KIND, "experiment checkpoint"),
+        (Kind.TRAINING_REQUEST, "training request"),
+        (Kind.TRAINING_REPLY, "training reply"),
+        (Kind.TRAINING_UPLOAD, "training upload"),
+        (Kind.TRAINING_STATE, "training state"),
+        (Kind.EXPERIMENT_CHECKPOINT, "experiment checkpoint"),
     ],
 )
 def test_files_of_the_training_layer(secagg, mark, kind):
-    size = Path("file").write_bytes(_container.pack(mark, {"private": 1}))
+    size = Path("file").write_bytes(container.pack(mark, {"private": 1}))
     assert facts(secagg, "file") == {"kind": kind, "format_version": 1, "bytes": size}
 
 

@@ -11,6 +11,7 @@ import torch
 from hypothesis import given, settings
 from hypothesis import strategies as st
 from hypothesis.extra.numpy import arrays
+from parties import Parties
 
 from secagg import RangeError, UsageError, simulate
 
@@ -34,11 +35,12 @@ def test_the_sum_does_not_wrap_at_the_edge_of_the_range(scheme, nodes):
 
 
 @pytest.mark.parametrize("nodes", [2, 3, 4, 8])
-def test_default_words_hold_products_under_2_to_the_30(nodes):
+def test_default_words_hold_products_under_2_to_the_30(nodes, tmp_path):
     edge = large(1, -1) * np.nextafter(np.float32(2**20), np.float32(0))
     assert np.array_equal(simulate([edge] * nodes, [1024] * nodes, min_nodes=2).mean, edge)
-    with pytest.raises(RangeError, match=r"'values'.*under 1.074e\+09.*float64"):
-        simulate([large(2**20)] * nodes, [1024] * nodes, min_nodes=2)
+    parties = Parties(tmp_path, "abcdefgh"[:nodes], min_nodes=2)
+    with pytest.raises(RangeError, match=r"'values'.*under 1.074e\+09.*opened with"):
+        parties.upload("a", parties.hub.open_round(1, like=edge), large(2**20), weight=1024)
 
 
 def test_a_budget_that_cannot_fit_is_refused_when_the_round_opens(scheme):
@@ -184,7 +186,7 @@ def test_zero_weights(scheme):
         pair(first, second, [0, 0], scheme=scheme)
 
 
-@pytest.mark.parametrize("weight", [-1, 0.5, float("nan"), "3", None, True, 2**63, 1001])
+@pytest.mark.parametrize("weight", [-1, 1000.5, float("nan"), "3", None, True, 2**63, 1001])
 def test_bad_weights(weight):
     with pytest.raises(RangeError, match="weight"):
         pair(1.0, 1.0, [1, weight], max_weight=1000)

@@ -1,0 +1,169 @@
+"""Checkpoints as arrays by name. No file is ever run as code, and only .pt needs torch."""
+
+import hashlib
+import os
+import zipfile
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._base.errors import SecaggError, StorageError, UsageError
+from ..._base.files import check_writable, new_folder, new_stream
+from ..outputs import check_output
+from . import folder, npz_file, safetensors_file, torch_file
+from .checkpoint import Checkpoint, Contents, Packing, bare_names, named_as
+
+__all__ = [
+    "Checkpoint",
+    "Contents",
+    "Packing",
+    "check_destination",
+    "is_checkpoint",
+    "named_as",
+    "read_checkpoint",
+    "write_checkpoint",
+]
+
+_ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
+_FORMATS = {".safetensors": "safetensors", ".npz": "npz", ".pt": "torch", ".pth": "torch"}
+
+
+def read_checkpoint(path: str, *, key: str | None = None, values: bool = True) -> Checkpoint:
+    """Read a checkpoint, whatever it is called. `key` picks one of several state dicts.
+
+    Without `values` the caller wants only names, dtypes and shapes, so no size is too large.
+    """
+    if _is_folder(path):
+        tensors, packing = folder.read(path, lambda file: _read_file(file, key, values))
+    else:
+        tensors, packing = _read_file(path, key, values)
+    if not tensors:
+        raise UsageError(f"{path} holds no tensors")
+    bare = dict(zip(tensors, bare_names(tensors), strict=True))
+    prefix = (first := next(iter(tensors))).removesuffix(bare[first])
+    ties = {name.removeprefix(prefix): bare[to] for name, to in packing.ties.items() if to in bare}
+    shards = {bare[name]: file for name, file in packing.shards.items()}
+    return Checkpoint(
+        {bare[name]: tensor for name, tensor in tensors.items()},
+        replace(packing, ties=ties, shards=shards),
+    )
+
+
+def is_checkpoint(path: str) -> bool:
+    """Tell from a file's first bytes: a zip, safetensors' JSON, or torch's pickle before 1.6."""
+    if _is_folder(path):
+        return True
+    head = _head(path)
+    return head.startswith((*_ZIP_MARKS, b"\x80")) or head[8:] == b"{"
+
+
+def _is_folder(path: str) -> bool:
+    return os.path.isdir(path) or (path.endswith(folder.INDEX_SUFFIX) and os.path.isfile(path))
+
+
+def _head(path: str) -> bytes:
+    with open(path, "rb") as file:
+        return file.read(9)
+
+
+def _read_file(path: str, key: str | None, values: bool) -> Checkpoint:
+    try:
+        head = _head(path)
+        if head.startswith(_ZIP_MARKS):
+            with zipfile.ZipFile(path) as archive:
+                pickled = any(name.endswith("/data.pkl") for name in archive.namelist())
+            if pickled:
+                return torch_file.read(path, key, zipped=True)
+            return npz_file.read(path, values=values)
+        if head[8:] == b"{":
+            return safetensors_file.read(path)
+        if head.startswith(b"\x80"):
+            return torch_file.read(path, key, zipped=False)
+    except (SecaggError, MemoryError):
+        raise
+    except Exception as error:  # three foreign parsers, each with errors of its own
+        reason = getattr(error, "strerror", None) or str(error).split("\n")[0].split(". ")[0]
+        raise StorageError(f"cannot read {path}: {reason or 'it is cut short'}") from error
+    if head == b"version h":
+        raise UsageError(f"{path} is only a Git LFS pointer; fetch the file with `git lfs pull`")
+    raise UsageError(f"{path} is not a safetensors, .npz or .pt checkpoint")
+
+
+def check_destination(
+    path: str, packing: Packing, *, force: bool, inputs: Iterable[str | None]
+) -> None:
+    """Raise unless `write_checkpoint` can write there, in the format that the name asks for."""
+    form = _format(path, packing)
+    if form == "torch":
+        torch_file.import_torch(path)
+    check_output(path, force=force, inputs=inputs, folder=form == "folder")
+    if form == "folder" and os.path.isdir(path):
+        folder.check_replaceable(path, packing)
+        check_writable(os.path.realpath(path))
+
+
+def _format(path: str, packing: Packing) -> str:
+    suffix = Path(path).suffix.lower()
+    if path.endswith(os.sep) or (packing.folder and suffix not in _FORMATS):
+        return "folder"
+    if suffix not in _FORMATS:
+        raise UsageError(
+            f"cannot tell a format from {path}; end it in .safetensors, .npz, .pt or, for a "
+            f"Hugging Face folder, {os.sep}"
+        )
+    return _FORMATS[suffix]
+
+
+def write_checkpoint(path: str, contents: Contents, packing: Packing, *, overwrite: bool) -> None:
+    form, ties = _format(path, packing), _lasting_ties(contents, packing.ties)
+    once = _without(contents, ties)
+    if form == "folder":
+        is_empty = os.path.isdir(path) and not os.listdir(path)
+        with new_folder(os.path.realpath(path), overwrite=overwrite or is_empty) as draft:
+            folder.write(draft, once, ties, packing)
+        return
+    with new_stream(path, overwrite=overwrite) as file:
+        if form == "torch":
+            torch_file.write(file, once, ties)
+        elif form == "npz":
+            npz_file.write(file, _with(once, ties))
+        else:
+            writer = safetensors_file.Writer(file, once.outline, ties)
+            for name, values in once.stream():
+                writer.add(name, values)
+                del values  # before the next is made
+
+
+def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]:
+    """Nodes may have trained apart what the round's checkpoint had tied."""
+    ties = {name: first for name, first in ties.items() if first in contents.outline}
+    compared = {each for tie in ties.items() if tie[0] in contents.outline for each in tie}
+    digests = {}
+    for name, values in contents.stream() if compared else ():
+        if name in compared:
+            digests[name] = hashlib.sha256(values.reshape(-1).view(np.uint8).data).digest()
+        del values
+    return {
+        name: first
+        for name, first in ties.items()
+        if name not in digests or digests[name] == digests[first]
+    }
+
+
+def _without(contents: Contents, ties: Mapping[str, str]) -> Contents:
+    outline = {name: entry for name, entry in contents.outline.items() if name not in ties}
+    return Contents(outline, lambda: filter(lambda pair: pair[0] in outline, contents.stream()))
+
+
+def _with(contents: Contents, ties: Mapping[str, str]) -> Contents:
+    def stream() -> Iterator[tuple[str, NDArray[Any]]]:
+        for name, values in contents.stream():
+            yield name, values
+            yield from ((other, values) for other, first in ties.items() if first == name)
+
+    tied = {name: contents.outline[first] for name, first in ties.items()}
+    return Contents({**contents.outline, **tied}, stream)

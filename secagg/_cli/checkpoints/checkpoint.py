@@ -1,0 +1,101 @@
+"""A checkpoint as it was read, and its tensors' names as another party has them."""
+
+import os
+from collections import Counter
+from collections.abc import Callable, Collection, Iterable, Mapping
+from dataclasses import dataclass, field
+from typing import Any, NamedTuple
+
+import numpy as np
+from numpy.typing import NDArray
+
+from ..._base.errors import UsageError
+
+# What DataParallel and torch.compile put before every name.
+_WRAPPER_PREFIXES = ("module.", "_orig_mod.")
+# What they, Opacus, FSDP, activation checkpointing and Lightning Fabric put anywhere in a name.
+_WRAPPER_PARTS = frozenset(
+    {"module", "_module", "_orig_mod", "_forward_module", "_original_module"}
+    | {"_fsdp_wrapped_module", "_checkpoint_wrapped_module"}
+)
+
+
+@dataclass(frozen=True)
+class Packing:
+    """How a checkpoint lay on the disk, so that its mean can be written the same way."""
+
+    ties: dict[str, str] = field(default_factory=dict)
+    """For each further name of a tensor, its first."""
+    folder: str | None = None
+    shards: dict[str, str] = field(default_factory=dict)
+    """In a folder, each tensor's file."""
+
+
+class Checkpoint(NamedTuple):
+    tensors: dict[str, Any]
+    """Arrays that take no memory before they are read. Only `packing` may know a tied name."""
+    packing: Packing
+
+
+class Contents(NamedTuple):
+    """What is to be written. Each call of `stream` yields every tensor, one at a time."""
+
+    outline: Mapping[str, tuple[str, tuple[int, ...]]]  # dtypes and shapes
+    stream: Callable[[], Iterable[tuple[str, NDArray[Any]]]]
+
+
+def bare_names(names: Collection[str]) -> list[str]:
+    """Return the names without a wrapper's prefix, if all have it."""
+    for prefix in _WRAPPER_PREFIXES:
+        if names and all(name.startswith(prefix) for name in names):
+            return bare_names([name.removeprefix(prefix) for name in names])
+    return list(names)
+
+
+def named_as(tensors: Mapping[str, Any], ties: Mapping[str, str], asked: Collection[str]) -> Any:
+    """Return `tensors` under the names in `asked`, through wrappers and ties.
+
+    What finds no place there keeps its name, so that the round's own check reports it.
+    """
+    own = {name: name for name in tensors}
+    for name, first in ties.items():
+        held = [each for each in (first, *(n for n in ties if ties[n] == first)) if each in tensors]
+        if held:
+            own.setdefault(name, held[0])
+            own.setdefault(first, held[0])
+    ours, theirs = _by_plain_name(own), _by_plain_name(asked)
+    matches = {theirs[plain]: ours[plain] for plain in ours.keys() & theirs.keys()}
+    matches |= {name: name for name in asked if name in own}
+    sent = {ties.get(name, name) for name in matches.values()}
+    rest = {name: held for name, held in tensors.items() if ties.get(name, name) not in sent}
+    return {name: tensors[own[matches[name]]] for name in asked if name in matches} | rest
+
+
+def _by_plain_name(names: Iterable[str]) -> dict[str, str]:
+    """The names that can still be told apart without their wrappers."""
+    plain = {
+        name: ".".join(part for part in name.split(".") if part not in _WRAPPER_PARTS)
+        for name in names
+    }
+    uses = Counter(plain.values())
+    return {bare: name for name, bare in plain.items() if uses[bare] == 1}
+
+
+def numpy_dtype(name: str) -> np.dtype[Any]:
+    if name.startswith(("bfloat", "float8")):
+        import ml_dtypes  # It can take a second to load, so only when a file needs it.
+
+        if not hasattr(ml_dtypes, name):
+            raise UsageError(f"tensors of {name} cannot be averaged; convert them to bfloat16")
+        return np.dtype(getattr(ml_dtypes, name))
+    return np.dtype(name)
+
+
+def check_memory(path: str, size: int) -> None:
+    """A small packed file can claim any size."""
+    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
+    if size > memory:
+        raise UsageError(
+            f"{path} unpacks to {size:,} bytes, more than this machine's memory; if that is "
+            "meant, save it as safetensors, which is read from the disk as it is needed"
+        )

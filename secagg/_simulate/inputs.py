@@ -1,0 +1,96 @@
+"""All nodes' trees at once: matched by name with the round's, and with leaves to put in."""
+
+from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
+from typing import Any
+
+import numpy as np
+
+from .._base.errors import UsageError
+from .._values import tensors, tree
+from .fitting import Column
+
+
+@contextmanager
+def blaming(node: str) -> Iterator[None]:
+    try:
+        yield
+    except UsageError as error:
+        raise type(error)(f"node {node!r}: {error}") from None
+
+
+class Tree:
+    """Some values and their aux vars, with the leaves of both by name."""
+
+    def __init__(self, values: Any, aux: Any = None) -> None:
+        self._whole = {"": values, tree.AUX_PREFIX: aux}
+        self._parts = {
+            prefix: tree.flatten(whole, prefix)
+            for prefix, whole in self._whole.items()
+            if whole is not None
+        }
+        self.leaves = {n: leaf for leaves, _ in self._parts.values() for n, leaf in leaves.items()}
+        self._replaced: dict[str, Any] = {}
+
+    def replace(self, name: str, leaf: Any) -> None:
+        """None takes the leaf out."""
+        if name in self.leaves:
+            self.leaves[name] = self._replaced[name] = leaf
+
+    @property
+    def values(self) -> Any:
+        return self._current("")
+
+    @property
+    def aux(self) -> Any:
+        return self._current(tree.AUX_PREFIX)
+
+    def _current(self, prefix: str) -> Any:
+        if prefix not in self._parts or not self._replaced:
+            return self._whole[prefix]
+        leaves, outline = self._parts[prefix]
+        return tree.rebuild(outline, lambda name: self._replaced.get(name, leaves[name]))
+
+
+def column_of(
+    name: str, like: Tree, updates: Mapping[str, Tree], weights: list[int]
+) -> Column | None:
+    """None if some node's tensor is not the round's: that node then says so itself."""
+    wanted, arrays = tensors.describe(name, like.leaves[name]), []
+    for node, update in updates.items():
+        if name not in update.leaves:
+            return None
+        with blaming(node):
+            leaf = update.leaves[name]
+            info = tensors.describe(name, leaf)
+            if type(leaf) is int and wanted.dtype == "float64":
+                info = info._replace(dtype="float64")
+            if (info.dtype, info.shape) != (wanted.dtype, wanted.shape):
+                return None
+            arrays.append(tensors.as_array(name, leaf, info))
+    return Column(arrays, weights, wanted.dtype) if arrays else None
+
+
+def untie_what_differs(like: Tree, others: list[Tree]) -> None:
+    """A tied tensor travels once, which is right only if every node and the base agree on it."""
+    firsts: dict[object, str] = {}
+    for name, leaf in list(like.leaves.items()):
+        place = tensors.storage_key(leaf)
+        first = name if place is None else firsts.setdefault(place, name)
+        if first != name and any(_differ(other.leaves, name, first) for other in others):
+            like.replace(name, leaf.copy() if isinstance(leaf, np.ndarray) else leaf.clone())
+
+
+def _differ(leaves: Mapping[str, Any], name: str, first: str) -> bool:
+    if name not in leaves:
+        return False
+    if first not in leaves:
+        return True
+    place = tensors.storage_key(leaves[name])
+    if place is not None and place == tensors.storage_key(leaves[first]):
+        return False
+    one, other = (
+        tensors.as_array(each, leaves[each], tensors.describe(each, leaves[each]))
+        for each in (name, first)
+    )
+    return one.tobytes() != other.tobytes()

@@ -1,0 +1,134 @@
+"""Fitting a round's tensors before it runs, and its result afterwards."""
+
+from collections.abc import Iterator, Mapping
+from functools import cached_property
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._values import tensors, tree
+from .._values.encoding import TensorEncoding
+from .._values.result import Result
+from .fitting import Fit, choose_fit, is_unchanged
+from .inputs import Tree, column_of
+from .weights import Weights
+
+
+class Fitting:
+    """What was changed in a round's inputs, and so must be changed back in its result."""
+
+    def __init__(self, like: Tree, weights: Weights) -> None:
+        self.like, self.weights = like, weights
+        self.libraries = {n: tensors.describe(n, leaf).library for n, leaf in like.leaves.items()}
+        self.fits: dict[str, Fit] = {}
+        self.unchanged: dict[str, NDArray[Any]] = {}
+        self.peaks: dict[str, float] = {}
+
+    def fit(
+        self,
+        encodings: Mapping[str, TensorEncoding],
+        updates: Mapping[str, Tree],
+        base: Tree,
+        nodes: int,
+    ) -> None:
+        """Put fitted tensors into `like` and the updates, and take them out of the base."""
+        for name, own in encodings.items():
+            encoding = encodings[getattr(own, "tied_to", None) or name]
+            weights = [self.weights.sent[node] if own.weighted else 1 for node in updates]
+            column = column_of(name, self.like, updates, weights)
+            if column is None:
+                continue
+            is_float = column.dtype in tensors.PRECISION
+            if own.weighted and is_float and self.weights.factor != 1:
+                self.peaks[name] = max(
+                    tensors.largest_finite(a, column.dtype) for a in column.arrays
+                )
+            is_fixed = getattr(encoding, "step", None) is None and bool(encoding.word_bits)
+            if is_float and not is_fixed and name in base.leaves:
+                continue  # a change from the base is sized, and is 0 where both are infinite
+            if fit := choose_fit(column, encoding, nodes):
+                self.fits[name] = fit
+                for update, array, weight in zip(
+                    updates.values(), column.arrays, weights, strict=True
+                ):
+                    sent = tensors.restore(fit.sent(array, weight), fit.sent_dtype, "numpy")
+                    update.replace(name, sent)
+                self.like.replace(name, sent)
+                base.replace(name, None)
+            elif is_float and is_fixed and not encoding.clip and is_unchanged(column):
+                self.unchanged[name] = column.arrays[0]
+
+    def undo(self, result: Result) -> Result:
+        """The result in the caller's terms, which is `result` itself if they are the same."""
+        means, bounds = Tree(result.mean, result.aux), dict(result.error_bounds)
+        changed = self.weights.factor != 1 or bool(self.fits)
+        for name, leaf in list(means.leaves.items()):
+            info = tensors.describe(name, leaf)
+            if fit := self.fits.get(name):
+                values, dtype = fit.mean(tensors.as_array(name, leaf, info)), fit.dtype
+                if name in bounds:
+                    bounds[name] = fit.bound(bounds[name])
+            elif name in self.unchanged and _is_rounded(
+                tensors.as_array(name, leaf, info),
+                self.unchanged[name],
+                info.dtype,
+                bounds.get(name, 0.0),
+            ):
+                values, dtype, changed = self.unchanged[name].copy(), info.dtype, True
+            else:
+                continue
+            means.replace(name, tensors.restore(values, dtype, self.libraries[name]))
+        share_error = self.weights.share_error(result.nodes)
+        for name in bounds.keys() & self.peaks.keys():
+            bounds[name] += share_error * self.peaks[name]
+        return FittedResult(result, means, bounds, self) if changed else result
+
+
+def _is_rounded(mean: NDArray[Any], value: NDArray[Any], dtype: str, bound: float) -> bool:
+    """Whether `mean` is `value` but for the words' rounding. Nothing else may be covered up."""
+    differs = mean != value
+    got, wanted = (tensors.as_float64(each[differs], dtype) for each in (mean, value))
+    return bool(got.size) and bool((np.abs(got - wanted) <= 2 * bound).all())
+
+
+class FittedResult(Result):
+    """A `Result` whose round ran on fitted tensors or weights. The rest is that round's own."""
+
+    def __init__(
+        self, inner: Result, means: Tree, bounds: dict[str, float], fitting: Fitting, /
+    ) -> None:
+        self._inner, self._fits, self._libraries = inner, fitting.fits, fitting.libraries
+        self._factor = fitting.weights.factor
+        self.mean, self.aux, self.error_bounds = means.values, means.aux, bounds
+        total = sum(fitting.weights.given[node] for node in inner.nodes)
+        self.total_weight = int(total) if total == int(total) else float(total)  # type: ignore[assignment]
+
+    def __getattr__(self, name: str) -> Any:
+        if name == "_inner" or name.startswith("__"):  # as pickle makes an empty one
+            raise AttributeError(name)
+        return getattr(self._inner, name)
+
+    def tensors(self) -> Iterator[tuple[str, Any]]:
+        return iter(tree.flatten(self.mean)[0].items())
+
+    @cached_property
+    def sum(self) -> Any:
+        sums = Tree(self._inner.sum)
+        for name, leaf in list(sums.leaves.items()):
+            if name in self._fits or self._factor != 1:
+                is_exact = isinstance(leaf, np.ndarray) and leaf.dtype == object
+                is_plain = is_exact or isinstance(leaf, int | float)
+                values = (
+                    np.asarray(leaf)
+                    if is_plain
+                    else tensors.as_array(name, leaf, tensors.describe(name, leaf))
+                )
+                if fit := self._fits.get(name):
+                    values = fit.sum(values, self._inner.total_weight)
+                if self._factor != 1:
+                    values = np.asarray(values.astype(np.float64) / float(self._factor))
+                sums.replace(
+                    name, tensors.restore(values, values.dtype.name, self._libraries[name])
+                )
+        return sums.values
