@@ -1,10 +1,11 @@
 """The internal interface of this package: all that `federation` uses beside the public names."""
 
 from ._corrections import zero_controls_like
-from ._data import DEFAULT_BATCH_SIZE, to_device
 from ._messages import as_json_object
-from ._plan import build_plan, call_hook, first_names, has_hook, shared_trainable
+from ._optimizer import apply_gradient
+from ._plan import build_plan, call_hook, has_hook, shared_trainable
 from ._round import AGGREGATION_STEPS
+from ._scores import metric_direction
 from ._seeds import derive_seed, seeded
 from ._tensors import (
     Parameters,
@@ -16,28 +17,27 @@ from ._tensors import (
     tensors,
     unpack_tensors,
 )
-from ._validation import REGRESSION_METRICS
+from ._validation import predict_rows
 
 __all__ = [
     "AGGREGATION_STEPS",
-    "DEFAULT_BATCH_SIZE",
-    "REGRESSION_METRICS",
     "Parameters",
     "Tensors",
+    "apply_gradient",
     "as_json_object",
     "build_plan",
     "call_hook",
     "cast_like",
     "derive_seed",
     "detached",
-    "first_names",
     "has_hook",
     "layout_mismatch",
+    "metric_direction",
     "pack_tensors",
+    "predict_rows",
     "seeded",
     "shared_trainable",
     "tensors",
-    "to_device",
     "unpack_tensors",
     "zero_controls_like",
 ]

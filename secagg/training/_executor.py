@@ -8,6 +8,7 @@ from enum import Enum
 
 from .._base.checks import instance, text
 from .._base.errors import PeerError, UsageError
+from .._codec.kinds import Kind, expect
 from ._failures import WITHHELD, AbortError, RefusalError, public_reason
 from ._messages import TrainingReply, TrainingRequest
 from ._node import TrainingNode
@@ -15,9 +16,17 @@ from ._tensors import pack_tensors
 
 log = logging.getLogger("secagg.training")
 
-TASKS = ("train", "validate", "submit_model", "configure", "answer")
+TASKS = ("train", "validate", "submit_model", "configure", "answer", "handle")
 # The steps that only check a request against the node.
-CHECKING_STEPS = ("read_request", "join", "load_state", "merge_parameters", "take_aux")
+CHECKING_STEPS = (
+    "read_request",
+    "join",
+    "load_state",
+    "merge_parameters",
+    "take_aux",
+    "load_update",
+    "answer",
+)
 
 Output = TrainingReply | bytes | None
 
@@ -76,6 +85,10 @@ class Learner:
     def answer(self, payload: bytes, abort: threading.Event) -> Output:
         return None
 
+    def handle(self, payload: bytes, abort: threading.Event) -> Output:
+        """Any message of the server's, whatever its kind. All that `secagg.drive` needs."""
+        return None
+
     def finalize(self) -> None:
         """Called at the end, if `initialize` was."""
 
@@ -95,17 +108,21 @@ class NodeLearner(Learner):
 
     def submit_model(self, payload: bytes, abort: threading.Event) -> Output:
         """The shared parameters after the last training, as safetensors, in the clear."""
-        self.node._check_policy(secure=False)
-        parameters = self.node.last_round.parameters
+        parameters = self.node.trained_model()
         return None if parameters is None else pack_tensors(parameters)
 
     def configure(self, payload: bytes, abort: threading.Event) -> Output:
         return self.node.check(TrainingRequest.from_bytes(payload))
 
     def answer(self, payload: bytes, abort: threading.Event) -> Output:
-        """Answer a follow-up of a round with a threshold."""
-        self.node._check_policy(secure=True)
-        return None if self.node.secagg is None else bytes(self.node.secagg.answer(payload))
+        """Answer a follow-up: one of a round with a threshold, or a second sum."""
+        return self.node.answer(payload)
+
+    def handle(self, payload: bytes, abort: threading.Event) -> Output:
+        """As `TrainingNode.handle`."""
+        reply = self.node.handle(payload, abort)
+        is_reply = expect(reply)[0] is Kind.TRAINING_REPLY
+        return TrainingReply.from_bytes(reply) if is_reply else reply
 
 
 class Executor:

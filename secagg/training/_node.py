@@ -2,36 +2,53 @@
 
 import logging
 import threading
-from collections.abc import Iterable
-from typing import Any, Literal, get_args
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
 
 import torch
 
-from .. import Node, SecaggRound
+from .. import Node
 from .._base.checks import instance, real, text, whole
-from .._base.errors import PeerError, UsageError
-from .._base.files import PathLike
+from .._base.errors import PeerError, StorageError, UsageError
+from .._base.files import PathLike, as_path
+from .._codec.kinds import Kind, identify
+from .._node.guard import Task
 from ._failures import RefusalError
+from ._gate import Gate, Policy
+from ._kept import KeptStore, NodeFunction
+from ._later import LaterSum, answer
 from ._loop import Runner
-from ._messages import TrainingReply, TrainingRequest, Upload
+from ._messages import SumRequest, TrainingReply, TrainingRequest, Upload
 from ._metrics import MetricsSender
 from ._plan import TrainingPlan
 from ._registry import PlanRegistry
-from ._round import NodeRound, RoundRecord, failure
+from ._resources import Resources
+from ._round import NodeRound
+from ._spending import Spending
 from ._state import StateStore
+from ._steps import NodeRecord, failure
 from ._tensors import Tensors, detached, tensors
 
 log = logging.getLogger("secagg.training")
 
-Policy = Literal["off", "allowed", "forced"]
+_ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK)
 
 
 class TrainingNode:
-    """Runs training requests on its own data, and keeps its state in the folder `state`.
+    """Runs training requests on its own data. All that outlasts a call is in the folder `state`.
 
-    `secagg` is the party that protects its uploads. `metrics` streams this node's own metrics;
-    without it they go to its log only. It refuses to train with less noise than
-    `min_noise_multiplier`, and to join a round that declares less than `clip` or `max_weight`.
+    Args:
+        secagg: the party that protects its uploads. The node obeys that party's `Rules`.
+        policy: whether it takes secure requests only, plain ones only ("off"), or both.
+        plans: the plans that a request may name. One sent as source must be approved in
+            `registry`, unless `require_approval` is False.
+        sums: the functions that a later sum may name. Each maps a `NodeUpdate` to tensors.
+        min_noise_multiplier: it refuses to train with less noise of its own.
+        clip, max_weight: it refuses a round that declares less, or declares any without them.
+        tickets: anything else that all nodes must have seen alike, as the collector takes it.
+        metrics: streams this node's own metrics, unless it has a budget. They go to its log too.
     """
 
     def __init__(
@@ -45,9 +62,11 @@ class TrainingNode:
         plans: Iterable[type[TrainingPlan]] = (),
         registry: PlanRegistry | None = None,
         require_approval: bool = True,
+        sums: Mapping[str, NodeFunction] | None = None,
         min_noise_multiplier: float = 0.0,
         clip: float | None = None,
         max_weight: int | None = None,
+        tickets: bytes = b"",
         metrics: MetricsSender | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
@@ -65,20 +84,51 @@ class TrainingNode:
         instance("require_approval", require_approval, bool)
         if secagg is not None and secagg.name != name:
             raise UsageError(f"the node is named {name!r}, but its secagg party {secagg.name!r}")
+        if secagg is not None and secagg.rules is not None and policy != "forced":
+            raise UsageError("a node with rules sends nothing in the clear; leave policy out")
+        instance("sums", sums or {}, Mapping)
+        instance("tickets", tickets, bytes)
+        if not all(map(callable, (sums or {}).values())):
+            raise UsageError("sums must map names to functions of a NodeUpdate")
         self.name = text("a node's name", name)
         self.data = data
         self.secagg = secagg
         self.policy = policy
         self.registry = registry
         self.require_approval = require_approval
+        self.sums = dict(sums or {})
         self.min_noise_multiplier = real("min_noise_multiplier", min_noise_multiplier)
-        self.last_round = RoundRecord()
+        self.last_round = NodeRecord()
         self._clip = None if clip is None else real("clip", clip, above=True)
         self._max_weight = None if max_weight is None else whole("max_weight", max_weight, 1)
         self._plans = _by_name(plans)
         self._metrics = metrics
         self._device = _usable(device)
-        self._states = StateStore(state)
+        self._tickets = tickets
+        self._folder = _made(as_path(state))
+        self._states = StateStore(self._folder)
+
+    def handle(self, message: bytes, abort: threading.Event | None = None) -> bytes:
+        """Reply to any message of a collector: a request, a later sum or a follow-up.
+
+        Whatever goes wrong comes back as a failure reply.
+        """
+        is_bytes = isinstance(message, bytes | bytearray | memoryview)
+        kind, _ = (identify(message) if is_bytes else None) or (None, 0)
+        if kind is not Kind.SUM_REQUEST and kind not in _ASKS:
+            return self.run(message, abort=abort).to_bytes()
+        error: BaseException | None = None
+        step = "answer" if kind in _ASKS else "read_request"
+        try:
+            if kind in _ASKS:
+                reply = self.answer(message)
+            else:
+                later = LaterSum(self._resources(abort), SumRequest.from_bytes(message))
+                reply, error = later.run().to_bytes(), later.attempt.record.error
+        except Exception as raised:
+            reply, error = self._failed(step, raised).to_bytes(), raised
+        self.last_round = replace(self.last_round, error=error)
+        return reply
 
     def run(
         self, request: TrainingRequest | bytes, *, abort: threading.Event | None = None
@@ -87,16 +137,42 @@ class TrainingNode:
         return self._run(request, abort, check_only=False)
 
     def check(self, request: TrainingRequest | bytes) -> TrainingReply:
-        """Try the policy, plan, state and data against a request. Nothing is trained or spent."""
+        """Try a request against the policy, plan, state and, without rules, the data.
+
+        Nothing is trained or spent.
+        """
         return self._run(request, None, check_only=True)
+
+    def answer(self, ask: bytes) -> bytes:
+        """As `Node.answer`. The values for a second sum come from the kept update."""
+        return answer(self._resources(None), ask)
+
+    def end_round(self) -> None:
+        """Delete the kept update, as the next request would."""
+        KeptStore(self._folder).clear()
 
     def contribute(
         self, secagg_request: bytes | None, values: Tensors, *, weight: int = 1, model: Any = None
     ) -> bytes:
-        """The upload of `values` for a further aggregation, under the node's policy."""
-        self._check_policy(secure=secagg_request is not None)
-        joined = None if secagg_request is None else self._join(secagg_request, model)
+        """The upload of `values` for a further aggregation, on a node without rules.
+
+        Nothing ties it to the request that trained the values; `sums` does.
+        """
+        gate, joined = self._gate(), None
+        gate.check_channel(secure=secagg_request is not None)
+        if gate.rules is not None:
+            raise RefusalError(
+                "a node with rules joins only sums that are bound to its update; give it the "
+                "function by TrainingNode(sums=...), and use TrainingCollector.open_sum"
+            )
+        if secagg_request is not None:
+            joined = gate.admit(secagg_request, Task(), model, None).joined
         return Upload(detached(tensors("a node's values", values)), weight).sealed(joined)
+
+    def trained_model(self) -> Tensors | None:
+        """The last trained parameters, to send in the clear. It raises if the policy forbids it."""
+        self._gate().check_channel(secure=False)
+        return self.last_round.parameters
 
     def _run(
         self, request: TrainingRequest | bytes, abort: threading.Event | None, check_only: bool
@@ -105,37 +181,53 @@ class TrainingNode:
             try:
                 request = TrainingRequest.from_bytes(request)
             except PeerError as error:
-                log.exception("%s: the request cannot be read", self.name)
-                return TrainingReply(node=self.name, round=0, **failure("read_request", error))
-        node_round = NodeRound(self, request, Runner(self._device, self._metrics, abort))
+                self.last_round = replace(self.last_round, error=error)
+                return self._failed("read_request", error)
+        node_round = NodeRound(self._resources(abort), request)
         reply = node_round.run(check_only=check_only)
-        if node_round.record.parameters is None:
-            node_round.record.parameters = self.last_round.parameters
-        self.last_round = node_round.record
+        record = node_round.attempt.record
+        if record.parameters is None:
+            record.parameters = self.last_round.parameters
+        self.last_round = record
         return reply
 
-    def _join(self, secagg_request: bytes, model: Any) -> SecaggRound:
-        if self.secagg is None:
-            raise RefusalError("the node has no secagg party; send a plain request")
-        joined = self.secagg.join(secagg_request, model=model)
-        # Before any data counts: whether an upload fits a range tells the weight's or value's size.
-        clips = [each.clip for each in joined.encoding.values() if each.clip is not None]
-        for name, asked, agreed in (
-            ("max_weight", joined.max_weight, self._max_weight),
-            ("clip", min(clips, default=None), self._clip),
-        ):
-            if asked is not None and (agreed is None or asked < agreed):
-                raise RefusalError(
-                    f"the node has not agreed to {name}={asked}; open the round without it, or "
-                    f"have the node's operator pass TrainingNode({name}=...)"
-                )
-        return joined
+    def _failed(self, step: str, error: Exception) -> TrainingReply:
+        log.error("%s: step %s failed", self.name, step, exc_info=error)
+        return TrainingReply(node=self.name, round=0, **failure(step, error))
 
-    def _check_policy(self, *, secure: bool) -> None:
-        if secure and self.policy == "off":
-            raise RefusalError("the node has secure aggregation off; send a plain request")
-        if not secure and self.policy == "forced":
-            raise RefusalError("the node forces secure aggregation, and sends nothing in the clear")
+    def _gate(self) -> Gate:
+        return Gate(
+            secagg=self.secagg,
+            policy=self.policy,
+            min_noise_multiplier=self.min_noise_multiplier,
+            clip=self._clip,
+            max_weight=self._max_weight,
+            tickets=self._tickets,
+        )
+
+    def _resources(self, abort: threading.Event | None) -> Resources:
+        gate = self._gate()
+        return Resources(
+            name=self.name,
+            data=self.data,
+            gate=gate,
+            runner=Runner(self._device, None if gate.has_budget else self._metrics, abort),
+            plans=self._plans,
+            registry=self.registry,
+            require_approval=self.require_approval,
+            sums=self.sums,
+            states=self._states,
+            kept=KeptStore(self._folder),
+            spending=Spending(self._folder, self._states),
+        )
+
+
+def _made(folder: Path) -> Path:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
+    return folder
 
 
 def _by_name(plans: Iterable[type[TrainingPlan]]) -> dict[str, type[TrainingPlan]]:

@@ -1,7 +1,7 @@
 """How a model's tensors become the values of a sum, and how the sum becomes a model again."""
 
 import math
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Literal, get_args
 
@@ -98,6 +98,12 @@ class Packing:
         found |= {name: model[name].clone() for name in self.fixed}
         found |= {name: found[first].clone() for name, first in self.tied.items()}
         return {name: found[name] for name in model}
+
+    def names_in(self, packed: Iterable[str], model: Tensors) -> tuple[str, ...]:
+        """The model's tensors that travel in the `packed` ones."""
+        bundles = self._bundles(model)
+        names = {name for each in packed for name in bundles.get(each, [each])}
+        return tuple(name for name in model if self.tied.get(name, name) in names)
 
     def _names(self) -> tuple[str, ...]:
         return (*self.tied, *self.tied.values(), *self.fixed, *self.bundled, *self.extreme)

@@ -1,158 +1,198 @@
 """One training round on a node: a list of named steps."""
 
 import logging
-import time
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import ExitStack
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any
+from functools import partial
+from typing import Any
 
 import torch
 from torch.utils.data import DataLoader
 
-from .. import SecaggRound
-from .._node.accounting import Cost, epsilon_of
+from .._node.accounting import Cost
+from ._admission import check_sum, task_of
+from ._args import JointPrivacy
 from ._corrections import FedProx, ScaffoldCorrection
 from ._data import make_loader, row_count, split_rows
-from ._failures import AbortError, PlanError, RefusalError, public_reason
-from ._layout import build_upload
-from ._loop import Runner, train
-from ._messages import MAX_REASON, TRAIN_TAG, Outcome, TrainingReply, TrainingRequest, binding
-from ._plan import TrainingPlan, build_plan, call_hook, has_batch_norm, has_hook, load_into, tagged
-from ._privacy import PrivateTraining
-from ._registry import check_approved, run_source
+from ._failures import AbortError, PlanError, RefusalError
+from ._kept import Kept
+from ._layout import build_upload, is_noised, uploaded_model
+from ._loop import train
+from ._messages import TrainingReply, TrainingRequest, binding, plain_id
+from ._plan import (
+    build_plan,
+    call_hook,
+    first_names,
+    has_batch_norm,
+    has_hook,
+    load_into,
+    shared_trainable,
+    tagged,
+)
+from ._privacy import JointStep, PrivateTraining, check_private_model
+from ._resources import Resources
 from ._seeds import derive_seed, seeded
-from ._state import prefixed, under
-from ._tensors import detached
+from ._steps import Attempt, Step, reason
+from ._tensors import detached, layout_mismatch, prefixed, under
 from ._validation import evaluate
-
-if TYPE_CHECKING:
-    from ._node import TrainingNode
 
 log = logging.getLogger("secagg.training")
 
 AGGREGATION_STEPS = ("join", "precompute", "protect")
-
-
-@dataclass(repr=False, eq=False)
-class RoundRecord:
-    """What a node knows of its last round. None of it leaves the node."""
-
-    parameters: dict[str, torch.Tensor] | None = None
-    samples: int = 0
-    samples_seen: int = 0
-    validated_rows: int = 0
-    metrics: dict[str, float] = field(default_factory=dict)
-    seconds: dict[str, float] = field(default_factory=dict)
-    error: BaseException | None = None
+# A state's tensors that were learned from rows. The others are counts.
+PERSISTENT, KEPT_OPTIMIZER = "persistent/", "optimizer/"
+COUNTS = ("updates", "rows", "unnoised", "privacy")
 
 
 class NodeRound:
-    def __init__(self, node: "TrainingNode", request: TrainingRequest, runner: Runner) -> None:
-        self.record = RoundRecord()
-        self._node, self._request, self._args, self._runner = node, request, request.args, runner
-        self._cleanup = ExitStack()
-        self._secagg: SecaggRound | None = None
+    """`attempt.record` holds what the node learned, once `run` has returned."""
+
+    def __init__(self, own: Resources, request: TrainingRequest) -> None:
+        self.attempt = Attempt(own.name, request.round, own.gate, own.runner)
+        self._own, self._request, self._args = own, request, request.args
+        self._record = self.attempt.record
+        self._privacy = request.args.privacy if request.train else None
+        self._training: DataLoader[Any] | None = None
+        self._held_out: DataLoader[Any] | None = None
         self._scaffold: ScaffoldCorrection | None = None
+        self._private: PrivateTraining | None = None
+        self._joint: JointStep | None = None
+        self._update: dict[str, torch.Tensor] = {}
         self._aux: dict[str, torch.Tensor] = {}
         self._metrics: dict[str, tuple[float, int]] = {}
-        self._upload = b""
-        self._state_id = request.state_id
+        self._cost: Cost | None = None
+        self._has_failed = False  # and under a budget nobody may know
+        self._reply: dict[str, Any] = {"state_id": request.state_id}
 
     def run(self, *, check_only: bool = False) -> TrainingReply:
-        steps: list[Callable[[], None]] = [
-            self.check_policy,
-            self.join,
-            self.load_plan,
-            self.load_state,
-            self.merge_parameters,
-            self.take_aux,
-            self.split_data,
+        failed = {"state_id": self._request.state_id}
+        return self.attempt.run(self._steps(check_only), lambda ok: self._reply if ok else failed)
+
+    def _steps(self, check_only: bool) -> list[Step]:
+        gate = self._own.gate
+        checks: list[Step] = [
+            ("check_policy", self._check_policy),
+            ("join", self._join),
+            ("load_plan", self._load_plan),
+            ("load_state", self._load_state),
+            ("merge_parameters", self._merge_parameters),
+            ("take_aux", self._take_aux),
         ]
-        if not check_only:
-            steps += [self.precompute, self.validate_global]
-            if self._request.train:
-                steps += [self.train, self.collect_aux, self.validate_local]
-                steps += [self.protect, self.save_state]
-            else:
-                steps += [self.protect]
-        return self._reply_after(steps)
+        if check_only:  # It costs nothing, so under rules it must show nothing of the data.
+            return checks if gate.rules else [*checks, ("split_data", self._split_data)]
+        if gate.has_budget and not self._request.train:
+            self._reply["reason"] = "the node has a privacy budget, and so releases no metrics"
+            return [*checks, ("protect", self._protect)]
+        scoring: list[Step] = [
+            ("split_data", self._start),
+            ("precompute", self._precompute),
+            ("validate_global", partial(self._validate, "global")),
+        ]
+        if not self._request.train:
+            return [*checks, *scoring, ("protect", self._protect)]
+        return [
+            *checks,
+            *scoring,
+            ("train", self._train),
+            ("collect_aux", self._collect_aux),
+            ("validate_local", partial(self._validate, "local")),
+            ("protect", self._protect),
+            ("save_state", self._save_state),
+        ]
 
-    def check_policy(self) -> None:
-        self._node._check_policy(secure=self._request.secagg is not None)
-        least, privacy = self._node.min_noise_multiplier, self._args.privacy
-        if self._request.train and (privacy.noise_multiplier if privacy else 0) < least:
-            raise RefusalError(
-                f"the node trains only with differential privacy, at noise_multiplier={least:g} "
-                "or more; set args.privacy"
-            )
+    def _check_policy(self) -> None:
+        self._own.gate.check_channel(secure=self._request.secagg is not None)
+        self._own.gate.check_noise(self._request)
 
-    def join(self) -> None:
-        request = self._request
-        if request.secagg is None:
-            return
-        joined = self._node._join(request.secagg, binding(request))
-        # A seeded round repeats its update exactly, and two cohorts' sums would then give it away.
-        if joined.round != request.round or (request.train and joined.tag != TRAIN_TAG):
-            raise RefusalError(
-                f"the sum must have the request's round and, to train, the tag {TRAIN_TAG!r}"
-            )
-        if joined.spent:
-            raise RefusalError("the node has already protected an upload for this round")
-        self._secagg = joined
+    def _join(self) -> None:
+        request, gate = self._request, self._own.gate
+        if request.secagg is not None:
+            task = task_of(request, self._own.name, gate)
+            base = request.packing.base(uploaded_model(request))
+            self.attempt.join(request.secagg, task, binding(request, gate.tickets), base)
+        check_sum(request, self.attempt.joined)
 
-    def load_plan(self) -> None:
-        request, node = self._request, self._node
-        if request.source is None:
-            found: Any = node._plans.get(request.plan)
-            if found is None:
-                raise RefusalError(f"the node has no plan named {request.plan!r}")
-        else:
-            if node.require_approval:
-                check_approved(node.registry, request.source)
-            found = getattr(run_source(request.source), request.plan, None)
-            if not (isinstance(found, type) and issubclass(found, TrainingPlan)):
-                raise PlanError(f"the source defines no TrainingPlan named {request.plan!r}")
+    def _load_plan(self) -> None:
+        kind, device = self._own.plan_class(self._request), self._own.runner.device
         if self._args.seed is not None:
-            seed = derive_seed(self._args.seed, node.name, request.round)
-            self._cleanup.enter_context(seeded(seed, self._runner.device))
-        self._plan = build_plan(found, request.model_args)
-        self._plan.model.to(self._runner.device)
+            seed = derive_seed(self._args.seed, self._own.name, self._request.round)
+            self.attempt.cleanup.enter_context(seeded(seed, device))
+        self._plan = build_plan(kind, self._request.model_args)
+        self._plan.model.to(device)
+        if self._privacy is not None:
+            check_private_model(self._plan, self._privacy)
 
-    def load_state(self) -> None:
-        self._state = self._node._states.load(self._request.state_id, self._request.plan)
+    def _load_state(self) -> None:
+        state = self._state = self._own.states.load(self._request.state_id, self._request.plan)
+        is_learned = "unnoised" in state and not state.keys() <= set(COUNTS)
+        if is_learned and self._privacy is not None and self._own.gate.has_budget:
+            raise RefusalError(
+                "the state holds layers or moments that were trained without DP-SGD, through "
+                "which one row could move every gradient; start afresh, with no state_ids"
+            )
 
-    def merge_parameters(self) -> None:
-        self._plan.load_shared_parameters(self._request.parameters)
-        if kept := under("persistent/", self._state):
-            expected = tagged(self._plan, "persistent")
-            load_into(self._plan.model, kept, expected, "the persistent parameters")
+    def _merge_parameters(self) -> None:
+        plan, packing = self._plan, self._request.packing
+        plan.load_shared_parameters(self._request.parameters)
+        if kept := under(PERSISTENT, self._state):
+            load_into(plan.model, kept, tagged(plan, "persistent"), "the persistent parameters")
+        firsts = first_names(plan)
+        for name, first in packing.tied.items():
+            if firsts[name] != firsts[first]:
+                raise PlanError(f"the request ties {name!r} to {first!r}, and the model does not")
+        if packing.mode == "joint":
+            sent = self._request.parameters.keys() - packing.tied.keys() - set(packing.fixed)
+            if odd := sent ^ shared_trainable(plan).keys():
+                raise PlanError(
+                    f"the request and the plan differ on whether {min(odd)!r} is trained; send "
+                    "plan.shared_parameters(), or a result's parameters, as they are"
+                )
 
-    def take_aux(self) -> None:
+    def _take_aux(self) -> None:
         if self._request.aux and self._request.train:
             self._scaffold = ScaffoldCorrection(self._plan, self._request.aux, self._state)
 
-    def split_data(self) -> None:
-        plan, args, node = self._plan, self._args, self._node
-        training = held_out = call_hook(plan, "training_data", node.data)
+    def _start(self) -> None:
+        self._own.kept.clear()  # The last round has ended.
+        if not self._own.gate.has_budget:
+            self.attempt.begin()
+            self._split_data()
+            return
+        # A budget takes the count of rows as public, so a refusal that rests on it is no failure.
+        self._record.samples = int(self._state.get("rows", 0))
+        self._hiding_failure(self._split_data)
+        if self._privacy is not None and not self._has_failed:
+            self._prepare_privacy()
+        self.attempt.begin()
+
+    def _prepare_privacy(self) -> None:
+        if isinstance(self._privacy, JointPrivacy):
+            self._joint = self._joint or JointStep(self._plan, self._rows(), self._privacy)
+        elif self._privacy is not None and self._private is None:
+            self._private = PrivateTraining(self._plan, self._rows(), self._args)
+            self._cost = self._private.cost
+            if self.attempt.admitted is not None:
+                self.attempt.admitted.charge(self._cost)
+
+    def _split_data(self) -> None:
+        plan, args, data = self._plan, self._args, self._own.data
+        training = held_out = call_hook(plan, "training_data", data)
         rows: tuple[list[int] | None, list[int] | None] = None, []
         if has_hook(plan, "validation_data"):
-            held_out, rows = call_hook(plan, "validation_data", node.data), (None, None)
+            held_out, rows = call_hook(plan, "validation_data", data), (None, None)
         elif args.validation_ratio:
-            rows = split_rows(row_count(training), args.validation_ratio, node.name)
+            rows = split_rows(row_count(training), args.validation_ratio, self._own.name)
         batch_norm = has_batch_norm(plan.model)  # It may fail on a last batch of one row.
-        self._training: DataLoader[Any] | None = make_loader(
+        self._training = make_loader(
             training, args.batch_size, training=True, rows=rows[0], avoid_single_row=batch_norm
         )
         self._held_out = make_loader(held_out, args.batch_size, training=False, rows=rows[1])
-        self.record.samples = row_count(self._training)
+        self._record.samples = row_count(self._training)
 
-    def precompute(self) -> None:
-        """Joye-Libert's powers are most of its cost. LOM's masks are cheapest made in one pass."""
-        if self._secagg is None or self._node.secagg is None:
-            return
-        if self._node.secagg.session.scheme == "lom":
+    def _precompute(self) -> None:
+        """Pads are most of their schemes' cost. LOM's masks are cheapest made in one pass."""
+        joined = self.attempt.joined
+        if joined is None or self._own.gate.party().session.scheme == "lom":
             return
         wanted = [True]
 
@@ -160,111 +200,167 @@ class NodeRound:
             if not wanted:
                 raise AbortError("the round has ended")
 
-        pool = self._cleanup.enter_context(ThreadPoolExecutor(1))
-        self._cleanup.callback(wanted.clear)
+        pool = self.attempt.cleanup.enter_context(ThreadPoolExecutor(1))
+        self.attempt.cleanup.callback(wanted.clear)
         # Should this fail, `protect` does the work itself and reports the cause.
-        pool.submit(self._secagg.precompute, progress=stop_with_the_round)
+        pool.submit(joined.precompute, progress=stop_with_the_round)
 
-    def validate_global(self) -> None:
-        if self._args.validate_global or not self._request.train:
-            self._validate("global")
+    def _train(self) -> None:
+        privacy, joined = self._privacy, self.attempt.joined
+        self._update = dict(self._request.parameters)  # A hidden failure changes nothing.
+        if not self._has_failed:
+            self._prepare_privacy()
+        if isinstance(privacy, JointPrivacy):
+            self._cost = Cost("joint", privacy.noise_multiplier, 1, privacy.sample_rate)
+            self._sum_gradients(privacy)
+        elif joined is not None and is_noised(self._request):
+            self._cost = Cost("update", joined.noise.multiplier)
+            self._hiding_failure(self._fit)
+        elif not self._has_failed:
+            self._fit()
+        else:
+            raise PlanError("the node cannot read its rows, from which DP-SGD takes its noise")
 
-    def train(self) -> None:
-        if self._training is None:
-            raise PlanError("the node has no training rows; lower validation_ratio or add data")
-        args, state = self._args, self._state
-        corrections = [FedProx(self._plan, args.fedprox_mu)] if args.fedprox_mu else []
-        privacy = PrivateTraining(self._plan, self._training, args) if args.privacy else None
+    def _sum_gradients(self, privacy: JointPrivacy) -> None:
+        self._update = {name: torch.zeros_like(each) for name, each in self._update.items()}
+        if self._joint is not None:
+            self._update |= self._joint.clipped_sum(self._own.runner)
+            self._record.samples_seen = round(self._joint.rows * privacy.sample_rate)
+        self._reply["rows"] = self._record.samples
+
+    def _fit(self) -> None:
+        plan, args, state, loader = self._plan, self._args, self._state, self._rows()
+        corrections = [FedProx(plan, args.fedprox_mu)] if args.fedprox_mu else []
         earlier_updates = int(state.get("updates", 0))
         trained = train(
-            self._plan,
-            self._training,
+            plan,
+            loader,
             args,
-            self._runner,
+            self._own.runner,
             corrections=[*corrections, *filter(None, [self._scaffold])],
-            privacy=privacy,
+            privacy=self._private,
             first_step=earlier_updates,
+            kept=under(KEPT_OPTIMIZER, state),
         )
-        self.record.parameters = self._plan.shared_parameters()
-        self.record.samples_seen = trained.samples_seen
-        self._measure("train/loss", trained.mean_loss, self.record.samples)
-        state["updates"] = torch.tensor(earlier_updates + trained.updates)
-        if privacy is not None:
-            cost, earlier = privacy.cost, state.get("privacy", torch.zeros(0, 3)).tolist()
-            history = [*earlier, (cost.multiplier, cost.sample_rate, cost.steps)]
-            state["privacy"] = torch.tensor(history, dtype=torch.float64)
-            costs = [Cost("local", noise, steps, rate) for noise, rate, steps in history]
-            self._measure("privacy/epsilon", epsilon_of(costs, 1e-5), 0)
+        parameters = plan.shared_parameters()
+        if mismatch := layout_mismatch(parameters, self._request.parameters):
+            raise PlanError(f"training has changed the model's layout: {mismatch}")
+        self._update = self._record.parameters = parameters
+        self._record.samples_seen = trained.samples_seen
+        self._measure("train/loss", trained.mean_loss, self._record.samples)
+        self._state = {
+            **{name: each for name, each in state.items() if not name.startswith(KEPT_OPTIMIZER)},
+            **prefixed(KEPT_OPTIMIZER, trained.kept),
+            **prefixed(PERSISTENT, detached(tagged(plan, "persistent"))),
+            "updates": torch.tensor(earlier_updates + trained.updates),
+        }
+        if self._private is None:
+            self._state["unnoised"] = torch.tensor(True)
 
-    def collect_aux(self) -> None:
+    def _rows(self) -> DataLoader[Any]:
+        if self._training is None:
+            raise PlanError("the node has no training rows; lower validation_ratio or add data")
+        return self._training
+
+    def _collect_aux(self) -> None:
         if self._scaffold is not None:
             controls = self._scaffold.controls()
             self._aux = self._scaffold.changes(controls)
             self._state.update(controls)
 
-    def validate_local(self) -> None:
-        if self._args.validate_local:
-            self._validate("local")
-
-    def protect(self) -> None:
-        record = self.record
-        upload = build_upload(
-            self._request, record.parameters or {}, self._aux, record.samples, self._metrics
-        )
-        self._upload = upload.sealed(self._secagg, self._runner.check_abort)
-
-    def save_state(self) -> None:
-        kept = prefixed("persistent/", detached(tagged(self._plan, "persistent")))
-        self._state_id = self._node._states.save(
-            {**self._state, **kept}, self._request.plan, self._request.state_id
-        )
-
     def _validate(self, model: str) -> None:
+        request, args = self._request, self._args
+        if model == "global":
+            is_wanted = args.validate_global or not request.train
+        else:  # Under joint DP-SGD only the aggregator changes the model.
+            is_wanted = args.validate_local and not isinstance(self._privacy, JointPrivacy)
+        if not is_wanted or self._has_failed:
+            return
         if self._held_out is None:
+            log.info("%s has no held-out rows, so it is missing from the scores", self._own.name)
+            self._unscored("the node has no held-out rows")
             return
         try:
-            scores, rows = evaluate(self._plan, self._held_out, self._args.metrics, self._runner)
-        except Exception as error:
-            if isinstance(error, AbortError) or not self._request.train:
+            scores, rows = evaluate(self._plan, self._held_out, args.metrics, self._own.runner)
+        except (Exception, SystemExit) as error:
+            # Without a report, nothing else could tell the aggregator of a mistyped metric.
+            is_mistake = isinstance(error, PlanError) and not (request.train or request.report)
+            if is_mistake or isinstance(error, AbortError):
                 raise
-            log.exception("%s: validating the %s model failed", self._node.name, model)
+            log.exception("%s: validating the %s model failed", self._own.name, model)
+            self._unscored(f"its validation failed: {reason(error)[:1000]}")
             return
-        self.record.validated_rows += rows
-        for name, (value, count) in scores.items():
-            self._measure(f"{model}/{name}", value, count)
+        self._record.validated_rows += rows
+        for name, (value, defined) in scores.items():
+            self._measure(f"{model}/{name}", value, defined)
+
+    def _protect(self) -> None:
+        request, gate = self._request, self._own.gate
+        metrics = {} if gate.has_budget else self._metrics
+        self._upload = build_upload(request, self._update, self._aux, self._record.samples, metrics)
+        if request.train and not gate.has_budget:
+            self._own.spending.record(self._cost, f"round {request.round} of {request.plan}")
+        self._reply["upload"] = self._upload.sealed(
+            self.attempt.joined, self._own.runner.check_abort
+        )
+        self._tell_epsilon()
+
+    def _tell_epsilon(self) -> None:
+        rules, privacy = self._own.gate.rules, self._args.privacy
+        budget = rules.budget if rules else None
+        epsilon = budget.spent if budget else self._own.spending.epsilon(privacy and privacy.delta)
+        if epsilon is None:
+            return
+        if self._request.train:
+            self._measure("privacy/epsilon", epsilon, 0)
+        if self._request.report or budget:
+            self._reply["epsilon"] = epsilon
+
+    def _save_state(self) -> None:
+        request, own, admitted = self._request, self._own, self.attempt.admitted
+        if own.gate.has_budget:  # Public, and needed should the rows be unreadable next time.
+            self._state["rows"] = torch.tensor(self._record.samples)
+        common = admitted.id if admitted and own.gate.rules else None
+        self._reply["state_id"] = own.states.save(
+            self._state, request.plan, request.state_id, common
+        )
+        is_sized = admitted is not None and getattr(admitted.joined, "bits", None) is not None
+        if (own.sums or is_sized) and not is_noised(request):
+            own.kept.save(admitted.id if admitted else plain_id(request), self._kept())
+
+    def _kept(self) -> Kept:
+        request = self._request
+        return Kept(
+            round=request.round,
+            values=self._update,
+            model=request.parameters,
+            packing=request.packing,
+            is_uploaded=request.upload_update,
+            aux=self._upload.aux,
+            plan=request.plan,
+            samples=self._record.samples,
+            metrics={} if self._own.gate.has_budget else self._record.metrics,
+            is_private=self._privacy is not None,
+        )
+
+    def _hiding_failure(self, step: Callable[[], None]) -> None:
+        """Under a budget a failure could show that some row exists, so the round goes on."""
+        try:
+            if not self._has_failed:
+                step()
+        except (Exception, SystemExit) as error:
+            if isinstance(error, AbortError) or not self._own.gate.has_budget:
+                raise
+            log.exception("%s: the round failed, and sends a change of zero", self._own.name)
+            self._has_failed = True
+
+    def _unscored(self, why: str) -> None:
+        # Under rules a failure must not be free to read.
+        if self._request.report and self._own.gate.rules is None:
+            self._reply.setdefault("reason", why)
 
     def _measure(self, name: str, value: float, rows: int) -> None:
-        log.info("%s, round %d: %s = %.6g", self._node.name, self._request.round, name, value)
-        self.record.metrics[name] = value
-        self._runner.report(name, value, self._request.round)
+        log.info("%s, round %d: %s = %.6g", self._own.name, self._request.round, name, value)
+        self._record.metrics[name] = value
+        self._own.runner.report(name, value, self._request.round)
         self._metrics[name] = value, rows
-
-    def _reply_after(self, steps: list[Callable[[], None]]) -> TrainingReply:
-        wall, cpu = time.perf_counter(), time.process_time()
-        result: dict[str, Any]
-        try:
-            with self._cleanup:
-                for step in steps:
-                    start = time.perf_counter()
-                    self._runner.check_abort()
-                    step()
-                    self.record.seconds[step.__name__] = time.perf_counter() - start
-            result = {"upload": self._upload, "state_id": self._state_id}
-        except (Exception, SystemExit) as error:
-            log.exception("%s: step %s failed", self._node.name, step.__name__)
-            self.record = RoundRecord(error=error)
-            result = {**failure(step.__name__, error), "state_id": self._request.state_id}
-        return TrainingReply(
-            node=self._node.name,
-            round=self._request.round,
-            wall_seconds=time.perf_counter() - wall,
-            cpu_seconds=time.process_time() - cpu,
-            **result,
-        )
-
-
-def failure(step: str, error: BaseException) -> dict[str, Any]:
-    """The fields of a failure reply."""
-    outcomes: dict[type, Outcome] = {RefusalError: "refused", AbortError: "aborted"}
-    reason = "".join(c if c.isprintable() else "?" for c in public_reason(error)[:MAX_REASON])
-    return {"outcome": outcomes.get(type(error), "failed"), "step": step, "reason": reason}

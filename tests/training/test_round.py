@@ -8,6 +8,7 @@ from pathlib import Path
 import pytest
 import torch
 from digits_plan import Digits, Personal, digits, same
+from torch.utils.data import Subset
 
 from secagg import PeerError, SecaggRound, UsageError
 from secagg.training import (
@@ -247,7 +248,35 @@ def test_a_failed_validation_is_logged_and_counts_for_nothing(sites, caplog):
     assert result.nodes == ("a", "b", "c")
     assert result.metrics["global/rows"] == pytest.approx((10 * 10 + 15 * 15) / 25)
     assert "no such luck" in caplog.text
-    assert federation.reply(federation.request(args=args, train=False)).step == "validate_global"
+    scored = federation.round(federation.request(args=args, train=False))
+    assert scored.metrics["global/rows"] == result.metrics["global/rows"]
+    mistyped = federation.request(2, args={**HELD_OUT, "metrics": "acuracy"}, train=False)
+    assert (
+        federation.nodes["b"].run(federation.open(mistyped).request_for("b")).step
+        == "validate_global"
+    )
+
+
+@pytest.mark.parametrize("secure", [True, False])
+def test_a_report_counts_the_rows_and_nodes_that_were_scored(sites, secure):
+    class Uneven(Digits):
+        def validation_data(self, data):
+            return Subset(data, range(len(data) // 10 * 4))
+
+        def testing_step(self, batch):
+            if len(batch[0]) == 12:
+                raise KeyError("patient 4711")
+            return {"one": 1.0}
+
+    data = digits({"a": 9, "b": 30, "c": 10, "d": 20})
+    federation = sites(Uneven, data=data, policy="allowed")
+    request = federation.request(args={"metrics": "one"}, train=False, report=True)
+    result = federation.round(request, secure=secure)
+    assert (result.scored_rows, result.scored_nodes) == ({"global/one": 12}, {"global/one": 2})
+    assert result.unscored == {
+        "a": "the node has no held-out rows",
+        "b": "its validation failed: the details are in the node's log",
+    }
 
 
 @pytest.mark.parametrize("secure", [True, False])
