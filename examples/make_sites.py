@@ -1,30 +1,36 @@
-"""Make the files of a server and four sites, to try Flower or NVFlare on one machine.
+"""Set up a server and four sites in one folder, to try Flower or NVFlare on one machine.
 
-In a real federation each party makes only its own key.
+In a real federation each party runs only its own commands, on its own machine: see docs/sites.md.
 """
 
 import argparse
-import json
+import subprocess
+import sys
 from pathlib import Path
-
-from secagg import Identity, Session
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("folder", type=Path)
 folder = parser.parse_args().folder
 folder.mkdir(parents=True, exist_ok=True)
-server = Identity.generate("server")
-sites = [Identity.generate(f"site-{number}") for number in range(1, 5)]
-roster = Session([site.public for site in sites], server.public).roster_fingerprint
 
-server.save(folder / "server.key")
+
+def secagg(*words: str) -> str:
+    command = [sys.executable, "-m", "secagg", *words]
+    done = subprocess.run(command, cwd=folder, stdout=subprocess.PIPE, text=True)
+    if done.returncode:
+        sys.exit(done.returncode)
+    return done.stdout
+
+
+sites = [f"site-{number}" for number in range(1, 5)]
+secagg("identity", "server", "-o", "server.key")
 for site in sites:
-    site.save(folder / f"{site.name}.key")
-    config = {
-        "identity": f"{site.name}.key",
-        "state": f"{site.name}-state",
-        "roster": roster,
-        "threshold": "2/3",
-    }
-    (folder / f"{site.name}.json").write_text(json.dumps(config, indent=2))
-print(f"made {folder}, for the roster {roster}")
+    secagg("site", site)
+
+keys = [f"{site}.pub" for site in sites]
+options = ["--aggregator", "server.pub", "--threshold", "2/3"]
+fingerprint = secagg("terms", *keys, *options, "-o", "federation.terms").split()[-1]
+
+for site in sites:
+    secagg("accept", "federation.terms", "--site", f"{site}.json", "--fingerprint", fingerprint)
+print(f"made {folder}, under the terms {fingerprint}")

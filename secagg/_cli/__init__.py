@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._base.errors import SecaggError
-from . import aggregator, inspection, node, parties, tools, train
+from . import aggregator, audit, inspection, node, parties, sites, tools, train
 from .arguments import Parser
 from .terminal import warn
 
@@ -47,7 +47,10 @@ def _parser() -> Parser:
     parser.add_argument("--version", action="version", version=f"secagg {__version__}")
     commands = parser.add_subparsers(title="commands", metavar="COMMAND", required=True)
     for declare in (
+        sites.declare_site,
         parties.declare_identity,
+        sites.declare_terms,
+        sites.declare_accept,
         parties.declare_session,
         parties.declare_node,
         aggregator.declare_open,
@@ -55,6 +58,8 @@ def _parser() -> Parser:
         aggregator.declare_follow_up,
         node.declare_answer,
         aggregator.declare_aggregate,
+        audit.declare_audit,
+        audit.declare_reset_failures,
         tools.declare_simulate,
         train.declare_train,
         inspection.declare_inspect,

@@ -5,13 +5,16 @@ import math
 from collections.abc import Callable
 from contextlib import suppress
 from fractions import Fraction
-from typing import Any, NoReturn, TypeAlias
+from typing import Any, NoReturn, TypeAlias, get_args
 
 from .._base.errors import UsageError
+from .._node.accounting import Unit
 from .._schemes.registry import SCHEMES
 from .terminal import warn
 
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
+
+_DELTA = 1e-5
 
 
 class Parser(argparse.ArgumentParser):
@@ -40,6 +43,12 @@ class Parser(argparse.ArgumentParser):
     def add_key(self) -> None:
         self.add_argument("--key", help="the entry of a .pt file that holds the state dict")
 
+    def add_privacy(self, epsilon: str) -> None:
+        add = self.add_argument_group("differential privacy").add_argument
+        add("--epsilon", type=float, metavar="E", help=epsilon)
+        add("--delta", type=float, metavar="D", help=f"with --epsilon (default: {_DELTA:g})")
+        add("--unit", choices=get_args(Unit), help="what --epsilon protects (default: row)")
+
     def add_range(self) -> None:
         self.add_argument(
             "--clip",
@@ -54,13 +63,21 @@ def add_command(
     commands: Commands, name: str, run: Callable[[argparse.Namespace], None], summary: str
 ) -> Parser:
     parser = commands.add_parser(name, help=summary, description=summary)
-    parser.set_defaults(run=run)
+    parser.set_defaults(run=run, parser=parser)
     return parser
 
 
 def given(arguments: argparse.Namespace, *names: str) -> dict[str, Any]:
     """Those of the options that were given. The others keep the library's own defaults."""
     return {name: value for name in names if (value := getattr(arguments, name)) is not None}
+
+
+def privacy_options(arguments: argparse.Namespace) -> dict[str, Any]:
+    """Epsilon, delta and the unit, from the options of `add_privacy`; or nothing."""
+    chosen = given(arguments, "epsilon", "delta", "unit")
+    if chosen and "epsilon" not in chosen:
+        raise UsageError("--delta and --unit go with --epsilon")
+    return chosen and {"epsilon": None, "delta": _DELTA, "unit": "row"} | chosen
 
 
 def whole(text: str) -> int:

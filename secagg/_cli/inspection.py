@@ -23,14 +23,21 @@ def _inspect(arguments: Namespace) -> None:
     show(_facts(arguments.file, arguments.key), as_json=arguments.json)
 
 
-def _facts(path: str, key: str | None) -> dict[str, object]:
+def kind_of(path: str) -> Kind | None:
+    found = identify(_start(path))
+    return found and found[0]
+
+
+def _start(path: str) -> bytes:
     try:
-        start = b""
-        if not os.path.isdir(path):
-            with open(path, "rb") as file:
-                start = file.read(TELLING_BYTES)
+        with open(path, "rb") as file:
+            return file.read(TELLING_BYTES)
     except OSError as error:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
+
+
+def _facts(path: str, key: str | None) -> dict[str, object]:
+    start = b"" if os.path.isdir(path) else _start(path)
     found = identify(start)
     if found and found[0] is not Kind.NODE_FILE and not start.startswith(PROTOCOL_MARK):
         # These are told by their marks alone, since reading most of them takes torch.

@@ -2,7 +2,7 @@
 
 import json
 import sys
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 
 
@@ -30,6 +30,15 @@ def show(facts: Mapping[str, object], *, as_json: bool = False) -> None:
         say(f"{label}:")
         for item in items:
             say(f"  {item}")
+
+
+def table(rows: Sequence[Mapping[str, object]]) -> None:
+    """Print the rows under their keys, but for columns that are empty."""
+    heads = [head for head in (rows[0] if rows else ()) if any(row[head] != "" for row in rows)]
+    lines = [heads, *([_one_line(str(row[head])) for head in heads] for row in rows)]
+    widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+    for line in lines if rows else ():
+        say("  ".join(map(str.ljust, line, widths)).rstrip())
 
 
 def _inline(fact: object) -> str:

@@ -1,0 +1,117 @@
+"""For a site's operator: what has left it, what privacy it has spent, and its failures."""
+
+import math
+from argparse import Namespace
+from dataclasses import asdict
+from typing import Any
+
+from .._codec.kinds import Kind
+from .._node import guard
+from .._node.ledger import LedgerEntry, read_ledger
+from .._node.log import Release
+from .._node.node_file import NodeFile
+from .._node.site import Site
+from .arguments import Commands, add_command
+from .inspection import kind_of
+from .terminal import say, show, table, warn
+
+
+def declare_audit(commands: Commands) -> None:
+    parser = add_command(commands, "audit", _audit, "list what has left a site, and privacy spent")
+    parser.add_argument("file", help="a site's configuration, a node's file, or a ledger")
+    parser.add_argument("--json", action="store_true", help="print one JSON object, with all names")
+
+
+def _audit(arguments: Namespace) -> None:
+    facts, releases, entries = _records(arguments.file)
+    if arguments.json:
+        ledger = [{"time": e.time, "purpose": e.purpose, **asdict(e.cost)} for e in entries]
+        show(facts | {"releases": [*map(asdict, releases)], "ledger": ledger}, as_json=True)
+        return
+    show(facts)
+    if "name" in facts:
+        say("")
+        say(f"sent: {sum(each.bytes for each in releases):,} bytes in {len(releases)} records")
+        table([_release_row(each) for each in releases])
+    if entries:
+        say("")
+        say("privacy ledger:")
+        table([_ledger_row(each) for each in entries])
+
+
+def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEntry]]:
+    kind = kind_of(path)
+    if kind is Kind.LEDGER:
+        entries = read_ledger(path)
+        return {"entries": len(entries)}, [], entries
+    ledger = None
+    if kind is None:
+        site = Site.load(path)
+        name, rules, failures, releases = site.name, site.rules, site.failures, site.log()
+        ledger = site.config.budget and site.config.budget["ledger"]
+    else:
+        file = NodeFile.open(path)
+        name, rules, releases = file.public.name, file.rules, file.releases()
+        failures = guard.failures_of(file).count()
+        if (unlogged := file.round_count() - len({(r.round, r.tag) for r in releases})) > 0:
+            warn(f"note: {unlogged} rounds were answered by a release that kept no log")
+    facts: dict[str, object] = {"name": name, "terms": rules and rules.terms, "failures": failures}
+    facts |= {"max_failures": rules and rules.max_failures, "budget": None}
+    if rules and (budget := rules.budget):
+        spent = budget.spent
+        facts["budget"] = {
+            "spent": spent if math.isfinite(spent) else "unbounded",
+            **{each: getattr(budget, each) for each in ("epsilon", "delta", "unit")},
+        }
+        return facts, releases, budget.entries()
+    # Between a new key and new terms the site has no budget in force, but its ledger stands.
+    return facts, releases, read_ledger(ledger) if ledger and ledger.exists() else []
+
+
+def _release_row(release: Release) -> dict[str, Any]:
+    return {
+        "time": release.time,
+        "session": release.session[:8],
+        "round": release.round,
+        "tag": release.tag,
+        "what": f"{release.kind} ({release.sum})" if release.sum else release.kind,
+        "plan": release.plan,
+        "tensors": len(release.tensors),
+        "bytes": release.bytes,
+        "epsilon": "" if release.epsilon is None else _up(release.epsilon),
+        "cohort": ", ".join(release.cohort),
+    }
+
+
+def _ledger_row(entry: LedgerEntry) -> dict[str, Any]:
+    cost = entry.cost
+    return {
+        "time": entry.time,
+        "noise": cost.form,
+        "multiplier": f"{cost.multiplier:g}",
+        "steps": cost.steps,
+        "sample rate": f"{cost.sample_rate:g}",
+        "purpose": entry.purpose,
+    }
+
+
+def _up(epsilon: float) -> str:
+    return f"{math.ceil(epsilon * 1000) / 1000:.3f}"
+
+
+def declare_reset_failures(commands: Commands) -> None:
+    summary = "let a site go on that too many failed steps have stopped"
+    parser = add_command(commands, "reset-failures", _reset_failures, summary)
+    parser.add_argument("file", help="a site's configuration, or a node's file")
+
+
+def _reset_failures(arguments: Namespace) -> None:
+    if kind_of(arguments.file) is None:
+        site = Site.load(arguments.file)
+        count = site.failures
+        site.reset_failures()
+    else:
+        failures = guard.failures_of(NodeFile.open(arguments.file))
+        count = failures.count()
+        failures.reset()
+    say(f"failures: {count}, now 0; `secagg audit` still lists those that were reported")

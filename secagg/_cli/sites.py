@@ -1,0 +1,126 @@
+"""Setting up a federation: a site's key and rules, the terms, and each site's consent."""
+
+import sys
+from argparse import Namespace
+from typing import Any
+
+from .._base.errors import UsageError
+from .._node.site import Site
+from .._protocol.session import Terms
+from . import agreement
+from .arguments import Commands, add_command, fraction, given, privacy_options, whole
+from .outputs import check_output, file_stem
+from .terminal import say, show
+
+_RULES = ("validation_ratio", "sums", "max_failures", "clip", "max_weight", "allow_plain")
+
+
+def declare_site(commands: Commands) -> None:
+    parser = add_command(commands, "site", _site, "make a site's key and its configuration")
+    parser.add_argument("name", help="how the other parties will know this site")
+    parser.add_argument(
+        "-o", "--out", metavar="FILE", help="the configuration (default: NAME.json), by the keys"
+    )
+    parser.add_argument("--rekey", action="store_true", help="give a site that exists a new key")
+    add = parser.add_argument_group("the site's rules; the defaults are strict").add_argument
+    add("--validation-ratio", type=fraction, metavar="SHARE", help="rows held out (default: 0)")
+    add("--sums", nargs="+", action="extend", metavar="NAME", help="further sums, such as scaffold")
+    add("--max-failures", type=whole, metavar="N", help="failed steps before it stops (default: 3)")
+    add("--clip", type=float, metavar="LIMIT", help="the one range that a round may declare")
+    add("--max-weight", type=whole, metavar="N", help="the one limit that it may set on weights")
+    add("--allow-plain", nargs="+", action="extend", metavar="TASK", help="tasks sent in the clear")
+    parser.add_privacy("the most that the site ever spends; it then sends nothing without noise")
+
+
+def _site(arguments: Namespace) -> None:
+    path, settings = arguments.out or f"{file_stem(arguments.name)}.json", _settings(arguments)
+    if arguments.rekey:
+        site = Site.load(path)
+        if site.name != arguments.name:
+            raise UsageError(f"{path} belongs to the site {site.name!r}; give that name")
+        if settings:
+            raise UsageError(f"--rekey keeps the site's rules; to change them, edit {path}")
+        site = site.rekey()
+    else:
+        site = Site.create(path, arguments.name, **settings)
+    key = site.config.identity
+    say(f"wrote {path} and {key} (keep it private)")
+    say(f"send {key.with_suffix('.pub')} to whoever builds the terms")
+    if arguments.rekey:
+        say("every site must then accept the new terms")
+    say(f"fingerprint: {site.public.fingerprint}")
+
+
+def _settings(arguments: Namespace) -> dict[str, Any]:
+    settings = given(arguments, *_RULES)
+    if "validation_ratio" in settings:
+        settings["validation_ratio"] = float(settings["validation_ratio"])
+    if budget := privacy_options(arguments):
+        settings["budget"] = budget
+    return settings
+
+
+def declare_terms(commands: Commands) -> None:
+    parser = add_command(commands, "terms", _terms, "build the terms from the public keys")
+    parser.add_argument("nodes", nargs="+", metavar="PUB", help="each site's .pub file")
+    parser.add_file("--aggregator", "the aggregator's .pub file")
+    agreement.add_options(parser, min_nodes="all, but 3 with --threshold, --group or --sparse")
+    parser.add_output("the terms, which are public")
+
+
+def _terms(arguments: Namespace) -> None:
+    inputs = [*arguments.nodes, arguments.aggregator, arguments.modulus]
+    check_output(arguments.out, force=arguments.force, inputs=inputs)
+    (nodes, aggregator), options = agreement.parties(arguments), agreement.options(arguments)
+    if not options.keys() & {"min_nodes", "threshold", "groups", "sparse"}:
+        options["min_nodes"] = max(len(nodes), 3)
+    terms = Terms(nodes, aggregator, **options)
+    terms.save(arguments.out, overwrite=arguments.force)
+    say(f"wrote {arguments.out}; send it to every site, for `secagg accept`")
+    _show(terms)
+
+
+def declare_accept(commands: Commands) -> None:
+    parser = add_command(commands, "accept", _accept, "read the terms, and bind a site to them")
+    parser.add_argument("terms", help="the terms' file")
+    parser.add_file("--site", "your site's configuration")
+    parser.add_argument(
+        "--fingerprint",
+        metavar="HEX",
+        help="the one agreed with the other sites; else you are asked",
+    )
+
+
+def _accept(arguments: Namespace) -> None:
+    terms, site = Terms.load(arguments.terms), Site.load(arguments.site)
+    if site.public not in terms.nodes:
+        site.accept(terms)  # which refuses, before anybody is asked
+    _show(terms)
+    if site.config.terms not in (None, terms.fingerprint):
+        say(f"they replace the terms {site.config.terms}")
+    if arguments.fingerprint is not None:
+        agreement.check_fingerprint(arguments.terms, terms.fingerprint, arguments.fingerprint)
+    elif not _is_confirmed():
+        raise UsageError(
+            "nothing was accepted; compare the fingerprint with the other sites by a route that "
+            "the aggregator does not control, then answer yes or pass it as --fingerprint"
+        )
+    site = site.accept(terms)
+    say(f"{site.name} has accepted these terms, and refuses all others. Its own rules:")
+    show({name: getattr(site.config, name) for name in (*_RULES, "budget")})
+
+
+def _is_confirmed() -> bool:
+    if not sys.stdin.isatty():
+        return False
+    try:
+        answer = input("Has every other site told you this same fingerprint? Type yes to accept: ")
+    except EOFError:
+        return False
+    return answer.strip().lower() == "yes"
+
+
+def _show(terms: Terms) -> None:
+    agreement.show_roster(terms)
+    agreement.show_options(terms)
+    say(f"fingerprint: {terms.fingerprint}")
