@@ -5,35 +5,46 @@ from ._aggregator.aggregator import Aggregator
 from ._aggregator.collector import Collector
 from ._aggregator.driver import drive
 from ._base.errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
+from ._node.accounting import noise_multiplier
+from ._node.ledger import Budget
+from ._node.log import Release
 from ._node.node import Node
 from ._node.round import SecaggRound
+from ._node.rules import Rules
 from ._protocol.identity import Identity, PublicIdentity
-from ._protocol.session import Session
+from ._protocol.session import Session, Terms
 from ._protocol.sparse import SparseGraph
 from ._simulate import simulate
 from ._values.encoding import TensorEncoding
+from ._values.noise import Noise
 from ._values.result import Result
 
-__version__ = "0.1.0"
+__version__ = "0.2.0"
 
 __all__ = [
     "Aggregator",
+    "Budget",
     "Collector",
     "DropoutError",
     "Identity",
     "Node",
+    "Noise",
     "PeerError",
     "PublicIdentity",
     "RangeError",
+    "Release",
     "Result",
+    "Rules",
     "SecaggError",
     "SecaggRound",
     "Session",
     "SparseGraph",
     "StorageError",
     "TensorEncoding",
+    "Terms",
     "UsageError",
     "drive",
     "jl",
+    "noise_multiplier",
     "simulate",
 ]

@@ -1,53 +1,60 @@
 """What a file or message is, without any of its secrets. Nothing here is authenticated."""
 
+import io
+import math
+import os
 from dataclasses import asdict
+from typing import BinaryIO
 
 from ._aggregator.collector_state import CollectorState
 from ._base.files import PathLike
 from ._codec import wire
-from ._codec.kinds import Kind, expect
+from ._codec.kinds import PROTOCOL_MARK, Kind, expect
 from ._node.node_file import NodeFile
-from ._protocol.header import Header
+from ._protocol.header import HEADER_BYTES, Header
 from ._protocol.identity import Identity, PublicIdentity
 from ._protocol.request import Request
-from ._protocol.session import Session
+from ._protocol.session import Session, Terms
 
 Facts = dict[str, object]
-_SQLITE_MAGIC = b"SQLite format 3\0"
 
 
 def describe(path: PathLike) -> Facts:
     """Return JSON-ready facts, starting with "kind" and "format_version"."""
-
-    def parse(data: bytes) -> Facts:
-        if not data.startswith(_SQLITE_MAGIC):
-            return describe_bytes(data)
-        file = NodeFile.open(path)
-        facts = _party(file.identity.public) | {"uploads": file.round_count()}
-        return _labelled("node file", expect(data)[1], facts | {"session": _session(file.session)})
-
-    return wire.load(path, parse)
+    return wire.load_stream(path, lambda file: _describe(file, path))
 
 
 def describe_bytes(data: bytes) -> Facts:
-    kind, version = expect(data)
+    return _describe(io.BytesIO(data), None)
+
+
+def _describe(file: BinaryIO, path: PathLike | None) -> Facts:
+    start = file.read(HEADER_BYTES)
+    kind, version = expect(start)
+    facts: Facts = {"bytes": file.seek(0, os.SEEK_END)}
+    file.seek(0)
     if kind == Kind.IDENTITY:
-        facts = _party(Identity.from_bytes(data).public)
+        facts = _party(Identity.from_bytes(file.read()).public)
     elif kind == Kind.PUBLIC_IDENTITY:
-        facts = _party(PublicIdentity.from_bytes(data))
+        facts = _party(PublicIdentity.from_bytes(file.read()))
     elif kind == Kind.SESSION:
-        facts = _session(Session.from_bytes(data))
+        facts = _session(Session.from_bytes(file.read()))
+    elif kind == Kind.TERMS:
+        terms = Terms.from_bytes(file.read())
+        facts = {"fingerprint": terms.fingerprint} | _terms(terms)
     elif kind == Kind.REQUEST:
-        facts = _request(data)
+        facts = _request(file.read())
     elif kind == Kind.COLLECTOR:
-        state = CollectorState.parse(data)
-        uploads, signatures, shares = (len(inbox.contents) for inbox in state.inboxes)
+        state = CollectorState.read(file)
         facts = _request(state.request) | {"phase": state.phase.name.lower()}
-        facts |= {"uploads": uploads, "signatures": signatures, "shares": shares}
-    else:
-        header = Header.parse(memoryview(data))
-        facts = {"node": header.node, "round": header.round, "request": header.digest.hex()}
-        facts["bytes"] = len(data)
+        facts |= {phase.name.lower(): len(inbox) for phase, inbox in state.inboxes.items()}
+    elif kind == Kind.NODE_FILE and path is not None:
+        node = NodeFile.open(path)
+        facts = _party(node.public) | {"uploads": node.round_count()}
+        facts |= {"has_rules": node.rules is not None, "session": _session(node.session)}
+    elif start.startswith(PROTOCOL_MARK):
+        header = Header.parse(memoryview(start))
+        facts = {"node": header.node, "round": header.round, "request": header.digest.hex()} | facts
     return _labelled(kind.label, version, facts)
 
 
@@ -60,13 +67,19 @@ def _party(party: PublicIdentity) -> Facts:
 
 
 def _session(session: Session) -> Facts:
+    fingerprints = {"fingerprint": session.fingerprint, "terms": session.terms_fingerprint}
+    return fingerprints | _terms(session)
+
+
+def _terms(session: Session | Terms) -> Facts:
     return {
-        "fingerprint": session.fingerprint,
         "roster_fingerprint": session.roster_fingerprint,
         "scheme": session.scheme,
         "modulus_bits": session.modulus and session.modulus.bit_length(),
         "threshold": session.threshold,
         "min_nodes": session.min_nodes,
+        "colluders": session.colluders,
+        "groups": [list(group) for group in session.groups],
         "sparse": session.sparse and asdict(session.sparse),
         "aggregator": _party(session.aggregator),
         "nodes": [_party(node) for node in session.nodes],
@@ -82,7 +95,10 @@ def _request(data: bytes) -> Facts:
         "tag": request.tag,
         "cohort_size": len(request.cohort),
         "model": request.model_digest.hex() or None,
+        "base": request.base_digest.hex() or None,
+        "bits": request.layout.bits,
+        "noise": request.layout.noise and asdict(request.layout.noise),
         "max_weight": request.layout.max_weight,
         "tensors": len(request.layout.encodings),
-        "values": sum(each._run.count for each in request.layout.encodings.values()),
+        "values": sum(math.prod(each.shape) for each in request.layout.encodings.values()),
     }

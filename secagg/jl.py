@@ -14,20 +14,22 @@ from numpy.typing import ArrayLike, NDArray
 from ._base.checks import whole
 from ._base.errors import DropoutError, PeerError, RangeError, UsageError
 from ._base.limits import MAX_INTEGER
+from ._codec import wire
+from ._codec.kinds import Kind
 from ._native import vectors
-from ._native.base import Buffer
+from ._native.base import Buffer, allocate
 from ._native.jl import secret_buffer
 from ._native.vectors import Run, Source
 from ._schemes.jl.cipher import VectorCipher
-from ._schemes.jl.keys import Key, generate_keys
+from ._schemes.jl.keys import Key, dealt_part, generate_keys
 from ._schemes.jl.modulus import RSA_2048, generate_modulus
 from ._schemes.scheme import Progress, no_progress
 
 __all__ = ["RSA_2048", "Key", "aggregate", "generate_keys", "generate_modulus", "protect"]
 
-_MAGIC, _VERSION = b"SAJM", 1
-# Magic, version, key set, sender, period, bytes per word, number of values.
-_HEADER = struct.Struct("<4sH16sIQHQ")
+# After the prefix: key set, sender, period, bytes per word, number of values.
+_HEADER = struct.Struct("<16sIQHQ")
+_PREFIX = Kind.JOYE_LIBERT_MESSAGE.prefix()
 
 
 def protect(
@@ -51,7 +53,8 @@ def protect(
     integers = _integer_vector(values)
     run = Run(word_bits // 8, integers.size)
     cipher = _cipher(key, period, run)
-    with key._lock, secret_buffer(run.size) as words, secret_buffer(cipher.size) as pads:
+    dealt = dealt_part(key)
+    with dealt.lock, secret_buffer(run.size) as words, secret_buffer(cipher.size) as pads:
         if period < key.next_period:
             raise UsageError(
                 f"this key has protected period {key.next_period - 1}; use a later one, since "
@@ -66,10 +69,12 @@ def protect(
                 f"{key.nodes} nodes with {word_bits}-bit words can sum values up to {limit:,} in "
                 f"size; scale the values down{' or use word_bits=64' if word_bits < 64 else ''}"
             ) from None
-        cipher.make_pads(pads, key._secret, progress or no_progress)
-        cipher.encrypt(pads, words)
+        cipher.make_pads(pads, dealt.secret, progress or no_progress)
+        with secret_buffer(cipher.size // 2) as plaintexts:
+            cipher.pack(plaintexts, words)
+            cipher.group.encrypt(pads, plaintexts)
         key.next_period = period + 1
-        return _HEADER.pack(_MAGIC, _VERSION, key._key_set, key.index, period, *run) + pads
+        return _PREFIX + _HEADER.pack(dealt.key_set, key.index, period, *run) + pads
 
 
 def aggregate(
@@ -81,9 +86,12 @@ def aggregate(
     period = whole("period", period, 0, MAX_INTEGER)
     if isinstance(messages, Buffer | str) or not isinstance(messages, Iterable):
         raise UsageError("messages must be a list of what protect returned, one from each node")
+    dealt = dealt_part(key)
     run, product = _multiply_all(key, period, messages)
-    words = memoryview(bytearray(run.size))
-    _cipher(key, period, run).decrypt(words, product, key._secret, progress or no_progress)
+    cipher = _cipher(key, period, run)
+    words, plaintexts = allocate(run.size)[1], allocate(cipher.size // 2)[1]
+    cipher.decrypt(plaintexts, product, dealt.secret, progress or no_progress)
+    cipher.group.unpack(words, plaintexts, run)
     return np.frombuffer(words, f"<i{run.word_bytes}").astype(np.int64)
 
 
@@ -119,20 +127,16 @@ def _multiply_all(key: Key, period: int, messages: Iterable[Buffer]) -> tuple[Ru
 def _parse(key: Key, period: int, message: Buffer) -> tuple[int, Run, bytes]:
     if not isinstance(message, Buffer):
         raise UsageError(f"a message must be bytes, not {type(message).__name__}")
-    data = bytes(message)
-    if len(data) < _HEADER.size or not data.startswith(_MAGIC):
-        raise PeerError("this is not a message from secagg.jl.protect")
-    _, version, key_set, sender, its_period, word_bytes, count = _HEADER.unpack_from(data)
-    if version != _VERSION:
-        raise PeerError(f"a message has format version {version}; upgrade secagg to read it")
-    if key_set != key._key_set or not 1 <= sender <= key.nodes:
+    reader = wire.open_message(message, Kind.JOYE_LIBERT_MESSAGE)
+    key_set, sender, its_period, word_bytes, count = _HEADER.unpack(reader.take(_HEADER.size))
+    if key_set != dealt_part(key).key_set or not 1 <= sender <= key.nodes:
         raise PeerError(f"node {sender} used a key that was not dealt with this aggregator's")
     if its_period != period:
         raise PeerError(f"node {sender}'s message is for period {its_period}, not {period}")
     run = Run(word_bytes, count)
-    if word_bytes not in (4, 8) or len(data) != _HEADER.size + _cipher(key, period, run).size:
+    if word_bytes not in (4, 8) or reader.remaining != _cipher(key, period, run).size:
         raise PeerError(f"node {sender}'s message is damaged or cut short")
-    return sender, run, data[_HEADER.size :]
+    return sender, run, reader.raw(reader.remaining)
 
 
 def _integer_vector(values: ArrayLike) -> NDArray[Any]:

@@ -4,36 +4,22 @@ import os
 from collections.abc import Iterable, Mapping
 from typing import Any
 
-from .._base.checks import instance, text, whole
-from .._base.errors import UsageError
-from .._base.limits import MAX_INTEGER, MAX_NAME_BYTES
-from .._protocol.identity import Identity
-from .._protocol.request import NONCE_BYTES, Request
-from .._protocol.session import Session, digest_of, roster_of
-from .._values import tensors as _tensors
-from .._values import tree
-from .._values.layout import Layout
-from .._values.result import Template
+from .._base.checks import text, whole
+from .._base.limits import MAX_NAME_BYTES
+from .._protocol.graph import Graph
+from .._protocol.request import SALT_BYTES, Request
+from .._protocol.session import digest_of, roster_of
+from .._schemes.registry import SCHEMES
+from .._values import planning, tree
+from .._values.base import Base
+from .._values.noise import Noise
 from .collector import Collector
+from .collector_state import CollectorState
+from .party import AggregatingParty
 
 
-class Aggregator:
-    def __init__(self, session: Session, identity: Identity) -> None:
-        instance("session", session, Session)
-        instance("identity", identity, Identity)
-        if identity.public != session.aggregator:
-            raise UsageError(
-                f"this identity of {identity.name!r} is not the session's aggregator; use the one "
-                f"of {session.aggregator.name!r} that the session was made from"
-            )
-        self._session, self._identity = session, identity
-
-    @property
-    def session(self) -> Session:
-        return self._session
-
-    def __repr__(self) -> str:
-        return f"Aggregator(name={self._identity.name!r})"
+class Aggregator(AggregatingParty):
+    """Opens the rounds of a session. `identity` is the one that the session names for it."""
 
     def open_round(
         self,
@@ -47,8 +33,12 @@ class Aggregator:
         clip: float | Mapping[str, float] | None = None,
         max_weight: int | None = None,
         model: Any = None,
+        bits: int | None = None,
+        base: Any = None,
+        scales: Mapping[str, float] | None = None,
+        noise: Noise | None = None,
     ) -> Collector:
-        """Fix a round's terms, and return the collector whose `.request` goes to the cohort.
+        """Describe a round, and return the collector whose `.request` goes to the cohort.
 
         Args:
             round: the round's number. A node protects once per number and tag.
@@ -56,38 +46,51 @@ class Aggregator:
                 names, shapes and dtypes. Its values are not read.
             tag: tells apart several aggregations of one round.
             cohort: the names of the nodes that take part; all by default.
-            aux_like: the same as `like`, for aux vars.
+            aux_like: the same as `like`, for aux vars: further tensors, such as metrics or an
+                optimizer's state, that travel in the same upload.
             aux_weighted: True, or the keys of `aux_like` that get a weighted mean. The others get
                 a plain one.
-            clip: declares abs(value) <= clip, for all tensors or by name, which halves the size
-                of large float tensors. Nothing is clipped: a node beyond it gets an error.
+            clip: without `bits`, declares abs(value) <= clip, for all tensors or by name, which
+                halves the size of large float tensors. A node beyond it gets an error.
             max_weight: the greatest weight that a node may have. `clip` needs it.
             model: the model sent out with the request. The sum then covers only nodes that got
                 this same model.
+            bits: 8, 16 or 32 makes this a sized round, in which a value takes so many bits.
+            base: with `bits` or `noise`, the model that the nodes start from. They then send
+                their change from it. It is bound as `model` is, and must not change until the
+                round has finished.
+            scales: with `bits`, the last round's `Result.scales`. They save a follow-up.
+            noise: the nodes clip their changes and add noise inside the sum.
         """
         members = roster_of(self._session).cohort(cohort)
-        leaves, outline = tree.flatten(like)
-        aux_leaves, aux_outline = (
-            ({}, None) if aux_like is None else tree.flatten(aux_like, tree.AUX_PREFIX)
+        scheme = SCHEMES[self._session.scheme]
+        changes = planning.asked_changes(
+            bits, noise, scheme.default_bits, base=base, scales=scales, clip=clip
         )
-        values = {name: _tensors.describe(name, leaf) for name, leaf in leaves.items()}
-        aux = {name: _tensors.describe(name, leaf) for name, leaf in aux_leaves.items()}
-        layout = Layout.plan(
-            values,
-            aux,
+        if changes:
+            honest = Graph(self._session, members).honest_nodes if noise else 0
+            changes = changes._replace(slack=scheme.slack(len(members)), honest=honest)
+        start = Base(base)
+        layout, template = planning.plan(
+            like,
+            aux_like,
             aux_weighted=aux_weighted,
             clip=clip,
             max_weight=max_weight,
             nodes=len(members),
+            changes=changes,
+            base=start,
+            scales=scales,
         )
         request = Request(
             session_digest=digest_of(self._session),
-            round=whole("round", round, 0, MAX_INTEGER),
-            nonce=os.urandom(NONCE_BYTES),
+            round=whole("round", round),
+            salt=os.urandom(SALT_BYTES),
             tag=text("tag", tag, MAX_NAME_BYTES, in_bytes=True, may_be_empty=True),
             cohort=members,
             model_digest=b"" if model is None else tree.model_digest(model),
+            base_digest=start.digest,
             layout=layout,
         )
-        libraries = {name: info.library for name, info in (values | aux).items()}
-        return Collector(self, request, Template(outline, aux_outline, libraries))
+        state = CollectorState(request.signed_by(self._identity), template)
+        return Collector(self, request, state, start)

@@ -1,83 +1,88 @@
 """All that a collector has gathered, and the file that holds it."""
 
+import hashlib
 import json
-from dataclasses import asdict, dataclass, field
-from enum import IntEnum
-from typing import Any
+from collections.abc import Iterator
+from dataclasses import dataclass, field
+from typing import Any, BinaryIO
 
 from .._base.limits import MAX_NODES
 from .._codec import wire
+from .._codec.file_reader import FileReader
 from .._codec.kinds import Kind
 from .._codec.wire import DIGEST_BYTES
-from .._native.base import Buffer, allocate
+from .._native.base import Buffer
 from .._values import tree
 from .._values.result import Template
+from .phases import PHASE_OF_REPLY, Phase
+from .spool import Inbox
 
-
-class Phase(IntEnum):
-    UPLOADS = 0
-    SIGNATURES = 1
-    SHARES = 2
-    CLOSED = 3
-
-
-REPLY_PHASES = {
-    Kind.UPLOAD: Phase.UPLOADS,
-    Kind.SIGNATURE_REPLY: Phase.SIGNATURES,
-    Kind.SHARES_REPLY: Phase.SHARES,
-}
-
-
-@dataclass(repr=False)
-class Inbox:
-    """One phase's messages, by roster position."""
-
-    fingerprints: dict[int, bytes] = field(default_factory=dict)
-    contents: dict[int, bytes] = field(default_factory=dict)  # of an upload, its sealed shares
+# The keys of `totals`. An incomplete group's is `FIRST_GROUP` plus its index in the cohort.
+FIRST_SUM, SECOND_SUM, FIRST_GROUP = range(3)
+_PHASES_IN_FORMAT_1 = 3
 
 
 @dataclass(repr=False)
 class CollectorState:
     request: bytes
     template: Template
-    total: memoryview
     phase: Phase = Phase.UPLOADS
-    inboxes: list[Inbox] = field(default_factory=lambda: [Inbox() for _ in REPLY_PHASES])
+    totals: dict[int, memoryview] = field(default_factory=dict)  # none while nothing is added
+    inboxes: dict[Phase, Inbox] = field(
+        default_factory=lambda: {phase: Inbox() for phase in PHASE_OF_REPLY.values()}
+    )
 
-    @staticmethod
-    def file_start(request: bytes) -> bytes:
-        return Kind.COLLECTOR.prefix() + wire.blob(request)
+    def is_saved_in(self, file: BinaryIO) -> bool:
+        """Whether a file is an earlier save of this round."""
+        starts = [self._start(version) for version in Kind.COLLECTOR.versions]
+        return file.read(len(starts[0])) in starts
 
-    def file_parts(self) -> list[bytes | memoryview]:
-        parts: list[bytes | memoryview] = [
-            self.file_start(self.request),
-            wire.text(json.dumps(asdict(self.template))),
-            wire.uint(self.phase, 1),
-        ]
-        for inbox in self.inboxes:
-            parts.append(wire.uint(len(inbox.contents), 4))
-            for node, content in sorted(inbox.contents.items()):
-                start = wire.uint(node, 4) + inbox.fingerprints[node] + wire.uint(len(content), 4)
-                parts += [start, content]
-        parts += [wire.uint(len(self.total), 8), self.total]
-        return [*parts, wire.sha256(*parts)]
+    def file_parts(self) -> Iterator[Buffer]:
+        checksum = hashlib.sha256()
+        for part in self._fields():
+            checksum.update(part)
+            yield part
+        yield checksum.digest()
 
     @classmethod
-    def parse(cls, data: Buffer) -> "CollectorState":
-        reader = wire.open_checksummed(data, Kind.COLLECTOR)
-        request, template = reader.blob(), _read_template(reader)
-        phase = Phase(reader.uint(1, Phase.CLOSED, "the phase"))
-        inboxes = [Inbox() for _ in REPLY_PHASES]
-        for inbox in inboxes:
+    def read(cls, file: BinaryIO) -> "CollectorState":
+        reader = FileReader(file, Kind.COLLECTOR)
+        state = cls(reader.blob(), _read_template(reader))
+        last = Phase.CLOSED if reader.version == 1 else Phase.SECOND_SUM
+        state.phase = Phase(reader.uint(1, last, "the phase"))
+        for inbox in state._stored_inboxes(reader.version):
             for _ in range(reader.uint(4, MAX_NODES, "the number of messages")):
-                node = reader.uint(4)
-                inbox.fingerprints[node] = reader.raw(DIGEST_BYTES)
-                inbox.contents[node] = reader.blob()
-        stored = reader.take(reader.uint(8))
+                inbox.put(reader.uint(4), reader.raw(DIGEST_BYTES), reader.blob())
+        if reader.version == 1:
+            state.totals[FIRST_SUM] = reader.take(reader.uint(8))
+        else:
+            for _ in range(reader.uint(4, MAX_NODES, "the number of sums")):
+                key = reader.uint(4)
+                state.totals[key] = reader.take(reader.uint(8))
         reader.end()
-        total = allocate(len(stored))[1]
-        total[:] = stored
-        return cls(request, template, total, phase, inboxes)
+        return state
+
+    def _fields(self) -> Iterator[Buffer]:
+        is_old = self.request.startswith(Kind.REQUEST.prefix(1)) and set(self.totals) == {FIRST_SUM}
+        version = 1 if is_old else 2
+        yield self._start(version)
+        yield wire.text(json.dumps(vars(self.template)))
+        yield wire.uint(self.phase, 1)
+        for inbox in self._stored_inboxes(version):
+            yield wire.uint(len(inbox), 4)
+            for node in sorted(inbox):
+                yield wire.uint(node, 4) + inbox.fingerprints[node] + wire.blob(inbox[node])
+        if not is_old:
+            yield wire.uint(len(self.totals), 4)
+        for key, total in sorted(self.totals.items()):
+            yield (b"" if is_old else wire.uint(key, 4)) + wire.uint(len(total), 8)
+            yield total
+
+    def _start(self, version: int) -> bytes:
+        return Kind.COLLECTOR.prefix(version) + wire.blob(self.request)
+
+    def _stored_inboxes(self, version: int) -> list[Inbox]:
+        return list(self.inboxes.values())[: _PHASES_IN_FORMAT_1 if version == 1 else None]
 
 
 def _read_template(reader: wire.Reader) -> Template:

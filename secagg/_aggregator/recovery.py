@@ -7,7 +7,7 @@ from .._codec import wire
 from .._codec.kinds import Kind
 from .._native import shamir
 from .._native.vectors import SEED_BYTES, Mask
-from .._protocol import shares as _shares
+from .._protocol import shares
 from .._protocol.graph import Graph
 
 
@@ -41,14 +41,14 @@ class Recovery:
         return {signer for signer in signers if self._covered(signer, signers)}
 
     def shares_ask(
-        self, holder: int, signatures: Mapping[int, bytes], sealed: Mapping[int, bytes]
+        self, holder: int, signatures: Mapping[int, bytes], sealed: Callable[[int, int, int], bytes]
     ) -> bytes:
-        size, owners = _shares.sealed_size(self._graph), self._holders[holder]
+        size, owners = shares.sealed_size(self._graph), self._holders[holder]
         starts = {owner: self._holders[owner][holder] * size for owner in owners}
-        return _shares.shares_ask(
+        return shares.shares_ask(
             self.bitmap,
             {signer: signatures[signer] for signer in self._first(holder, signatures)},
-            (memoryview(sealed[owner])[start : start + size] for owner, start in starts.items()),
+            (sealed(owner, start, size) for owner, start in starts.items()),
         )
 
     def reply_size(self, holder: int) -> int:
@@ -58,15 +58,15 @@ class Recovery:
         self, replies: Mapping[int, bytes], cancel: Callable[[list[Mask]], bool]
     ) -> list[Mask] | None:
         """Return masks that `cancel` accepts, working around one node's damaged shares."""
-        shares: dict[int, dict[int, memoryview]] = {owner: {} for owner in self._holders}
+        held: dict[int, dict[int, memoryview]] = {owner: {} for owner in self._holders}
         for holder, reply in replies.items():
             reader = wire.Reader(reply, Kind.SHARES_REPLY)
             for owner in self._holders[holder]:
-                shares[owner][holder] = reader.take(self._seeds_size(owner))
+                held[owner][holder] = reader.take(self._seeds_size(owner))
 
         @cache
         def masks_of(owner: int, holders: tuple[int, ...]) -> list[Mask]:
-            chosen = {self._holders[owner][holder]: shares[owner][holder] for holder in holders}
+            chosen = {self._holders[owner][holder]: held[owner][holder] for holder in holders}
             return list(self._undo(owner, shamir.combine(chosen, self._seeds_size(owner))))
 
         for suspect in (None, *replies):

@@ -14,6 +14,7 @@ from .limits import MAX_DENOMINATOR, MAX_INTEGER
 
 
 def whole(what: str, value: Any, least: int = 0, most: int = MAX_INTEGER) -> int:
+    value = _unwrapped(value)
     try:
         is_whole_float = isinstance(value, numbers.Real) and float(value).is_integer()
         number = int(value) if is_whole_float else operator.index(value)
@@ -29,6 +30,7 @@ def real(
     what: str, value: object, least: float = 0.0, most: float = 1e12, *, above: bool = False
 ) -> float:
     """A number from `least` to `most`; with `above`, not `least` itself."""
+    value = _unwrapped(value)
     if isinstance(value, numbers.Real) and not isinstance(value, bool):
         number: float = value  # type: ignore[assignment]
         if least <= number <= most and not (above and number == least):
@@ -78,3 +80,8 @@ def quoted(names: Iterable[str], most: int = 12) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(map(repr, listed[:most])) + rest
+
+
+def _unwrapped(value: Any) -> object:
+    """The number in an array or tensor of no dimensions."""
+    return value.item() if getattr(value, "shape", None) == () and hasattr(value, "item") else value

@@ -49,7 +49,6 @@ class Kind(Enum):
     SECOND_SUM_ASK = _protocol(13, 2)
     SECOND_SUM_REPLY = _protocol(14, 2)
     TERMS = _protocol(15, 2)
-    RULES = _protocol(16, 2)
 
     JOYE_LIBERT_KEY = _Entry(b"SAJK", version_bytes=2)
     JOYE_LIBERT_MESSAGE = _Entry(b"SAJM", version_bytes=2)

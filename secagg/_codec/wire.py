@@ -3,12 +3,12 @@
 import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
-from typing import Any, TypeVar
+from typing import Any, BinaryIO, TypeVar
 
 import numpy as np
 
 from .._base.errors import PeerError, StorageError, UsageError
-from .._base.files import PathLike, read_file
+from .._base.files import PathLike, as_path
 from .._native.base import Buffer
 from .kinds import Kind, expect
 
@@ -106,7 +106,7 @@ class Reader:
             raise self.damaged("a name is not UTF-8") from None
 
     def end(self) -> None:
-        if self._rest:
+        if self.remaining:
             raise self.damaged("it has bytes left over")
 
     @contextmanager
@@ -134,7 +134,14 @@ def open_checksummed(data: Buffer, kind: Kind) -> Reader:
 
 
 def load(path: PathLike, parse: Callable[[bytes], T]) -> T:
+    return load_stream(path, lambda file: parse(file.read()))
+
+
+def load_stream(path: PathLike, parse: Callable[[BinaryIO], T]) -> T:
     try:
-        return parse(read_file(path))
+        with as_path(path).open("rb") as file:
+            return parse(file)
+    except OSError as error:
+        raise StorageError(f"cannot read {path}: {error.strerror or error}") from error
     except PeerError as error:
         raise StorageError(f"cannot load {path}: {error}") from None

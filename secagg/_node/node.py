@@ -7,7 +7,8 @@ from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
 from .._base.unpicklable import Unpicklable
 from .._codec import wire
-from .._codec.kinds import Kind
+from .._codec.kinds import Kind, identify
+from .._codec.streams import Writable, check_writable, write_reply
 from .._native.base import Buffer
 from .._protocol import shares as _shares
 from .._protocol.graph import Graph
@@ -18,7 +19,7 @@ from .._protocol.request import Request
 from .._protocol.roster import AGGREGATOR
 from .._protocol.session import Session, roster_of
 from .._values import tree
-from . import guard
+from . import guard, second_sum
 from .accounting import Cost
 from .guard import Permit, Task
 from .log import Release
@@ -102,9 +103,37 @@ class Node(Unpicklable):
         """Check a request. Pass the `model` and the `base` that it is bound to, as received."""
         return admit(self, request, Task(), model=model, base=base).joined
 
-    def answer(self, ask: Buffer) -> bytes:
-        """Answer a follow-up. The same ask gets the same reply, so a lost one can be sent again."""
-        return self._answer_for_dropouts(wire.as_bytes(ask))
+    def answer(
+        self,
+        ask: Buffer,
+        *,
+        values: Any = None,
+        aux: Any = None,
+        base: Any = None,
+        into: Writable | None = None,
+    ) -> bytes:
+        """Answer a follow-up.
+
+        The asks of a threshold get the same reply each time, so a lost one can be sent again. A
+        second sum is answered once only: keep that reply until it has arrived.
+
+        Args:
+            ask: this node's entry of `Collector.follow_ups()`.
+            values: what was protected in that round. Only a second sum reads these three.
+            aux: that round's aux vars, if it had any.
+            base: that round's base, if it had one.
+            into: a binary file. The reply is then written there, and the call returns no bytes.
+        """
+        message = wire.as_bytes(ask)
+        if into is not None:
+            check_writable(into)
+        if (found := identify(message)) and found[0] == Kind.SECOND_SUM_ASK:
+            journal = guard.Journal(self._file)
+            return second_sum.answer(
+                self._identity, self.session, journal, message, values, aux, base, into
+            )
+        reply = self._answer_for_dropouts(message)
+        return reply if into is None else write_reply(into, reply)
 
     def _answer_for_dropouts(self, message: memoryview) -> bytes:
         header = Header.parse(message, Kind.SIGNATURE_ASK, Kind.SHARES_ASK)
@@ -186,20 +215,8 @@ def admit(
     except UsageError as error:
         raise PeerError(f"this request breaks the session's policy: {error}") from None
     permit = Permit(node._file, parsed, task)
-    return Admitted(_joined(node, parsed, permit, base), parsed, permit)
-
-
-def _joined(node: Node, request: Request, permit: Permit, base: Any) -> SecaggRound:
-    from types import SimpleNamespace
-
-    def spend(*_: object) -> bool:
-        return permit.spend(request, token=b"", size=joined.upload_size, sizes=None)
-
-    file: Any = SimpleNamespace(
-        session=node.session, identity=node._identity, is_spent=permit.is_spent, spend=spend
-    )
-    joined = SecaggRound(file, request, node._keys(request.digest))
-    return joined
+    joined = SecaggRound(node._identity, node.session, parsed, permit, base)
+    return Admitted(joined, parsed, permit)
 
 
 def _identity_for(file: NodeFile, given: Identity | None) -> Identity:

@@ -2,151 +2,125 @@
 
 import os
 import threading
-from collections.abc import Mapping
-from types import MappingProxyType
+from functools import partial
 from typing import Any
 
-from .._base.errors import UsageError
-from .._codec import wire
+from .._base.errors import PeerError, RangeError, UsageError
 from .._codec.kinds import Kind
-from .._native import gmac
-from .._native.base import allocate, wipe
-from .._native.vectors import SEED_BYTES, Mask, OutOfRange
-from .._protocol import shares as _shares
+from .._codec.streams import Writable, check_writable
+from .._native.vectors import SEED_BYTES, Mask
+from .._protocol import shares
+from .._protocol.facts import RoundFacts
+from .._protocol.graph import Graph
 from .._protocol.header import Header
+from .._protocol.identity import Identity
 from .._protocol.keys import RoundKeys
 from .._protocol.request import Request
-from .._protocol.roster import AGGREGATOR
 from .._protocol.session import Session, roster_of
-from .._protocol.upload import UploadFormat
 from .._schemes.scheme import Progress, no_progress
-from .._values import update as _update
-from .._values.encoding import TensorEncoding
-from .node_file import NodeFile
-
-
-class RoundFacts:
-    """What both sides can read about a round."""
-
-    def __init__(self, session: Session, request: Request) -> None:
-        self._session, self._request = session, request
-        self._format = UploadFormat(session, request)
-
-    @property
-    def round(self) -> int:
-        return self._request.round
-
-    @property
-    def tag(self) -> str:
-        return self._request.tag
-
-    @property
-    def cohort(self) -> tuple[str, ...]:
-        return roster_of(self._session).names(self._request.cohort)
-
-    @property
-    def encoding(self) -> Mapping[str, TensorEncoding]:
-        """Each tensor's shape, dtype and words, by name. Aux vars' names start with "aux/"."""
-        return MappingProxyType(self._request.layout.encodings)
-
-    @property
-    def max_weight(self) -> int | None:
-        return self._request.layout.max_weight
-
-    @property
-    def upload_size(self) -> int:
-        """The exact size in bytes of every upload of this round."""
-        return self._format.size
-
-    def __repr__(self) -> str:
-        nodes = len(self._request.cohort)
-        return f"{type(self).__name__}(round={self.round}, tag={self.tag!r}, nodes={nodes})"
+from .._values import encoder
+from .._values.base import Base
+from .._values.update import Update, checked_update
+from .._values.words import PlainWords
+from .journal import UploadJournal
+from .own_sizes import OwnSizes
+from .sender import Sender, Spending
 
 
 class SecaggRound(RoundFacts):
     """A request that a node has checked. Get one from `Node.join`."""
 
-    def __init__(self, file: NodeFile, request: Request, keys: RoundKeys, /) -> None:
-        super().__init__(file.session, request)
-        self._file, self._keys = file, keys
+    def __init__(
+        self,
+        identity: Identity,
+        session: Session,
+        request: Request,
+        journal: UploadJournal,
+        base: Any,
+        /,
+    ) -> None:
+        try:
+            super().__init__(session, request)
+        except UsageError as error:
+            raise PeerError(f"this request breaks the session's policy: {error}") from None
+        self._name, self._journal = identity.name, journal
+        self._base = checked_base(request, base)
+        position = roster_of(session).position_of(identity)
+        self._keys = RoundKeys(session, identity, position, request.digest)
         self._lock = threading.Lock()
-        self._precomputed: tuple[bytes, memoryview] | None = None
+        self._sender = Sender(
+            self._format,
+            self._keys,
+            new_header=partial(Header.new, Kind.UPLOAD, request, identity.name),
+            draw_masks=partial(_draw_masks, self._graph, self._keys),
+        )
 
     @property
     def spent(self) -> bool:
         """Whether this node has already protected an update for this round and tag."""
-        return self._file.is_spent(self.round, self.tag)
+        return self._journal.is_spent(self.round, self.tag)
 
     def precompute(self, *, progress: Progress | None = None) -> None:
-        """Do the work that needs no values. It may run in another thread while the node trains."""
+        """Do the work that needs no values. It may run in another thread while the node trains.
+
+        The result takes as much memory as the upload.
+        """
         with self._lock:
             self._check_unspent()
-            if self._precomputed is None:
-                upload, view = allocate(self.upload_size)
-                try:
-                    masks = self._draw_masks(view)
-                    payload = view[self._format.payload]
-                    self._format.scheme.precompute(payload, masks, progress or no_progress)
-                except BaseException:
-                    wipe(view)
-                    raise
-                self._precomputed = upload, view
+            self._sender.precompute(progress or no_progress)
 
     def protect(
-        self, values: Any, *, weight: int = 1, aux: Any = None, progress: Progress | None = None
+        self,
+        values: Any,
+        *,
+        weight: int = 1,
+        aux: Any = None,
+        progress: Progress | None = None,
+        into: Writable | None = None,
     ) -> bytes:
         """Return the upload. It is made once only: keep it until it has arrived.
 
         A call that raises has sent and spent nothing, so it can be repeated with other values.
+        The exceptions are a stream that was cut after its first byte and, on a node with rules, a
+        `RangeError`.
+
+        Args:
+            values: the node's whole model, not its change, even in a round with a base.
+            weight: a whole number, such as a count of samples. With noise it counts as 1.
+            aux: the aux vars, if the round has any.
+            progress: called with (done, total) during long steps.
+            into: a binary file. The upload is then written there, a part at a time, and the call
+                returns no bytes.
         """
-        layout = self._request.layout
-        sources = _update.sources(layout, values, aux, weight)
-        with self._lock:
-            self._check_unspent()
-            precomputed, self._precomputed = self._precomputed, None
-            upload, view = precomputed or allocate(self.upload_size)
-            try:
-                self._format.scheme.protect(
-                    view[self._format.payload],
-                    sources,
-                    () if precomputed else self._draw_masks(view),
-                    progress or no_progress,
-                    precomputed=bool(precomputed),
-                )
-                self._authenticate(view)
-                cohort = wire.bitmap(self._request.cohort)
-                if not self._file.spend(self.round, self.tag, self._request.digest, cohort):
-                    raise self._spent_error()
-            except OutOfRange as error:
-                if self._format.scheme.checks_range_first:
-                    self._precomputed = precomputed
-                raise _update.range_error(layout, sources, error.index) from None
-            except BaseException:
-                wipe(view)
-                raise
-        return upload
+        if into is not None:
+            check_writable(into)
+        spending = Spending(self._journal)
+        try:
+            update = checked_update(self._request.layout, values, aux, weight)
+            with self._lock:
+                self._check_unspent()
+                words, sizes = self._words(update)
+                record = partial(self._spend, sizes)
+                return self._sender.send(words, spending, record, progress or no_progress, into)
+        except BaseException as error:
+            spending.take_back()
+            if isinstance(error, RangeError):
+                self._journal.out_of_range()
+            raise
 
-    def __del__(self) -> None:
-        if unused := getattr(self, "_precomputed", None):
-            wipe(unused[1])
+    def _words(self, update: Update) -> tuple[PlainWords, bytes | None]:
+        layout, base = self._request.layout, self._base
+        if layout.changes is None:
+            return encoder.fixed_words(layout, update), None
+        base.check_unchanged("join")
+        if plan := layout.noise_plan:
+            return encoder.noisy_words(layout, plan, self._graph.honest_nodes, update, base), None
+        own = OwnSizes.measure(layout, update, base)
+        return encoder.sized_words(layout, update, base, own.blurred), own.to_bytes()
 
-    def _draw_masks(self, upload: memoryview) -> list[Mask]:
-        """Return this node's masks, and write the shares of their seeds into the upload."""
-        graph, keys = self._format.graph, self._keys
-        masks = [keys.mask(neighbour) for neighbour in graph.neighbours(keys.position)]
-        if graph.survives_dropouts:
-            masks.insert(0, Mask(os.urandom(SEED_BYTES), subtract=False))
-            upload[self._format.shares] = _shares.seal(graph, keys, [mask.seed for mask in masks])
-        if self._format.scheme.masks_with_aggregator:
-            masks.append(keys.mask(AGGREGATOR))
-        return masks
-
-    def _authenticate(self, upload: memoryview) -> None:
-        header = Header.new(Kind.UPLOAD, self._request, self._file.identity.name)
-        upload[self._format.header] = header.to_bytes()
-        key = self._keys.message_key(header.kind, self._keys.position, AGGREGATOR)
-        tags, message = upload[self._format.tags], upload[self._format.authenticated]
-        gmac.authenticate(tags, message, key, header.nonce)
+    def _spend(self, sizes: bytes | None, token: bytes) -> None:
+        if not self._journal.spend(self._request, token=token, size=self.upload_size, sizes=sizes):
+            raise self._spent_error()
 
     def _check_unspent(self) -> None:
         if self.spent:
@@ -154,7 +128,31 @@ class SecaggRound(RoundFacts):
 
     def _spent_error(self) -> UsageError:
         return UsageError(
-            f"{self._file.identity.name!r} has already protected an update for round {self.round}, "
-            f"tag {self.tag!r}, and a second could expose both; send the first upload again, or "
-            "go on to a new round"
+            f"{self._name!r} has already protected an update for round {self.round}, tag "
+            f"{self.tag!r}, and a second could expose both; send the first upload again, or go on "
+            "to a new round"
         )
+
+
+def checked_base(request: Request, given: Any) -> Base:
+    if given is None and request.base_digest:
+        raise UsageError("this request is bound to a base; pass it, as received, as base=")
+    if given is not None and not request.base_digest:
+        raise PeerError("this request is bound to no base; open the round with bits= and base=")
+    base = Base(given)
+    if base.digest != request.base_digest:
+        raise PeerError(
+            "the base is not the one that the request names; pass the model as it was received, "
+            "before any training, or check the aggregator"
+        )
+    if mismatch := base.mismatch(request.layout.declared):
+        raise PeerError(f"this request does not fit its own base: {mismatch}")
+    return base
+
+
+def _draw_masks(graph: Graph, keys: RoundKeys) -> tuple[list[Mask], bytes]:
+    masks = [keys.mask(neighbour) for neighbour in graph.neighbours(keys.position)]
+    if not graph.survives_dropouts:
+        return masks, b""
+    masks.insert(0, Mask(os.urandom(SEED_BYTES), subtract=False))
+    return masks, shares.seal(graph, keys, [mask.seed for mask in masks])

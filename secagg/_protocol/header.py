@@ -70,9 +70,11 @@ class Header:
         header = self.to_bytes()
         return header + keys.encrypt(self.kind, recipient, self.nonce, content, header)
 
-    def unseal(self, keys: RoundKeys, sender: int, message: memoryview) -> bytes:
+    def unseal(
+        self, keys: RoundKeys, sender: int, message: memoryview, most: int = MAX_SEALED_BYTES
+    ) -> bytes:
         content = None
-        if len(message) <= MAX_SEALED_BYTES:
+        if len(message) <= most:
             sealed = message[HEADER_BYTES:]
             content = keys.decrypt(self.kind, sender, self.nonce, sealed, self.to_bytes())
         if content is None:

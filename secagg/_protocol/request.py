@@ -12,9 +12,10 @@ from .._codec.wire import DIGEST_BYTES
 from .._native.base import Buffer
 from .._values.layout import Layout
 from .identity import SIGNATURE_BYTES, Identity, has_signed, sign
+from .layout_fields import read_layout, shapes_field, words_field
 from .session import Session, digest_of
 
-NONCE_BYTES = 32
+SALT_BYTES = 32
 MAX_REQUEST_BYTES = 2**27  # the most tensors, with the longest names and shapes, take less
 MARK_BYTES = 8
 ASPECTS = ("session", "tag", "cohort", "model", "layout", "range")
@@ -24,11 +25,16 @@ ASPECTS = ("session", "tag", "cohort", "model", "layout", "range")
 class Request:
     session_digest: bytes
     round: int
-    nonce: bytes
+    salt: bytes
     tag: str
     cohort: tuple[int, ...]
     model_digest: bytes  # or empty
     layout: Layout
+    base_digest: bytes = b""
+
+    @property
+    def version(self) -> int:
+        return 1 if self.layout.changes is None else 2
 
     @cached_property
     def _aspects(self) -> tuple[bytes, ...]:
@@ -36,15 +42,15 @@ class Request:
             self.session_digest,
             wire.text(self.tag),
             wire.blob(wire.bitmap(self.cohort)),
-            wire.blob(self.model_digest),
-            self.layout.shapes_field(),
-            self.layout.encodings_field(),
+            wire.blob(self.model_digest) + wire.blob(self.base_digest) * (self.version > 1),
+            shapes_field(self.layout),
+            words_field(self.layout),
         )
 
     @cached_property
     def body(self) -> bytes:
         session, *rest = self._aspects
-        start = (Kind.REQUEST.prefix(), session, wire.uint(self.round, 8), self.nonce)
+        start = (Kind.REQUEST.prefix(self.version), session, wire.uint(self.round, 8), self.salt)
         return b"".join((*start, *rest))
 
     @cached_property
@@ -74,7 +80,7 @@ class Request:
 
         with reader.validating():
             round_number = reader.uint(8, MAX_INTEGER, "the round's number")
-            nonce = reader.raw(NONCE_BYTES)
+            salt = reader.raw(SALT_BYTES)
             tag = text(
                 "tag", reader.text(MAX_NAME_BYTES), MAX_NAME_BYTES, in_bytes=True, may_be_empty=True
             )
@@ -84,14 +90,19 @@ class Request:
             request = cls(
                 session_digest=session_digest,
                 round=round_number,
-                nonce=nonce,
+                salt=salt,
                 tag=tag,
                 cohort=cohort,
                 model_digest=reader.blob(DIGEST_BYTES),
-                layout=Layout.read(reader, len(cohort)),
+                base_digest=reader.blob(DIGEST_BYTES) if reader.version > 1 else b"",
+                layout=read_layout(reader, len(cohort)),
             )
         if request.body != body:
-            raise reader.damaged("it is not in canonical form, or its words break the rule")
+            raise PeerError(
+                "this request is not what secagg would write for these tensors: it has spare "
+                "bytes, or asks for words of another width or step, which could let a sum wrap; "
+                "have the aggregator open the round again with an unmodified secagg"
+            )
         return request
 
 

@@ -52,9 +52,7 @@ def check_survivors(graph: Graph, node: int, bits: bytes) -> frozenset[int]:
     return survivors
 
 
-def shares_ask(
-    survivors: bytes, signatures: Mapping[int, bytes], sealed: Iterable[memoryview]
-) -> bytes:
+def shares_ask(survivors: bytes, signatures: Mapping[int, bytes], sealed: Iterable[bytes]) -> bytes:
     entries = (wire.uint(signer, 4) + signature for signer, signature in signatures.items())
     return b"".join((wire.blob(survivors), wire.uint(len(signatures), 4), *entries, *sealed))
 

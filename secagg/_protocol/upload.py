@@ -1,10 +1,11 @@
-"""The shape of a round's uploads: header, payload, sealed shares, and tags over all three."""
+"""The shape of a masked message: header, payload, sealed shares, and tags over all three."""
 
+from .._base.errors import UsageError
+from .._codec.kinds import Kind
 from .._native import gmac
-from .._schemes.jl.scheme import JoyeLibert
-from .._schemes.lom import Lom
-from .._schemes.scheme import Scheme
-from . import shares as _shares
+from .._schemes.registry import SCHEMES
+from .._values.layout import Layout
+from . import shares
 from .graph import Graph
 from .header import HEADER_BYTES
 from .request import Request
@@ -12,16 +13,31 @@ from .session import Session
 
 
 class UploadFormat:
-    def __init__(self, session: Session, request: Request) -> None:
-        self.graph = Graph(session, request.cohort)
-        self.scheme: Scheme = Lom(request.layout.runs)
-        if session.modulus is not None:
-            self.scheme = JoyeLibert(session.modulus, request.digest, request.layout.runs)
+    """Of an upload or of the reply to a second sum. Its keys derive from `digest`."""
+
+    def __init__(
+        self, session: Session, kind: Kind, digest: bytes, layout: Layout, shares_size: int = 0
+    ) -> None:
+        self.kind, self.digest, self.layout = kind, digest, layout
+        self.scheme = SCHEMES[session.scheme].make(layout.vector, digest, session.modulus or 0)
         payload_end = HEADER_BYTES + self.scheme.payload_size
-        tags_start = payload_end + self.graph.holder_count * _shares.sealed_size(self.graph)
+        tags_start = payload_end + shares_size
         self.size = tags_start + gmac.tags_size(tags_start)
         self.header = slice(0, HEADER_BYTES)
         self.payload = slice(HEADER_BYTES, payload_end)
         self.shares = slice(payload_end, tags_start)
         self.authenticated = slice(0, tags_start)
         self.tags = slice(tags_start, self.size)
+
+
+def upload_format(session: Session, request: Request, graph: Graph) -> UploadFormat:
+    if changes := request.layout.changes:
+        if changes.slack != SCHEMES[session.scheme].slack(len(request.cohort)):
+            raise UsageError("its steps do not leave the room that the session's scheme needs")
+        if changes.noise and changes.honest != graph.honest_nodes:
+            raise UsageError(
+                f"it divides the noise among {changes.honest} nodes, but the session lets a node "
+                f"count on {graph.honest_nodes}"
+            )
+    shares_size = graph.holder_count * shares.sealed_size(graph)
+    return UploadFormat(session, Kind.UPLOAD, request.digest, request.layout, shares_size)

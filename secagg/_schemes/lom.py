@@ -1,43 +1,71 @@
 """LOM: the payload is the plain vector under its masks."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 
 from .._native import vectors
-from .._native.base import Buffer
-from .._native.vectors import Mask, Run, Source
-from .scheme import Progress
+from .._native.base import Buffer, allocate, wipe
+from .._native.vectors import Mask, Run
+from .scheme import Opened, Progress
+from .vector import Vector, Words, runs_within, windows
 
 
 class Lom:
     masks_with_aggregator = False
     checks_range_first = False
 
-    def __init__(self, runs: Sequence[Run]) -> None:
-        self.masked_runs = runs
-        self.payload_size = vectors.size_of(runs)
+    def __init__(self, vector: Vector) -> None:
+        self._runs = vector.runs
+        self.payload_size = vector.size
+        self.windows = [slice(0, vector.head_size), *windows(vector.head_size, vector.size)]
 
     def precompute(self, payload: memoryview, masks: Sequence[Mask], progress: Progress) -> None:
-        vectors.apply_masks(payload, None, self.masked_runs, masks)
+        vectors.apply_masks(payload, None, self._runs, masks)
         progress(1, 1)
 
     def protect(
         self,
         payload: memoryview,
-        sources: Sequence[Source],
+        words: Words,
         masks: Sequence[Mask],
         progress: Progress,
         *,
         precomputed: bool,
     ) -> None:
-        vectors.encode(payload, sources, () if precomputed else masks, accumulate=precomputed)
+        words.write(payload, 0, masks, accumulate=precomputed)
         progress(1, 1)
+
+    def stream(
+        self, words: Words, masks: Sequence[Mask], progress: Progress
+    ) -> Iterator[memoryview]:
+        buffer = allocate(max(window.stop - window.start for window in self.windows))[1]
+        try:
+            for done, window in enumerate(self.windows, start=1):
+                part = buffer[: window.stop - window.start]
+                words.write(part, window.start, masks)
+                yield part
+                progress(done, len(self.windows))
+        finally:
+            wipe(buffer)
 
     def start_total(self, total: memoryview) -> None:
         """Zeros are the empty sum already."""
 
-    def add(self, total: memoryview, payload: Buffer) -> None:
-        vectors.add(total, payload, self.masked_runs)
+    def add(self, total: memoryview, part: Buffer, start: int = 0) -> None:
+        size = len(part)
+        vectors.add(total[start : start + size], part, runs_within(self._runs, start, size))
 
-    def open(self, total: Buffer, unmasked: Buffer, progress: Progress) -> Buffer:
+    def open(self, total: memoryview, masks: Sequence[Mask], progress: Progress) -> Opened:
         progress(1, 1)
-        return unmasked
+        return lambda start, size: unmasked(total, self._runs, masks, start, size)
+
+
+def unmasked(
+    total: memoryview, runs: Sequence[Run], masks: Sequence[Mask], start: int, size: int
+) -> memoryview:
+    """`size` bytes of `total` from `start` on, plus the masks. Without masks nothing is copied."""
+    masked = total[start : start + size]
+    if not masks or not size:
+        return masked
+    plain = allocate(size)[1]
+    vectors.apply_masks(plain, masked, runs_within(runs, start, size), masks, offset=start)
+    return plain

@@ -1,17 +1,18 @@
 """What a round needs from a scheme. Keys, dropouts, authentication and decoding are shared."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from typing import Protocol
 
 from .._native.base import Buffer
-from .._native.vectors import Mask, Run, Source
+from .._native.vectors import Mask
+from .vector import Words
 
 Progress = Callable[[int, int], object]
 """Called with (done, total) during a long step. An exception from it stops the step."""
 
-# Every plain vector and every payload starts with two check words and the weight.
-HEAD = Run(word_bytes=16, count=3)
-CHECK_WORDS = Run(word_bytes=16, count=2)
+Opened = Callable[[int, int], Buffer]
+"""Returns `size` bytes from `start` on of the sum of the plain vectors: the head's part, or one
+tensor's words. A narrow tensor is read whole, padding included, and never if its sum wrapped."""
 
 
 def no_progress(done: int, total: int) -> None:
@@ -19,17 +20,18 @@ def no_progress(done: int, total: int) -> None:
 
 
 class Scheme(Protocol):
-    """One round's way from a plain vector to a payload, and from a sum of payloads back.
+    """One message's way from a plain vector to a payload, and from a sum of payloads back.
 
-    A scheme holds nothing secret: all that `precompute` makes lies in the payload.
+    Every payload starts with the vector's head, under LOM masks. A scheme holds nothing secret:
+    all that `precompute` makes lies in the payload.
     """
 
     @property
     def payload_size(self) -> int: ...
 
     @property
-    def masked_runs(self) -> Sequence[Run]:
-        """The start of the payload, `HEAD` first, that lies under LOM masks."""
+    def windows(self) -> Sequence[slice]:
+        """The parts, in order, in which a payload can be added."""
 
     @property
     def masks_with_aggregator(self) -> bool:
@@ -45,25 +47,31 @@ class Scheme(Protocol):
     def protect(
         self,
         payload: memoryview,
-        sources: Sequence[Source],
+        words: Words,
         masks: Sequence[Mask],
         progress: Progress,
         *,
         precomputed: bool,
     ) -> None:
-        """Finish the payload. `sources` start with the head. A failure may spoil it.
+        """Finish the payload. A failure may spoil it.
 
         If it was `precomputed`, its masks are in it already, and `masks` is empty.
         """
 
+    def stream(
+        self, words: Words, masks: Sequence[Mask], progress: Progress
+    ) -> Iterator[memoryview]:
+        """Yield a payload in parts. Each is good until the next is asked for."""
+
     def start_total(self, total: memoryview) -> None:
         """Turn a zeroed buffer of `payload_size` bytes into the sum of no payloads."""
 
-    def add(self, total: memoryview, payload: Buffer) -> None:
-        """Add a payload, or raise a `SecaggError` and leave `total` as it was."""
+    def add(self, total: memoryview, part: Buffer, start: int = 0) -> None:
+        """Add a payload or a sum of some: whole, or the one of `windows` that begins at `start`.
 
-    def open(self, total: Buffer, unmasked: Buffer, progress: Progress) -> Buffer:
-        """Return the sum of the plain vectors, head included. `total` stays as it is.
-
-        `unmasked` is the `masked_runs` part of `total`, with every mask removed.
+        Only a scheme with a single window may refuse: it raises a `SecaggError`, and leaves
+        `total` as it was.
         """
+
+    def open(self, total: memoryview, masks: Sequence[Mask], progress: Progress) -> Opened:
+        """Return a reader of the sum. `masks` cancel those left in `total`, which stays as is."""

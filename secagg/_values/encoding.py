@@ -15,7 +15,11 @@ _PRECISION = {"float16": (11, -24), "bfloat16": (8, -133), "float32": (24, -149)
 
 @dataclass(frozen=True, kw_only=True)
 class TensorEncoding:
-    """How one tensor travels: as round(weight * value * 2^fraction_bits), in signed words."""
+    """How one tensor travels, in signed words of `word_bits` bits; with 0, it takes none.
+
+    A word is `round(weight * value * 2^fraction_bits)` or, given a `step`, the weighted change
+    from the base in such steps, rounded at random.
+    """
 
     shape: tuple[int, ...]
     dtype: str
@@ -25,10 +29,14 @@ class TensorEncoding:
     """The declared range, if the words rely on one. A value beyond it is an error."""
     weighted: bool
     """False for an aux var that gets a plain mean."""
+    step: float | None = None
+    """What one unit of a narrow word stands for, in a sized or noisy round."""
+    tied_to: str | None = None
+    """The tensor that shares this one's storage, and travels for both."""
 
-    @property
-    def _run(self) -> Run:
-        return Run(self.word_bits // 8, math.prod(self.shape))
+
+def run_of(encoding: TensorEncoding) -> Run:
+    return Run(encoding.word_bits // 8, math.prod(encoding.shape))
 
 
 def choose(

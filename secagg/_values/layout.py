@@ -1,19 +1,19 @@
-"""All tensors of a round, and their places in its vector."""
+"""All tensors of a message, their words, and their places in its vector."""
 
 import math
 import numbers
-import struct
-from collections.abc import Iterable, Mapping
+from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any, NamedTuple
 
-from .._base.checks import name_list, quoted, text, whole
+from .._base.checks import whole
 from .._base.errors import UsageError
-from .._base.limits import MAX_INTEGER, MAX_TENSOR_NAME_BYTES, MAX_TENSORS, MAX_VALUES
-from .._codec import wire
-from .._native.vectors import DTYPES, MAX_DIMENSIONS, Run
-from .._schemes.scheme import HEAD
-from . import encoding as _encoding
-from .tensors import TensorInfo
+from .._base.limits import MAX_INTEGER, MAX_TENSORS, MAX_VALUES
+from .._native.vectors import FLOATS, MAX_DIMENSIONS, Run
+from .._schemes.vector import HEAD, NARROW_ALIGNMENT, Vector
+from . import sizes
+from .encoding import TensorEncoding, choose, run_of
+from .noise import Noise, NoisePlan
 from .tree import AUX_PREFIX
 
 
@@ -24,102 +24,127 @@ class Declared(NamedTuple):
     dtype: str
     shape: tuple[int, ...]
     weighted: bool
-    clip: float | None
+    clip: float | None = None
+    range: float = 0.0
+    tied_to: str | None = None
+
+
+class Changes(NamedTuple):
+    """How a round sends changes from a base: in sized words of `bits` bits, or with `noise`."""
+
+    bits: int | None = None
+    noise: Noise | None = None
+    slack: int = 0  # the scheme's, for this cohort
+    honest: int = 0  # with noise: the fewest nodes that add theirs
 
 
 class Layout:
-    def __init__(self, tensors: list[Declared], max_weight: int | None, nodes: int) -> None:
-        _check_sizes(tensors)
-        self.nodes = nodes
+    """Without `changes`, every tensor's values travel in fixed words.
+
+    Attributes:
+        sized: the tensors whose sizes follow the head, in that order. A second sum has none.
+        offsets: where the words of each tensor that has any start, in the vector's order.
+    """
+
+    def __init__(
+        self,
+        declared: list[Declared],
+        max_weight: int | None,
+        nodes: int,
+        changes: Changes | None = None,
+        *,
+        is_second_sum: bool = False,
+    ) -> None:
+        _check_sizes(declared)
+        self.declared = {tensor.name: tensor for tensor in declared}
+        if len(self.declared) < len(declared):
+            raise UsageError(f"two tensors share a name; those of aux vars start with {AUX_PREFIX}")
+        self.nodes, self.changes = nodes, changes
+        self.bits, self.noise, self.slack, _ = changes or Changes()
         self.weight_limit = MAX_INTEGER // nodes
         if max_weight is not None:
             max_weight = whole("max_weight", max_weight, 1, self.weight_limit)
         self.max_weight = max_weight
-        self.encodings = {
-            name: _encoding.choose(
-                name,
-                dtype,
-                shape,
-                weighted=weighted,
-                clip=_checked_clip(clip),
-                max_weight=max_weight,
-                nodes=nodes,
-            )
-            for name, dtype, shape, weighted, clip in tensors
-        }
-        if len(self.encodings) < len(tensors):
-            raise UsageError(f"two tensors share a name; those of aux vars start with {AUX_PREFIX}")
 
-        # Wide words come first, so that the vector is a few long runs.
+        own = [tensor for tensor in declared if tensor.tied_to is None]
+        self._levels = self.bits and sizes.levels(self.bits, nodes, self.slack)
+        self.noise_plan = None
+        if changes and self.noise:
+            values = sum(math.prod(tensor.shape) for tensor in own if tensor.dtype in FLOATS)
+            self.noise_plan = NoisePlan.of(
+                self.noise, values=values, nodes=nodes, honest=changes.honest, slack=self.slack
+            )
+        self.encodings = {tensor.name: self._encoding(tensor) for tensor in declared}
+        self.sized = [t.name for t in own if self._has_size(t) and not is_second_sum]
         self.offsets: dict[str, int] = {}
-        counts: dict[int, int] = {}
-        self.size = HEAD.size
+        self.vector = self._place()
+
+    def second_sum(self, ranges: Mapping[str, float], nodes: int, slack: int) -> "Layout":
+        """The layout in which `nodes` nodes send these tensors again."""
+        again = [self.declared[name]._replace(range=range_) for name, range_ in ranges.items()]
+        changes = Changes(self.bits, slack=slack)
+        return Layout(again, self.max_weight, nodes, changes, is_second_sum=True)
+
+    def run(self, name: str) -> Run:
+        """A tensor's words in the vector, with their padding."""
+        run = run_of(self.encodings[name])
+        if not self._is_narrow(name):
+            return run
+        padding = -run.size % NARROW_ALIGNMENT
+        return Run(run.word_bytes, run.count + padding // run.word_bytes)
+
+    def _has_size(self, tensor: Declared) -> bool:
+        return bool(self.bits) and math.prod(tensor.shape) > sizes.UNSIZED_VALUES
+
+    def _is_narrow(self, name: str) -> bool:
+        encoding = self.encodings[name]
+        return encoding.step is not None and encoding.word_bits <= 8 * NARROW_ALIGNMENT
+
+    def _encoding(self, tensor: Declared) -> TensorEncoding:
+        name, dtype, shape, weighted, clip, range_, tied_to = tensor
+        fixed = choose(
+            name,
+            dtype,
+            shape,
+            weighted=weighted,
+            clip=_checked_clip(clip),
+            max_weight=self.max_weight,
+            nodes=self.nodes,
+        )
+        if self.changes is None:
+            return fixed
+        wordless = replace(fixed, word_bits=0, fraction_bits=0, tied_to=tied_to)
+        if tied_to is not None:
+            return wordless
+        if plan := self.noise_plan:
+            noisy = replace(wordless, word_bits=plan.word_bits, step=plan.step)
+            return noisy if dtype in FLOATS else wordless
+        if not (self.bits and self._levels and self._has_size(tensor)):
+            return fixed
+        if not range_:
+            return wordless
+        if dtype not in FLOATS:
+            return fixed
+        return replace(wordless, word_bits=self.bits, step=range_ / self._levels)
+
+    def _place(self) -> Vector:
+        """Wide words come first, so that the vector is a few long runs."""
+        head = (HEAD, Run(sizes.SIZE_BYTES, len(self.sized))) if self.sized else (HEAD,)
+        offset = sum(run.size for run in head)
+        exact: dict[int, int] = {}
+        narrow = []
         for name in sorted(self.encodings, key=lambda name: -self.encodings[name].word_bits):
-            run = self.encodings[name]._run
-            self.offsets[name] = self.size
-            self.size += run.size
-            counts[run.word_bytes] = counts.get(run.word_bytes, 0) + run.count
-        self.runs = (HEAD, *(Run(width, count) for width, count in counts.items() if count))
-
-    @classmethod
-    def plan(
-        cls,
-        values: Mapping[str, TensorInfo],
-        aux: Mapping[str, TensorInfo],
-        *,
-        aux_weighted: bool | Iterable[str],
-        clip: float | Mapping[str, float] | None,
-        max_weight: int | None,
-        nodes: int,
-    ) -> "Layout":
-        tensors = [*values.items(), *aux.items()]
-        if clip is not None and max_weight is None:
-            raise UsageError("clip needs max_weight, the greatest weight that a node may have")
-        clips = clip if isinstance(clip, Mapping) else dict.fromkeys([*values, *aux], clip)
-        if unknown := [name for name in clips if name not in values and name not in aux]:
-            raise UsageError(f"clip names {quoted(unknown)}, but there is no such tensor")
-        weighted = {*values, *_weighted_aux(aux, aux_weighted)}
-        declared = [
-            Declared(name, info.dtype, info.shape, name in weighted, clips.get(name))
-            for name, info in tensors
-        ]
-        return cls(declared, max_weight, nodes)
-
-    def shapes_field(self) -> bytes:
-        entries = (
-            wire.text(name)
-            + bytes([DTYPES.index(tensor.dtype), len(tensor.shape)])
-            + struct.pack(f"<{len(tensor.shape)}Q", *tensor.shape)
-            for name, tensor in self.encodings.items()
-        )
-        return wire.uint(len(self.encodings), 4) + b"".join(entries)
-
-    def encodings_field(self) -> bytes:
-        entries = (
-            struct.pack("<?BBd", each.weighted, each.word_bits, each.fraction_bits, each.clip or 0)
-            for each in self.encodings.values()
-        )
-        return wire.uint(self.max_weight or 0, 8) + b"".join(entries)
-
-    @classmethod
-    def read(cls, reader: wire.Reader, nodes: int) -> "Layout":
-        """Read both fields. The caller checks that the words are the ones that the rule gives."""
-        shapes = []
-        for _ in range(reader.uint(4, MAX_TENSORS, "the number of tensors")):
-            name = reader.text(MAX_TENSOR_NAME_BYTES)
-            dtype = DTYPES[reader.uint(1, len(DTYPES) - 1, "a dtype's code")]
-            dimensions = reader.uint(1, MAX_DIMENSIONS, "a tensor's number of dimensions")
-            shape = struct.unpack(f"<{dimensions}Q", reader.take(8 * dimensions))
-            shapes.append(
-                (text("a tensor's name", name, MAX_TENSOR_NAME_BYTES, in_bytes=True), dtype, shape)
-            )
-        max_weight = reader.uint(8) or None
-        entries = struct.iter_unpack("<?BBd", reader.take(struct.calcsize("<?BBd") * len(shapes)))
-        declared = [
-            Declared(*tensor, weighted, clip or None)
-            for tensor, (weighted, _, _, clip) in zip(shapes, entries, strict=True)
-        ]
-        return cls(declared, max_weight, nodes)
+            if not self.encodings[name].word_bits:
+                break
+            run, self.offsets[name] = self.run(name), offset
+            offset += run.size
+            if not run.count:
+                continue
+            if self._is_narrow(name):
+                narrow.append(run)
+            else:
+                exact[run.word_bytes] = exact.get(run.word_bytes, 0) + run.count
+        return Vector(head, tuple(Run(*each) for each in exact.items()), tuple(narrow))
 
 
 def _check_sizes(tensors: list[Declared]) -> None:
@@ -139,15 +164,3 @@ def _checked_clip(clip: Any) -> float | None:
     if isinstance(clip, bool) or not isinstance(clip, numbers.Real) or not 0 < clip < 2**128:  # type: ignore[operator]
         raise UsageError(f"clip must be a positive, finite number, not {clip!r}")
     return float(clip)
-
-
-def _weighted_aux(aux: Iterable[str], aux_weighted: bool | Iterable[str]) -> set[str]:
-    if isinstance(aux_weighted, bool):
-        return set(aux) if aux_weighted else set()
-    weighted = set()
-    for key in name_list("aux_weighted, unless it is True or False,", aux_weighted):
-        matches = {name for name in aux if f"{name}/".startswith(f"{AUX_PREFIX}{key}/")}
-        if not matches:
-            raise UsageError(f"aux_weighted names {key!r}, but aux_like has no such entry")
-        weighted |= matches
-    return weighted

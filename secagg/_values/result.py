@@ -1,7 +1,7 @@
 """What the aggregator learns from a round."""
 
-import math
-from collections.abc import Mapping
+import warnings
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
@@ -9,16 +9,18 @@ from typing import Any
 import numpy as np
 from numpy.typing import NDArray
 
-from .._base.errors import PeerError, RangeError, UsageError
-from .._base.limits import MAX_INTEGER
-from .._native import vectors
-from .._native.base import Buffer
-from .._schemes.scheme import CHECK_WORDS, HEAD
-from . import tensors as _tensors
-from . import tree
+from .._base.checks import quoted
+from .._base.errors import UsageError
+from .._native.vectors import FLOATS
+from . import tensors, tree
+from .decoder import Decoded, Decoder
+from .doubles import as_doubles
 from .layout import Layout
 
-DIVISION_ERROR = 2.0**-51  # relative; see secagg_decode
+TensorSink = Callable[[str, Any], object]
+
+_COARSE = 0.01  # an error bound over this share of a tensor's typical value earns a warning
+_SAMPLE = 4096
 
 
 @dataclass(frozen=True)
@@ -31,7 +33,7 @@ class Template:
 
     def fits(self, layout: Layout) -> bool:
         return self.libraries.keys() == layout.encodings.keys() and all(
-            _tensors.can_restore(str(self.libraries[name]), encoding.shape)
+            tensors.can_restore(str(self.libraries[name]), encoding.shape)
             for name, encoding in layout.encodings.items()
         )
 
@@ -41,31 +43,65 @@ class Result:
 
     Attributes:
         mean: the weighted mean, with the structure, shapes, dtypes and array library of `like`.
+            In a round with a base it is the model, not the change. None after `finish(each=...)`.
         aux: the means of the aux vars, shaped like `aux_like`, or None.
         total_weight: the sum of the weights.
         nodes: the names of the nodes whose uploads counted, in roster order.
         error_bounds: for each float tensor of `mean`, by name, how far it can be from the exact
-            weighted mean before the cast to its dtype.
+            weighted mean before the cast to its dtype. Sized and noisy rounds list aux vars too.
+            The bounds leave out the noise, and the scaling that goes with it.
+        scales: after a sized round, what to pass to the next one as `scales=`.
+        skipped: after `finish(partial=True)`, the tensors that were left at their base.
+        upload_bytes: what one node sent, over all exchanges of the round.
     """
 
     def __init__(
-        self, layout: Layout, template: Template, words: Buffer, nodes: tuple[str, ...], /
+        self,
+        decoder: Decoder,
+        template: Template,
+        nodes: tuple[str, ...],
+        upload_bytes: int,
+        each: TensorSink | None,
+        /,
     ) -> None:
-        self._layout, self._template, self._words = layout, template, memoryview(words)
-        self.nodes = nodes
-        self.total_weight = int.from_bytes(words[CHECK_WORDS.size : HEAD.size], "little")
-        if self.total_weight > MAX_INTEGER:
-            raise PeerError("the weights add up to an impossible total: a node broke the protocol")
-        if not self.total_weight and any(each.weighted for each in layout.encodings.values()):
+        self._decoder, self._template = decoder, template
+        self._encodings = decoder.layout.encodings
+        self.nodes, self.total_weight, self.upload_bytes = nodes, decoder.weight, upload_bytes
+        if not self.total_weight and any(one.weighted for one in self._encodings.values()):
             raise UsageError(
                 "the weights add up to 0, so there is no mean; some node needs a weight above 0"
             )
-        bounds: dict[str, float] = {}
-        self.mean: Any = tree.rebuild(template.values, lambda name: self._mean(name, bounds))
-        self.error_bounds = bounds
+        self.scales: dict[str, float] = decoder.scales
+        self.skipped = tuple(name for name in self._encodings if self._own(name) in decoder.skipped)
+        self.error_bounds: dict[str, float] = {}
+        decoder.check_base()
+        coarse: list[str] = []
+        shared: dict[str, Decoded | None] = {
+            one.tied_to: None for one in self._encodings.values() if one.tied_to
+        }
+
+        def mean(name: str, *, bounded: bool = True) -> Any:
+            own = self._own(name)
+            decoded = shared.get(own) or decoder.mean(own)
+            if own in shared:
+                shared[own] = decoded
+            if self._encodings[name].dtype in FLOATS and bounded:
+                self.error_bounds[name] = decoded.bound
+                coarse.extend([name] * self._is_coarse(name, decoded))
+            return self._restore(name, decoded.values, self._encodings[name].dtype)
+
+        self.mean: Any = None
+        if each is None:
+            self.mean = tree.rebuild(template.values, mean)
+        else:
+            for name in _leaf_names(template.values):
+                each(name, mean(name))
+        bounded = decoder.layout.changes is not None
         self.aux: Any = template.aux and tree.rebuild(
-            template.aux, lambda name: self._mean(name, {})
+            template.aux, lambda name: mean(name, bounded=bounded)
         )
+        if coarse:
+            _warn_of(coarse, decoder.layout)
 
     @property
     def error_bound(self) -> float:
@@ -74,46 +110,56 @@ class Result:
 
     @cached_property
     def sum(self) -> Any:
-        """The weighted sum, in float64 or int64; in Python integers where int64 is too narrow."""
-        return tree.rebuild(self._template.values, self._sum)
+        """The weighted sum, in float64 or int64; in Python integers where int64 is too narrow.
+
+        It is decoded on first use, so a round's base must still be as it was then.
+        """
+        self._decoder.check_base()
+        return tree.rebuild(
+            self._template.values,
+            lambda name: self._restore(name, *self._decoder.sum(self._own(name))),
+        )
 
     def __repr__(self) -> str:
         return f"Result(nodes={len(self.nodes)}, error_bound={self.error_bound:.3g})"
 
-    def _mean(self, name: str, bounds: dict[str, float]) -> Any:
-        encoding = self._layout.encodings[name]
-        divisor = self.total_weight if encoding.weighted else len(self.nodes)
-        try:
-            values, peak = self._decode(name, encoding.dtype, divisor)
-        except RangeError:
-            raise PeerError(
-                f"the mean of {name!r} does not fit its dtype: a node broke the protocol"
-            ) from None
-        if encoding.dtype in vectors.FLOATS:
-            # Each node rounds once, by half a step at most.
-            rounding = math.ldexp(len(self.nodes) / divisor, -encoding.fraction_bits - 1)
-            bounds[name] = rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR
-        return self._restore(name, values, encoding.dtype)
+    def __getstate__(self) -> dict[str, Any]:
+        """A copy holds the means and the sum, but no way to the masked words."""
+        public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
+        return public | {"sum": self.sum}
 
-    def _sum(self, name: str) -> Any:
-        encoding = self._layout.encodings[name]
-        dtype = "float64" if encoding.dtype in vectors.FLOATS else "int64"
-        try:
-            values = self._decode(name, dtype, 1)[0]
-        except RangeError:
-            halves = np.frombuffer(self._words_of(name), [("low", "<u8"), ("high", "<i8")])
-            values = halves["high"].astype(object) * 2**64 + halves["low"].astype(object)
-        return self._restore(name, values, dtype)
-
-    def _words_of(self, name: str) -> memoryview:
-        start = self._layout.offsets[name]
-        return self._words[start : start + self._layout.encodings[name]._run.size]
-
-    def _decode(self, name: str, dtype: str, divisor: int) -> tuple[NDArray[Any], float]:
-        encoding = self._layout.encodings[name]
-        words = self._words_of(name)
-        return vectors.decode(words, encoding._run, dtype, encoding.fraction_bits, divisor)
+    def _own(self, name: str) -> str:
+        return self._encodings[name].tied_to or name
 
     def _restore(self, name: str, values: NDArray[Any], dtype: str) -> Any:
-        shaped = values.reshape(self._layout.encodings[name].shape)
-        return _tensors.restore(shaped, dtype, self._template.libraries[name])
+        shaped = values.reshape(self._encodings[name].shape)
+        return tensors.restore(shaped, dtype, self._template.libraries[name])
+
+    def _is_coarse(self, name: str, decoded: Decoded) -> bool:
+        """Whether fixed words were too coarse for the typical value that is not zero."""
+        encoding = self._encodings[name]
+        if not encoding.fraction_bits or not decoded.values.size:
+            return False
+        if not decoded.peak:
+            return encoding.word_bits < 128  # small tensors of true zeros are too common
+        if encoding.word_bits == 128:
+            return decoded.bound > _COARSE * decoded.peak
+        stride = decoded.values.size // _SAMPLE | 1
+        sample = np.abs(as_doubles(decoded.values[::stride], encoding.dtype))
+        typical = float(np.median(sample[sample > 0])) if sample.any() else decoded.peak
+        return decoded.bound > _COARSE * typical
+
+
+def _leaf_names(outline: tree.Outline) -> list[str]:
+    kind, content, *_ = outline
+    return [content] if kind == "leaf" else [n for _, child in content for n in _leaf_names(child)]
+
+
+def _warn_of(coarse: list[str], layout: Layout) -> None:
+    way_out = "scale those values up" if layout.bits else "open the round with bits=16"
+    warnings.warn(
+        f"the error bound is large beside the mean of {quoted(coarse, 3)}, so small values there "
+        f"came back inexact or as zero (see error_bounds); unless they are truly zero, {way_out}",
+        RuntimeWarning,
+        stacklevel=4,
+    )

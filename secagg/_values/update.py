@@ -1,29 +1,38 @@
 """Checks a node's update against the request, and words the error when it is out of range."""
 
-from typing import Any
+import logging
+from typing import Any, NamedTuple
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._base.checks import quoted, whole
 from .._base.errors import RangeError, UsageError
-from .._base.limits import MAX_INTEGER
 from .._native.vectors import FLOATS, Source
-from .._schemes.scheme import HEAD
-from . import encoding as _encoding
-from . import tensors as _tensors
-from . import tree
+from . import tensors, tree
 from .layout import Layout
 
+log = logging.getLogger("secagg")
 
-def sources(layout: Layout, values: Any, aux: Any, weight: Any) -> list[Source]:
-    """Return the head, then each tensor in the vector's order."""
-    weight = _checked_weight(layout, weight)
-    leaves = _leaves(layout, values, aux)
-    head = np.array([0, 0, weight], np.int64)
-    found = [Source(head, "int64", HEAD.word_bytes, 0, 1, layout.nodes)]
-    for name in layout.offsets:
-        encoding, leaf = layout.encodings[name], leaves[name]
-        info = _tensors.describe(name, leaf)
+
+class Update(NamedTuple):
+    """The values of each tensor that travels, in their `STORAGE` dtype, and the weight."""
+
+    arrays: dict[str, NDArray[Any]]
+    weight: int
+
+    def __repr__(self) -> str:
+        return "Update(...)"
+
+    def weight_of(self, layout: Layout, name: str) -> int:
+        return self.weight if layout.encodings[name].weighted else 1
+
+
+def checked_update(layout: Layout, values: Any, aux: Any, weight: Any) -> Update:
+    weight = 1 if layout.noise else _checked_weight(layout, weight)
+    arrays = {}
+    for name, leaf in _leaves(layout, values, aux).items():
+        encoding, info = layout.encodings[name], tensors.describe(name, leaf)
         if type(leaf) is int and encoding.dtype == "float64":
             info = info._replace(dtype="float64")
         if (info.dtype, info.shape) != (encoding.dtype, encoding.shape):
@@ -31,43 +40,51 @@ def sources(layout: Layout, values: Any, aux: Any, weight: Any) -> list[Source]:
                 f"tensor {name!r} is {info.dtype} of shape {info.shape}, but the round's layout "
                 f"has {encoding.dtype} of shape {encoding.shape}; convert it, or check the model"
             )
-        source = Source(
-            _tensors.as_array(name, leaf, info),
-            encoding.dtype,
-            encoding.word_bits // 8,
-            encoding.fraction_bits,
-            weight if encoding.weighted else 1,
-            _encoding.summands(encoding, layout.nodes),
-            _encoding.admitted(encoding.clip, encoding.dtype) if encoding.clip else 0.0,
-        )
-        found.append(source)
-    return found
+        arrays[name] = tensors.as_array(name, leaf, info)
+    for name, encoding in layout.encodings.items():
+        if encoding.tied_to is not None and name in arrays:
+            _note_broken_tie(name, encoding.tied_to, arrays.pop(name), arrays[encoding.tied_to])
+    return Update(arrays, weight)
 
 
-def range_error(layout: Layout, found: list[Source], index: int) -> RangeError:
-    name, source = list(layout.offsets)[index - 1], found[index]
-    if not _tensors.is_finite(source.values, source.dtype):
-        return RangeError(
-            f"tensor {name!r} holds NaN or infinity, so nothing was sent; check the training, or "
-            "sit this round out"
-        )
+def not_finite(name: str) -> RangeError:
+    return RangeError(
+        f"tensor {name!r} holds NaN or infinity, so nothing was sent; check the training, or sit "
+        "this round out. A value that is meant to stay infinite needs a round with bits= and base="
+    )
+
+
+def range_error(layout: Layout, name: str, source: Source) -> RangeError:
+    if not tensors.is_finite(source.values, source.dtype):
+        return not_finite(name)
     if clip := layout.encodings[name].clip:
         return RangeError(
             f"tensor {name!r} holds a value beyond clip={clip:g}, and nothing is clipped "
             "silently; clamp it yourself, or have the round opened with a larger clip or none"
         )
     limit = 2 ** (8 * source.word_bytes - 1 - source.fraction_bits) / source.summands
-    wider = "float64" if source.dtype in FLOATS else "int64"
-    way_out = f", or have the round opened with it as {wider}" if source.word_bytes < 16 else ""
+    wider = "bits=32" if source.dtype in FLOATS else "it as int64"
+    way_out = f", or have the round opened with {wider}" if source.word_bytes < 16 else ""
+    sent = "change" if layout.changes and source.dtype in FLOATS else "value"
     return RangeError(
-        f"in tensor {name!r}, abs(weight * value) must stay under {limit:.4g}; scale down the "
+        f"in tensor {name!r}, abs(weight * {sent}) must stay under {limit:.4g}; scale down the "
         f"values or all nodes' weights{way_out}"
     )
 
 
+def _note_broken_tie(name: str, first: str, own: NDArray[Any], sent: NDArray[Any]) -> None:
+    """Only in the node's log: a refusal would tell the server whether two tensors are equal."""
+    if own.ctypes.data != sent.ctypes.data and not np.array_equal(own, sent, equal_nan=True):
+        log.warning(
+            "secagg: the round ties %r to %r, so only the values of %r are sent, though they "
+            "differ here. If the two are not meant to be tied, give like= a tensor for each",
+            *(name, first, first),
+        )
+
+
 def _checked_weight(layout: Layout, weight: Any) -> int:
     try:
-        number = whole("weight", weight, 0, MAX_INTEGER)
+        number = whole("weight", weight)
     except UsageError as error:
         raise RangeError(f"{error}, such as a count of samples") from None
     limit = layout.max_weight or layout.weight_limit
@@ -80,9 +97,11 @@ def _checked_weight(layout: Layout, weight: Any) -> int:
 
 
 def _leaves(layout: Layout, values: Any, aux: Any) -> dict[str, Any]:
-    leaves = tree.flatten(values)[0]
-    aux_leaves = {} if aux is None else tree.flatten(aux, tree.AUX_PREFIX)[0]
-    missing = [name for name in layout.encodings if name not in leaves and name not in aux_leaves]
+    by_field = layout.changes is not None
+    leaves = tree.flatten(values, by_field=by_field)[0]
+    aux_leaves = {} if aux is None else tree.flatten(aux, tree.AUX_PREFIX, by_field=by_field)[0]
+    needed = (name for name, encoding in layout.encodings.items() if encoding.tied_to is None)
+    missing = [name for name in needed if name not in leaves and name not in aux_leaves]
     extra = [name for name in leaves if name not in layout.encodings or name in aux_leaves]
     extra += [name for name in aux_leaves if name not in layout.encodings]
     problems = [f"lacks {quoted(missing)}"] * bool(missing)

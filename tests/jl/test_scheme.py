@@ -9,9 +9,17 @@ from secagg._native import vectors
 from secagg._native.vectors import Mask, Run, Source
 from secagg._schemes.jl.modulus import RSA_2048
 from secagg._schemes.jl.scheme import JoyeLibert
-from secagg._schemes.scheme import HEAD, no_progress
+from secagg._schemes.scheme import no_progress
+from secagg._schemes.vector import HEAD, Vector
 
 DIGEST = bytes(range(32))
+
+
+class Sources(list):
+    random = ()
+
+    def write(self, out, start):
+        vectors.encode(out, self)
 
 
 def layout(counts):
@@ -22,7 +30,7 @@ def layout(counts):
         Source(array, "float32", run.word_bytes, 0, 1, 2)
         for array, run in zip(arrays, runs, strict=True)
     ]
-    return JoyeLibert(RSA_2048, DIGEST, runs), sources
+    return JoyeLibert(Vector(exact=tuple(runs[1:])), DIGEST, RSA_2048), Sources(sources)
 
 
 def protect(scheme, sources, masks=(), *, precomputed=False):
@@ -73,9 +81,7 @@ def test_a_refused_payload_leaves_the_total_and_opening_gives_the_sum():
         scheme.add(total, bytes(second[:-512]) + bytes(512))
     assert total == first
     scheme.add(total, second)
-    assert scheme.open(
-        total, total[: vectors.size_of(scheme.masked_runs)], no_progress
-    ) == b"".join(
+    assert scheme.open(total, (), no_progress)(0, 48 + 2 * 16 + 32 * 8 + 63 * 4) == b"".join(
         model.to_bytes([2 * x for x in integers(source)], source.word_bytes, signed=True)
         for source in sources
     )
@@ -86,7 +92,7 @@ def test_the_sum_of_100000_of_the_largest_keys_decrypts():
     key_sum = 100_000 * (2**4224 - 1)
     total = bytes(48) + model.to_bytes([key_sum], 536)
     total += model.to_bytes(model.encrypt(RSA_2048, b"round" + DIGEST, [9], [key_sum]), 512)
-    assert scheme.open(total, total[:-512], no_progress)[48:] == model.to_bytes([9], 4)
+    assert scheme.open(memoryview(total), (), no_progress)(48, 4) == model.to_bytes([9], 4)
 
 
 def test_a_bad_value_is_refused_before_the_long_step():

@@ -16,6 +16,7 @@ from secagg._codec import wire
 from secagg._codec.kinds import Kind
 from secagg._protocol import shares as _shares
 from secagg._protocol.header import HEADER_BYTES, Header
+from secagg._protocol.identity import sign
 from secagg._protocol.roster import AGGREGATOR
 
 NAMES = "abcde"
@@ -42,7 +43,7 @@ def opened(parties, uploading, number=1):
 def ask(collector, kind, name, content):
     """What an aggregator that lies can send: anything, under its real keys."""
     header = Header.new(kind, collector._request, name)
-    return header.seal(collector._keys, NAMES.index(name), content)
+    return header.seal(collector._tally.keys, NAMES.index(name), content)
 
 
 def listing(names):
@@ -146,7 +147,7 @@ def test_a_late_upload_is_refused_and_stays_hidden(parties):
 
     # The aggregator now knows all of e's pair seeds. Its self mask is still on.
     pair_masks = [parties.node("e").join(collector.request)._keys.mask(peer) for peer in range(4)]
-    assert set(pair_masks) <= set(collector._recovered_masks)
+    assert set(pair_masks) <= set(collector._tally.recovered_masks)
     head = late[HEADER_BYTES : HEADER_BYTES + 48]
     words = [(16, int.from_bytes(head[at : at + 16], "little")) for at in (0, 16, 32)]
     bared = reference.masked(words, [(seed, not subtract) for seed, subtract in pair_masks])
@@ -188,7 +189,7 @@ def test_shares_are_released_only_against_enough_true_signatures(parties):
 
     def answer(signatures, survivors=survivors, source=collector):
         entries = [wire.uint(NAMES.index(name), 4) + signature for name, signature in signatures]
-        sealed = [source._sealed[owner][:size] for owner in range(4)]
+        sealed = [source._tally.uploads[owner][:size] for owner in range(4)]
         content = b"".join((wire.blob(survivors), wire.uint(len(entries), 4), *entries, *sealed))
         return parties.node("a").answer(ask(collector, Kind.SHARES_ASK, "a", content))
 
@@ -202,7 +203,7 @@ def test_shares_are_released_only_against_enough_true_signatures(parties):
         ("forged", [[*good[:2], ("c", signature("hub"))]]),
         ("forged", [[*good[:2], ("c", signature("c", "abc"))]]),
         ("not a survivor's", [[*good[:2], ("e", signature("e"))]]),
-        ("another survivor list", [[(n, sign(n, "abc")) for n in "abc"], listing("abc")]),
+        ("another survivor list", [[(n, signature(n, "abc")) for n in "abc"], listing("abc")]),
         ("from another round", [good, survivors, other]),
     ):
         with pytest.raises(PeerError, match=f"nothing released.*{reason}"):
@@ -214,7 +215,7 @@ def test_shares_are_released_only_against_enough_true_signatures(parties):
 def damaged(parties, collector, name, reply):
     """The reply with one bit of its last share flipped, under the node's real key."""
     header, node = Header.parse(memoryview(reply)), NAMES.index(name)
-    content = bytearray(header.unseal(collector._keys, node, memoryview(reply)))
+    content = bytearray(header.unseal(collector._tally.keys, node, memoryview(reply)))
     content[-1] ^= 1
     keys = parties.node(name)._keys(header.digest)
     return replace(header, nonce=bytes(12)).seal(keys, AGGREGATOR, bytes(content))

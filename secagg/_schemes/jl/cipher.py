@@ -1,6 +1,7 @@
 """Joye-Libert on a vector of words, under keys that the caller supplies."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
+from itertools import accumulate, pairwise
 
 from ..._native.base import Buffer
 from ..._native.jl import Group, Keys, secret_buffer
@@ -36,32 +37,24 @@ class VectorCipher:
     def make_pads(self, pads: memoryview, keys: Buffer, progress: Progress) -> None:
         self._raise_bases(pads, Keys(keys, self.key_run, self.key_bits), progress)
 
-    def encrypt(self, pads: memoryview, words: memoryview) -> None:
-        """Turn the pads into the ciphertexts of `words`."""
-        with secret_buffer(self.size // 2) as plaintexts:
-            for run, packed, unpacked in self._parts(plaintexts, words):
-                self.group.pack(packed, unpacked, run)
-            self.group.encrypt(pads, plaintexts)
+    def pack(self, plaintexts: memoryview, words: memoryview) -> None:
+        for run, packed in zip(self._runs, self.split(plaintexts), strict=True):
+            self.group.pack(packed, words[: run.size], run)
+            words = words[run.size :]
 
     def decrypt(
-        self, words: memoryview, total: Buffer, key_sums: Buffer, progress: Progress
+        self, plaintexts: memoryview, total: Buffer, key_sums: Buffer, progress: Progress
     ) -> None:
         keys = Keys(key_sums, self.key_run, self.key_bits + _SUM_BITS, negate=True)
-        with secret_buffer(self.size) as pads, secret_buffer(self.size // 2) as plaintexts:
+        with secret_buffer(self.size) as pads:
             self._raise_bases(pads, keys, progress)
             self.group.decrypt(plaintexts, pads, total)
-            for run, packed, unpacked in self._parts(plaintexts, words):
-                self.group.unpack(unpacked, packed, run)
+
+    def split(self, plaintexts: memoryview) -> list[memoryview]:
+        """Each run starts a new plaintext, so no plaintext mixes word widths."""
+        sizes = (self.group.count_for(run) * self.group.plaintext_bytes for run in self._runs)
+        return [plaintexts[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def _raise_bases(self, pads: memoryview, keys: Keys, progress: Progress) -> None:
         blocks = -(-self._count // max(self.key_run.count, 1))
         self.group.make_pads(pads, self.group.hash(self._context, blocks), keys, progress)
-
-    def _parts(
-        self, plaintexts: memoryview, words: memoryview
-    ) -> Iterator[tuple[Run, memoryview, memoryview]]:
-        """Each run starts a new plaintext, so no plaintext mixes word widths."""
-        for run in self._runs:
-            size = self.group.count_for(run) * self.group.plaintext_bytes
-            yield run, plaintexts[:size], words[: run.size]
-            plaintexts, words = plaintexts[size:], words[run.size :]

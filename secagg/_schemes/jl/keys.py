@@ -1,14 +1,16 @@
 """The long-term keys of `secagg.jl`, and their stored form."""
 
-import hashlib
 import secrets
 import struct
 import threading
 from dataclasses import dataclass, field
+from typing import NamedTuple
 
 from ..._base.checks import whole
-from ..._base.errors import StorageError, UsageError
+from ..._base.errors import PeerError, StorageError, UsageError
 from ..._base.files import PathLike, read_file, write_file
+from ..._codec import wire
+from ..._codec.kinds import Kind
 from ..._native import vectors
 from ..._native.base import Buffer
 from ..._native.jl import draw_keys
@@ -16,10 +18,14 @@ from ..._native.vectors import Run
 from .cipher import MAX_NODES, key_bits, key_bytes
 from .modulus import RSA_2048, check_modulus
 
-_MAGIC, _VERSION = b"SAJK", 1
-# Magic, version, key set, index, nodes, next period, size of the modulus.
-_HEADER = struct.Struct("<4sH16sIIQH")
-_CHECKSUM_BYTES = 32
+# After the prefix: key set, index, nodes, next period, size of the modulus.
+_HEADER = struct.Struct("<16sIIQH")
+
+
+class Dealt(NamedTuple):
+    key_set: bytes
+    secret: bytearray  # the aggregator's is the sum of the others
+    lock: threading.Lock
 
 
 @dataclass(eq=False)
@@ -33,36 +39,27 @@ class Key:
     next_period: int
     modulus: int = field(repr=False)
     _key_set: bytes = field(repr=False)
-    _secret: bytearray = field(repr=False)  # the aggregator's is the sum of the others
+    _secret: bytearray = field(repr=False)
     _lock: threading.Lock = field(default_factory=threading.Lock, repr=False)
 
     def to_bytes(self) -> bytes:
         """Return the key, secret included."""
         size = -(-self.modulus.bit_length() // 8)
-        header = _HEADER.pack(
-            _MAGIC, _VERSION, self._key_set, self.index, self.nodes, self.next_period, size
-        )
+        header = _HEADER.pack(self._key_set, self.index, self.nodes, self.next_period, size)
         body = header + self.modulus.to_bytes(size, "little") + self._secret
-        return body + hashlib.sha256(body).digest()
+        return wire.with_checksum(Kind.JOYE_LIBERT_KEY.prefix() + body)
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> "Key":
         if not isinstance(data, Buffer):
             raise UsageError(f"expected the bytes of a key, not {type(data).__name__}")
-        data = bytes(data)
-        body, checksum = data[:-_CHECKSUM_BYTES], data[-_CHECKSUM_BYTES:]
-        if len(body) < _HEADER.size or not body.startswith(_MAGIC):
-            raise UsageError("this is not a Joye-Libert key")
-        _, version, key_set, index, nodes, next_period, size = _HEADER.unpack_from(body)
-        if version != _VERSION:
-            raise UsageError(f"this key has format version {version}; upgrade secagg to read it")
-        modulus = int.from_bytes(body[_HEADER.size :][:size], "little")
-        secret = body[_HEADER.size + size :]
-        if (
-            not secrets.compare_digest(hashlib.sha256(body).digest(), checksum)
-            or len(secret) != key_bytes(modulus)
-            or not max(index, 2) <= nodes <= MAX_NODES
-        ):
+        try:
+            reader = wire.open_checksummed(data, Kind.JOYE_LIBERT_KEY)
+            key_set, index, nodes, next_period, size = _HEADER.unpack(reader.take(_HEADER.size))
+            modulus, secret = reader.uint(size), reader.take(reader.remaining)
+        except PeerError as error:
+            raise UsageError(str(error)) from None
+        if len(secret) != key_bytes(modulus) or not max(index, 2) <= nodes <= MAX_NODES:
             raise UsageError("this key is damaged; get another copy from whoever dealt it")
         return cls(index, nodes, next_period, check_modulus(modulus), key_set, bytearray(secret))
 
@@ -77,6 +74,10 @@ class Key:
             return cls.from_bytes(data)
         except UsageError as error:
             raise StorageError(f"cannot load {path}: {error}") from None
+
+
+def dealt_part(key: Key) -> Dealt:
+    return Dealt(key._key_set, key._secret, key._lock)
 
 
 def generate_keys(nodes: int, *, modulus: int = RSA_2048) -> tuple[Key, list[Key]]:

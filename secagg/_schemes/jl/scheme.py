@@ -1,12 +1,18 @@
 """Joye-Libert in a session: fresh keys travel under LOM masks, ahead of their ciphertexts."""
 
-from collections.abc import Sequence
+import secrets
+from collections.abc import Iterator, Sequence
+from itertools import accumulate
 
-from ..._native import vectors
+import numpy as np
+
+from ..._native import digits, vectors
 from ..._native.base import Buffer, allocate, wipe
 from ..._native.jl import draw_keys, secret_buffer
-from ..._native.vectors import Mask, Run, Source
-from ..scheme import HEAD, Progress
+from ..._native.vectors import Mask, Run
+from ..lom import unmasked
+from ..scheme import Opened, Progress
+from ..vector import NARROW_ALIGNMENT, Vector, Words
 from .cipher import VectorCipher
 
 # Part of the wire format. More keys would lengthen the upload, and save under 5% of the work.
@@ -18,20 +24,24 @@ class JoyeLibert:
     masks_with_aggregator = True
     checks_range_first = True
 
-    def __init__(self, modulus: int, digest: bytes, runs: Sequence[Run]) -> None:
-        self._cipher = VectorCipher(modulus, b"round" + digest, runs[1:], max_keys=KEYS_PER_BASE)
-        self._plain_size = vectors.size_of(runs)
-        self.masked_runs = (HEAD, self._cipher.key_run)
-        self._masked_size = vectors.size_of(self.masked_runs)
+    def __init__(self, vector: Vector, digest: bytes, modulus: int) -> None:
+        self._vector, self._modulus = vector, modulus
+        # Each narrow tensor has plaintexts of its own, so a sum that wraps spoils no other.
+        folded = (Run(NARROW_ALIGNMENT, run.size // NARROW_ALIGNMENT) for run in vector.narrow)
+        self._runs = (*vector.exact, *folded)
+        self._cipher = VectorCipher(modulus, b"round" + digest, self._runs, max_keys=KEYS_PER_BASE)
+        self._masked_runs = (*vector.head, self._cipher.key_run)
+        self._masked_size = vectors.size_of(self._masked_runs)
         self.payload_size = self._masked_size + self._cipher.size
+        self.windows = [slice(0, self.payload_size)]
 
     def precompute(self, payload: memoryview, masks: Sequence[Mask], progress: Progress) -> None:
         masked, pads = payload[: self._masked_size], payload[self._masked_size :]
-        keys = masked[HEAD.size :]
+        keys = masked[self._vector.head_size :]
         try:
             draw_keys(keys, self._cipher.key_run, self._cipher.key_bits)
             self._cipher.make_pads(pads, keys, progress)
-            vectors.apply_masks(masked, masked, self.masked_runs, masks)
+            vectors.apply_masks(masked, masked, self._masked_runs, masks)
         except BaseException:
             wipe(payload)
             raise
@@ -39,33 +49,76 @@ class JoyeLibert:
     def protect(
         self,
         payload: memoryview,
-        sources: Sequence[Source],
+        words: Words,
         masks: Sequence[Mask],
         progress: Progress,
         *,
         precomputed: bool,
     ) -> None:
-        with secret_buffer(self._plain_size) as plain:
-            vectors.encode(plain, sources)  # first, so that a bad value costs no exponentiations
+        vector, cipher = self._vector, self._cipher
+        with secret_buffer(vector.size) as plain, secret_buffer(cipher.size // 2) as plaintexts:
+            words.write(plain, 0)  # first, so that a bad value costs no exponentiations
             if not precomputed:
                 self.precompute(payload, masks, progress)
-            vectors.add(payload[: HEAD.size], plain[: HEAD.size], [HEAD])
-            self._cipher.encrypt(payload[self._masked_size :], plain[HEAD.size :])
+            vectors.add(payload[: vector.head_size], plain[: vector.head_size], vector.head)
+            if vector.narrow:
+                digits.fold(plain[vector.narrow_start :], vector.narrow[0].word_bytes)
+            cipher.pack(plaintexts, plain[vector.head_size :])
+            narrow = cipher.split(plaintexts)[len(vector.exact) :]
+            for packed, is_random in zip(narrow, words.random, strict=True):
+                self._randomize_if(is_random, packed)
+            cipher.group.encrypt(payload[self._masked_size :], plaintexts)
         if precomputed:
             progress(1, 1)
+
+    def stream(
+        self, words: Words, masks: Sequence[Mask], progress: Progress
+    ) -> Iterator[memoryview]:
+        """In one part: a model that this scheme can handle in time fits in memory."""
+        with secret_buffer(self.payload_size) as payload:
+            self.protect(payload, words, masks, progress, precomputed=False)
+            yield payload
 
     def start_total(self, total: memoryview) -> None:
         self._cipher.group.start_product(total[self._masked_size :])
 
-    def add(self, total: memoryview, payload: Buffer) -> None:
-        split, parts = self._masked_size, memoryview(payload)
-        self._cipher.group.multiply(total[split:], parts[split:])  # first: only this can refuse
-        vectors.add(total[:split], parts[:split], self.masked_runs)
+    def add(self, total: memoryview, part: Buffer, start: int = 0) -> None:
+        split, payload = self._masked_size, memoryview(part)
+        self._cipher.group.multiply(total[split:], payload[split:])  # first: only this can refuse
+        vectors.add(total[:split], payload[:split], self._masked_runs)
 
-    def open(self, total: Buffer, unmasked: Buffer, progress: Progress) -> Buffer:
-        plain, view = allocate(self._plain_size)
-        opened = memoryview(unmasked)
-        view[: HEAD.size] = opened[: HEAD.size]
-        product = memoryview(total)[self._masked_size :]
-        self._cipher.decrypt(view[HEAD.size :], product, opened[HEAD.size :], progress)
-        return plain
+    def open(self, total: memoryview, masks: Sequence[Mask], progress: Progress) -> Opened:
+        vector, cipher = self._vector, self._cipher
+        opened = unmasked(total, self._masked_runs, masks, 0, self._masked_size)
+        plain, plaintexts = allocate(vector.size)[1], allocate(cipher.size // 2)[1]
+        plain[: vector.head_size] = opened[: vector.head_size]
+        cipher.decrypt(plaintexts, total[self._masked_size :], opened[vector.head_size :], progress)
+        starts = accumulate((run.size for run in self._runs), initial=vector.head_size)
+        narrow = {}
+        for start, run, packed in zip(starts, self._runs, cipher.split(plaintexts), strict=False):
+            if start < vector.narrow_start:
+                cipher.group.unpack(plain[start : start + run.size], packed, run)
+            else:
+                narrow[start] = run, packed
+
+        def read(start: int, size: int) -> Buffer:
+            if start < vector.narrow_start or not size:
+                return plain[start : start + size]
+            (run, packed), words = narrow[start], allocate(size)[1]
+            cipher.group.unpack(words, packed, run)
+            digits.unfold(words, vector.narrow[0].word_bytes)
+            return words
+
+        return read
+
+    def _randomize_if(self, wanted: bool, plaintexts: memoryview) -> None:
+        """Plaintexts add modulo N, so only one that is uniform modulo N hides the others' sum.
+
+        Random words would not: the carry out of the highest would show. The draw is made and
+        blended in either way, so that the time taken does not tell.
+        """
+        size = self._cipher.group.plaintext_bytes
+        drawn = (secrets.randbelow(self._modulus) for _ in range(len(plaintexts) // size))
+        uniform = np.frombuffer(b"".join(each.to_bytes(size, "little") for each in drawn), np.uint8)
+        packed = np.frombuffer(plaintexts, np.uint8)
+        packed ^= (packed ^ uniform) & np.uint8(0xFF * wanted)

@@ -1,0 +1,38 @@
+"""The aggregator's identity in one session, which its collectors act under."""
+
+from typing import NoReturn
+
+from .._base.checks import instance
+from .._base.errors import UsageError
+from .._protocol.identity import Identity
+from .._protocol.session import Session
+
+
+class AggregatingParty:
+    def __init__(self, session: Session, identity: Identity) -> None:
+        instance("session", session, Session)
+        instance("identity", identity, Identity)
+        if identity.public != session.aggregator:
+            raise UsageError(
+                f"this identity of {identity.name!r} is not the session's aggregator; use the one "
+                f"of {session.aggregator.name!r} that the session was made from"
+            )
+        self._session, self._identity = session, identity
+
+    @property
+    def session(self) -> Session:
+        """The session that the rounds run under."""
+        return self._session
+
+    def __repr__(self) -> str:
+        return f"Aggregator(name={self._identity.name!r})"
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            "an Aggregator holds a private key, and cannot be pickled or copied; in another "
+            "process, make it again from Session.load and Identity.load"
+        )
+
+
+def identity_of(party: AggregatingParty) -> Identity:
+    return party._identity

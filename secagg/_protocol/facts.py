@@ -1,0 +1,75 @@
+"""What both sides can read about a round."""
+
+from collections.abc import Mapping
+from types import MappingProxyType
+from typing import NoReturn
+
+from .._base.errors import UsageError
+from .._values.encoding import TensorEncoding
+from .._values.noise import Noise
+from .graph import Graph
+from .request import Request
+from .session import Session, roster_of
+from .upload import upload_format
+
+
+class RoundFacts:
+    def __init__(self, session: Session, request: Request) -> None:
+        self._session, self._request = session, request
+        self._graph = Graph(session, request.cohort)
+        self._format = upload_format(session, request, self._graph)
+
+    @property
+    def round(self) -> int:
+        """The round's number."""
+        return self._request.round
+
+    @property
+    def tag(self) -> str:
+        """What tells this aggregation from others of its round."""
+        return self._request.tag
+
+    @property
+    def cohort(self) -> tuple[str, ...]:
+        """The names of the nodes that were asked, in roster order."""
+        return roster_of(self._session).names(self._request.cohort)
+
+    @property
+    def encoding(self) -> Mapping[str, TensorEncoding]:
+        """Each tensor's shape, dtype and words, by name. Aux vars' names start with "aux/"."""
+        return MappingProxyType(self._request.layout.encodings)
+
+    @property
+    def max_weight(self) -> int | None:
+        """The greatest weight that a node may have, if the round declares one."""
+        return self._request.layout.max_weight
+
+    @property
+    def bits(self) -> int | None:
+        """The width of a sized round's words."""
+        return self._request.layout.bits
+
+    @property
+    def noise(self) -> Noise | None:
+        """The noise that the nodes add inside the sum, if any."""
+        return self._request.layout.noise
+
+    @property
+    def has_base(self) -> bool:
+        """Whether the nodes send their change from a base."""
+        return bool(self._request.base_digest)
+
+    @property
+    def upload_size(self) -> int:
+        """The exact size in bytes of every upload of this round, without its follow-ups."""
+        return self._format.size
+
+    def __repr__(self) -> str:
+        nodes = len(self._request.cohort)
+        return f"{type(self).__name__}(round={self.round}, tag={self.tag!r}, nodes={nodes})"
+
+    def __reduce__(self) -> NoReturn:
+        raise UsageError(
+            f"a {type(self).__name__} holds keys, and cannot be pickled or copied; in another "
+            "process, use Collector.save and load, or Node.open and join the request again"
+        )

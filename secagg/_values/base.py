@@ -1,0 +1,92 @@
+"""The model that a round's changes are measured from."""
+
+import os
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+from numpy.typing import NDArray
+
+from .._base.checks import quoted
+from .._base.errors import UsageError
+from .._codec import wire
+from .._native import gmac, hashing
+from .._native.base import Buffer
+from .._native.vectors import SEED_BYTES
+from . import tensors, tree
+from .layout import Declared
+
+_NONCE = bytes(12)
+
+
+class Base:
+    """The caller's tensors, borrowed and not copied. Without any, every base value is zero.
+
+    Attributes:
+        digest: what a request binds, whatever the key order and the array library; or empty.
+    """
+
+    def __init__(self, model: Any) -> None:
+        leaves = {} if model is None else tree.flatten(model, by_field=True)[0]
+        self._infos = {name: tensors.describe(name, leaf) for name, leaf in leaves.items()}
+        self._arrays = {n: tensors.as_array(n, leaves[n], info) for n, info in self._infos.items()}
+        self._digests = {
+            name: wire.sha256(hashing.chunk_digests([_bytes_of(array)]))
+            for name, array in self._arrays.items()
+        }
+        entries = (
+            wire.text(name)
+            + wire.text(info.dtype)
+            + wire.blob(b"".join(wire.uint(size, 8) for size in info.shape))
+            + self._digests[name]
+            for name, info in sorted(self._infos.items())
+        )
+        self.digest = b"" if model is None else wire.sha256(b"secagg base", *entries)
+        self._key = os.urandom(SEED_BYTES)
+        self._tags = self._current_tags()
+
+    def __contains__(self, name: str) -> bool:
+        return name in self._arrays
+
+    def get(self, name: str) -> NDArray[Any] | None:
+        return self._arrays.get(name)
+
+    def same(self, first: str, second: str) -> bool:
+        return self._digests.get(first) == self._digests.get(second)
+
+    def mismatch(self, declared: Mapping[str, Declared]) -> str | None:
+        """The first way in which this cannot be the base of those tensors."""
+        for name, info in self._infos.items():
+            if name not in declared:
+                return f"the base has {name!r}, which the round lacks"
+            tensor = declared[name]
+            if (info.dtype, info.shape) != (tensor.dtype, tensor.shape):
+                return (
+                    f"the base's {name!r} is {info.dtype} of shape {info.shape}, but the round's "
+                    f"is {tensor.dtype} of shape {tensor.shape}"
+                )
+        for name, tensor in declared.items():
+            if tensor.tied_to is not None and not self.same(name, tensor.tied_to):
+                return f"the round ties {name!r} to {tensor.tied_to!r}, but they differ in the base"
+        return None
+
+    def check_unchanged(self, since: str) -> None:
+        """A model that is trained in place takes its base along, and its change would be zero."""
+        current = self._current_tags()
+        if changed := [name for name, tags in self._tags.items() if current[name] != tags]:
+            raise UsageError(
+                f"the base has changed since {since}, in {quoted(changed, 3)}; pass as base= a "
+                "copy that training does not touch, such as copy.deepcopy(model.state_dict())"
+            )
+
+    def _current_tags(self) -> dict[str, bytearray]:
+        """GMAC is several times quicker than the digest. No tag leaves, so one nonce will do."""
+        found = {}
+        for name, array in self._arrays.items():
+            found[name] = tags = bytearray(gmac.tags_size(array.nbytes))
+            gmac.authenticate(memoryview(tags), _bytes_of(array), self._key, _NONCE)
+        return found
+
+
+def _bytes_of(array: NDArray[Any]) -> Buffer:
+    return array.ravel().view(np.uint8).data

@@ -1,0 +1,167 @@
+"""From a checked update to a node's plain vector, in fixed words, sized words or with noise."""
+
+import math
+from collections.abc import Callable, Iterable, Mapping
+
+import numpy as np
+
+from .._base.errors import RangeError
+from .._codec import wire
+from .._native import changes, vectors
+from .._native.changes import Change
+from .._native.vectors import FLOATS, OutOfRange, Source
+from .._schemes.vector import HEAD
+from . import sizes
+from .base import Base
+from .doubles import as_doubles
+from .encoding import admitted, summands
+from .layout import Layout
+from .noise import NoisePlan
+from .update import Update, not_finite, range_error
+from .words import Encoded, Piece, PlainWords, flat
+
+_MEASURED_AT_ONCE = 2**24  # values; bounds the copies of strided tensors
+
+
+def fixed_words(layout: Layout, update: Update) -> PlainWords:
+    pieces: list[tuple[str, Piece]] = [("", _head(update))]
+    pieces += [(name, _source(layout, update, name)) for name in layout.offsets]
+    return PlainWords(layout, pieces)
+
+
+def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, float]:
+    """The first pass of a sized round: `max|d|` for each tensor that has a size."""
+    found = {
+        name: max(parts)
+        for name, parts in _measure(changes.largest, layout, update, base, layout.sized).items()
+    }
+    for name, largest in found.items():
+        if math.isinf(largest):
+            raise not_finite(name)
+        if largest * update.weight_of(layout, name) > sizes.MAX_SIZE:
+            raise RangeError(
+                f"in tensor {name!r}, abs(weight * change) must stay under {sizes.MAX_SIZE:.4g}; "
+                "scale down the values"
+            )
+    return found
+
+
+def sized_words(
+    layout: Layout, update: Update, base: Base, own_sizes: Mapping[str, int]
+) -> PlainWords:
+    size_words = b"".join(wire.uint(own_sizes[name], sizes.SIZE_BYTES) for name in layout.sized)
+    pieces: list[tuple[str, Piece]] = [
+        ("", _head(update)),
+        ("", Encoded(size_words, sizes.SIZE_BYTES)),
+    ]
+    for name in layout.offsets:
+        encoding = layout.encodings[name]
+        if encoding.step is not None:
+            # A node that left this tensor out, or clipped it, would let the server single it out.
+            random = sizes.exceeds(own_sizes[name], layout.declared[name].range)
+            factor = update.weight_of(layout, name) / encoding.step
+            pieces += _stepped(layout, update, base, name, factor, random)
+        elif encoding.dtype in FLOATS:
+            pieces.append((name, _small_change(layout, update, base, name)))
+        else:
+            pieces.append((name, _source(layout, update, name)))
+    return PlainWords(layout, pieces)
+
+
+def noisy_words(
+    layout: Layout, plan: NoisePlan, honest: int, update: Update, base: Base
+) -> PlainWords:
+    norms = _measure(changes.norms, layout, update, base, layout.offsets)
+    # The last factor covers the rounding here, and in the product with each value.
+    norm = math.hypot(*(part for parts in norms.values() for part in parts)) * (1 + 2.0**-40)
+    # An infinite norm gives a factor of 0: a change that is not finite counts as zero.
+    factor = plan.max_norm / max(norm, plan.max_norm) / plan.step
+    pieces: list[tuple[str, Piece]] = [("", _head(update))]
+    for name in layout.offsets:
+        pieces += _stepped(layout, update, base, name, factor, random=False)
+    return PlainWords(layout, pieces, plan.variance(honest))
+
+
+def _head(update: Update) -> Encoded:
+    words = bytes(HEAD.size - HEAD.word_bytes) + wire.uint(update.weight, HEAD.word_bytes)
+    return Encoded(words, HEAD.word_bytes)
+
+
+def _source(layout: Layout, update: Update, name: str) -> Source:
+    encoding = layout.encodings[name]
+    return Source(
+        update.arrays[name],
+        encoding.dtype,
+        encoding.word_bits // 8,
+        encoding.fraction_bits,
+        update.weight_of(layout, name),
+        summands(encoding, layout.nodes),
+        admitted(encoding.clip, encoding.dtype) if encoding.clip else 0.0,
+    )
+
+
+def _stepped(
+    layout: Layout, update: Update, base: Base, name: str, factor: float, random: bool
+) -> list[tuple[str, Piece]]:
+    """The padding is random when the words are, or a scheme that packs them would show a carry."""
+    values, run = update.arrays[name], layout.run(name)
+    dtype = layout.encodings[name].dtype
+    change = Change(values, base.get(name), dtype, run.word_bytes, factor, random)
+    padding = np.zeros(run.count - values.size, values.dtype)
+    return [(name, change), (name, change._replace(values=padding, base=None))]
+
+
+def _small_change(layout: Layout, update: Update, base: Base, name: str) -> Encoded:
+    """The change is the exact sum of two doubles (Knuth's TwoSum), and each is encoded exactly."""
+    source, start = _source(layout, update, name), base.get(name)
+    values = as_doubles(source.values, source.dtype)
+    terms = [values]
+    if start is not None:
+        bits = f"u{start.itemsize}"
+        moved = source.values.ravel().view(bits) != start.ravel().view(bits)
+        new, old = np.where(moved, values, 0), np.where(moved, -as_doubles(start, source.dtype), 0)
+        with np.errstate(all="ignore"):
+            rounded = new + old
+            from_old = rounded - new
+            terms = [rounded, (new - (rounded - from_old)) + (old - from_old)]
+    words = bytearray(source.word_bytes * values.size)
+    for term in terms:
+        # One more summand leaves room for the second term, which is 2^-53 of the first at most.
+        exact = source._replace(values=term, dtype="float64", summands=layout.nodes + 1)
+        try:
+            vectors.encode(memoryview(words), [exact], accumulate=True)
+        except OutOfRange:
+            raise range_error(layout, name, exact) from None
+    return Encoded(bytes(words), source.word_bytes)
+
+
+def _measure(
+    measure: Callable[[list[Change]], list[float]],
+    layout: Layout,
+    update: Update,
+    base: Base,
+    names: Iterable[str],
+) -> dict[str, list[float]]:
+    """For each tensor, the measure of each part of it. Small parts share a call."""
+    found: dict[str, list[float]] = {name: [] for name in names}
+    batch: list[tuple[str, Change]] = []
+    held = 0
+
+    def flush() -> None:
+        for (name, _), value in zip(batch, measure([part for _, part in batch]), strict=True):
+            found[name].append(value)
+        batch.clear()
+
+    for name in found:
+        values, start = update.arrays[name], base.get(name)
+        for first in range(0, values.size, _MEASURED_AT_ONCE):
+            last = min(first + _MEASURED_AT_ONCE, values.size)
+            old = None if start is None else flat(start, first, last)
+            batch.append(
+                (name, Change(flat(values, first, last), old, layout.encodings[name].dtype))
+            )
+            if (held := held + last - first) >= _MEASURED_AT_ONCE:
+                flush()
+                held = 0
+    flush()
+    return found

@@ -1,0 +1,96 @@
+"""Noise inside the sum: what a caller asks for, and the steps and words that follow from it."""
+
+import math
+from dataclasses import dataclass
+from fractions import Fraction
+
+from .._base.checks import real, whole
+from .._base.errors import UsageError
+
+MIN_DEVIATION = 4  # in steps; a sum of narrower discrete Gaussians is far from one itself
+_MAX_DEVIATION = 2**40  # the sampler's limit
+_MAX_STEPS = 2**40  # in a change's norm, so that a double's rounding stays far under one step
+# Any of 2^34 values passes 11.5 deviations with probability under 2^-60. The rest is room for
+# the sampler, which may round its variance up by 0.5%.
+_TAIL = 12
+_ROUNDING_SHARE = 100  # 32-bit words will do while rounding adds under 1% to the sensitivity
+
+
+@dataclass(frozen=True)
+class Noise:
+    """Asks the nodes to add Gaussian noise inside the sum, for differential privacy.
+
+    Attributes:
+        multiplier: the deviation of the noise in the sum, over `clip_norm`.
+        clip_norm: each node scales its whole change down to this L2 norm.
+        max_rows: for joint DP-SGD, where a node's values are the sum of its rows' gradients,
+            each clipped to `clip_norm`: the most rows that a node may have.
+    """
+
+    multiplier: float
+    clip_norm: float
+    max_rows: int | None = None
+
+    def __post_init__(self) -> None:
+        object.__setattr__(
+            self, "multiplier", real("multiplier", self.multiplier, 0, 1e6, above=True)
+        )
+        object.__setattr__(self, "clip_norm", real("clip_norm", self.clip_norm, 1e-30, 1e30))
+        if self.max_rows is not None:
+            object.__setattr__(self, "max_rows", whole("max_rows", self.max_rows, 1, 2**32))
+
+
+@dataclass(frozen=True)
+class NoisePlan:
+    """Every party works this out for itself, in exact arithmetic."""
+
+    noise: Noise
+    values: int
+    word_bits: int
+    steps: int  # in `clip_norm`; a power of two
+
+    @classmethod
+    def of(cls, noise: Noise, *, values: int, nodes: int, honest: int, slack: int) -> "NoisePlan":
+        """The finest step at which the sum cannot wrap, in 32-bit words if that is fine enough."""
+        rows = noise.max_rows or 1
+        for word_bits in (32, 64):
+            room = 2 ** (word_bits - 1) - 1 - nodes - slack
+            for exponent in range((_MAX_STEPS // rows).bit_length() - 1, -1, -1):
+                plan = cls(noise, values, word_bits, 2**exponent)
+                spare, variance = room - nodes * rows * plan.steps, plan.variance(honest)
+                if variance > _MAX_DEVIATION**2 or spare < 0:
+                    continue
+                if _TAIL**2 * nodes * variance > spare**2:
+                    continue
+                is_fine = word_bits == 64 or plan.steps >= _ROUNDING_SHARE * _root_up(values)
+                if is_fine and variance >= MIN_DEVIATION**2:
+                    return plan
+                break
+        raise UsageError(
+            f"with multiplier={noise.multiplier:g} no step gives each of {nodes} nodes a deviation "
+            f"from {MIN_DEVIATION} to 2^40 steps; choose a multiplier nearer to 1"
+        )
+
+    @property
+    def step(self) -> float:
+        return self.noise.clip_norm / self.steps
+
+    @property
+    def max_norm(self) -> float:
+        return self.noise.clip_norm * (self.noise.max_rows or 1)
+
+    @property
+    def sensitivity(self) -> int:
+        """In steps. Rounding moves each value by less than one."""
+        return self.steps + _root_up(self.values)
+
+    def variance(self, honest: int) -> Fraction:
+        """Of one node's noise, in steps, if at least `honest` nodes add theirs."""
+        return (Fraction(self.noise.multiplier) * self.sensitivity) ** 2 / honest
+
+    def deviation(self, honest: int) -> float:
+        return math.sqrt(self.variance(honest))
+
+
+def _root_up(number: int) -> int:
+    return math.isqrt(number - 1) + 1 if number else 0

@@ -1,0 +1,54 @@
+"""Tensors' sizes in a sized round, and the ranges and steps that follow from their sums.
+
+A size is a whole number of units of 2^-256, so that sizes add and compare exactly.
+"""
+
+import math
+import secrets
+from fractions import Fraction
+
+from .._base.errors import UsageError
+
+BITS = (8, 16, 32)
+UNSIZED_VALUES = 256  # the size of a tensor this small would tell too much about its values
+SIZE_BYTES = 64
+_UNIT_BITS = 256
+# Any float32 times any weight is under 2^193. With this bound, 2^17 sizes add up to under 2^248.
+MAX_SIZE = 2.0**230
+MIN_RANGE, MAX_RANGE = 2.0**-_UNIT_BITS, 2.0**250
+MARGIN = 2  # a tensor's scale may grow this much from one round to the next without a second sum
+
+
+def blurred_size(largest: float, weight: int) -> int:
+    """`weight * largest`, times a fresh secret factor from 1 to under 1.125.
+
+    The factor fills every lower bit. Otherwise an exact sum of a large and a small size could be
+    split into its terms.
+    """
+    size = math.ceil(Fraction(largest) * weight * 2**_UNIT_BITS)
+    return size + secrets.randbelow(-(-size // 8) or 1)
+
+
+def exceeds(size: int, range_: float) -> bool:
+    return size > Fraction(range_) * 2**_UNIT_BITS
+
+
+def as_scale(size: int) -> float:
+    """Rounded up, so that it serves as a range that the size does not exceed."""
+    scale = size / 2**_UNIT_BITS
+    return math.nextafter(scale, math.inf) if exceeds(size, scale) else scale
+
+
+def range_for(scale: float) -> float:
+    return min(max(MARGIN * scale, MIN_RANGE), MAX_RANGE) if scale else 0.0
+
+
+def levels(bits: int, nodes: int, slack: int) -> int:
+    """The steps in a range. Each node's rounding may add one, and the scheme `slack` more."""
+    count: int = 2 ** (bits - 1) - 1 - nodes - slack
+    if count < 1:
+        raise UsageError(
+            f"a sum over {nodes:,} nodes needs more room than words of {bits} bits have; use "
+            f"bits={2 * bits}, or a smaller cohort"
+        )
+    return count
