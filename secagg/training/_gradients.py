@@ -40,7 +40,8 @@ class RowGradients:
         self.plan, self.loader = plan, loader
         self.parameters = {n: p for n, p in plan.model.named_parameters() if p.requires_grad}
         self.copies = 1  # of a row in its batch; some steps squeeze a batch of one away
-        self.vectorized = True
+        self._vectorized = True
+        self._last_error: Exception | None = None
         self.device = next(iter(self.parameters.values())).device
         self._values = sum(each.numel() for each in self.parameters.values())
 
@@ -81,7 +82,9 @@ class RowGradients:
                 "%d of %d rows failed or had no finite gradient, and count as zero",
                 len(rows) - total.rows,
                 len(rows),
+                exc_info=self._last_error,
             )
+            self._last_error = None
         return total
 
     def _batches(self, rows: Sequence[int], snapshot: Snapshot) -> list[Any]:
@@ -89,30 +92,30 @@ class RowGradients:
         for row in rows:
             try:
                 batches.append(self.batch_of([self.loader.dataset[row]] * self.copies))
-            except Exception:
-                log.debug("row %d cannot be loaded", row, exc_info=True)
+            except Exception as error:
+                self._last_error = error
         snapshot.restore()
         return batches
 
     def _gradients(self, batches: list[Any], snapshot: Snapshot) -> Iterable[Any]:
         """Rows' gradients and losses, stacked along a first axis."""
-        if self.vectorized and len(batches) > 1 and (stacked := _stacked(batches)):
+        if self._vectorized and len(batches) > 1 and (stacked := _stacked(batches)):
             try:
                 together = self._all_at_once(batches[0], stacked)
             except Exception:
                 log.debug(
                     "torch.func cannot run this step; taking one row at a time", exc_info=True
                 )
-                self.vectorized = False
+                self._vectorized = False
             snapshot.restore()
-            if self.vectorized:
+            if self._vectorized:
                 yield together
                 return
         for batch in batches:
             try:
                 gradient, loss = self.gradient_of(batch)
-            except Exception:
-                log.debug("a row's step failed", exc_info=True)
+            except Exception as error:
+                self._last_error = error
                 continue
             finally:
                 snapshot.restore()

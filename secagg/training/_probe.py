@@ -18,7 +18,8 @@ from ._failures import PlanError
 from ._gradients import RowGradients
 from ._plan import build_plan
 from ._seeds import secretly_seeded, seeded
-from ._snapshot import Snapshot
+from ._snapshot import Snapshot, model_tensors_among
+from ._statistics import StatisticError
 
 log = logging.getLogger("secagg.training")
 
@@ -51,6 +52,8 @@ def _first_row(rows: RowGradients) -> Any:
     for index in range(len(dataset)):
         try:
             return dataset[index]
+        except StatisticError:
+            raise
         except Exception as error:
             cause = error
     raise PlanError("no row of the plan's dataset can be loaded; see the node's log") from cause
@@ -78,23 +81,18 @@ def _gradient(rows: RowGradients, batch_rows: list[Any]) -> Gradient:
 def _attempt(rows: RowGradients, batch_rows: list[Any], snapshot: Snapshot) -> Gradient | None:
     try:
         gradient = _gradient(rows, batch_rows)
+    except StatisticError:
+        raise
     except Exception:
         log.debug("the plan's step fails on a made-up row", exc_info=True)
         gradient = None
-    state = rows.plan.model.state_dict().keys()
-    if learned := [name for name in snapshot.restore() if _state_name(name) in state]:
+    if learned := model_tensors_among(snapshot.restore(), rows.plan.model):
         raise PlanError(
-            f"a step changes {quoted(dict.fromkeys(map(_state_name, learned)))} without a "
+            f"a step changes {quoted(learned, 3)} without a "
             "gradient, which would get no noise; differential privacy needs a model that keeps "
             "no statistics of its inputs"
         )
     return gradient
-
-
-def _state_name(attribute: str) -> str:
-    """`self.model.a._buffers.b`, which is reported when a buffer is replaced, is `a.b`."""
-    parts = attribute.removeprefix("self.model.").split(".")
-    return ".".join(part for part in parts if part not in ("_buffers", "_parameters"))
 
 
 def _check_state(rows: RowGradients, usable: list[Any], snapshot: Snapshot) -> None:
@@ -130,7 +128,8 @@ def _copies_for_a_real_row(rows: RowGradients, row: Any) -> int:
         plan = build_plan(type(rows.plan), rows.plan.model_args)
         plan.model.to(rows.device)
     for name, value in vars(rows.plan).items():  # what its other hooks have set
-        vars(plan).setdefault(name, value)
+        if getattr(plan, name, None) is None:
+            setattr(plan, name, value)
     fresh = RowGradients(plan, rows.loader)
     snapshot = Snapshot(plan)
     for fresh.copies in (1, 2):

@@ -110,3 +110,12 @@ def _restore_container(name: str, container: Any, saved: Any) -> list[str]:
     container.clear()
     (container.update if isinstance(container, set) else container.extend)(saved)
     return [name]
+
+
+def model_tensors_among(changed: list[str], model: nn.Module) -> list[str]:
+    """The names in the `state_dict`. A buffer that was replaced is `self.model.a._buffers.b`."""
+    state, names = model.state_dict(), []
+    for attribute in changed:
+        parts = attribute.removeprefix("self.model.").split(".")
+        names.append(".".join(part for part in parts if part not in ("_buffers", "_parameters")))
+    return [name for name in dict.fromkeys(names) if name in state]

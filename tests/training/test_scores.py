@@ -1,0 +1,197 @@
+import math
+
+import numpy as np
+import pytest
+import torch
+from sklearn import metrics
+from torch import nn
+from torch.utils.data import DataLoader, StackDataset, TensorDataset
+
+from secagg import UsageError
+from secagg.training import TrainingPlan
+from secagg.training._loop import Runner
+from secagg.training._scores import metric_direction
+from secagg.training._validation import evaluate, predict_rows
+
+
+class Echo(TrainingPlan):
+    """Its outputs are its inputs."""
+
+    init_optimizer = training_data = training_step = lambda self, *given: None
+
+    def init_model(self):
+        model = nn.PReLU(init=1.0)
+        return model.double()
+
+
+def plan_with(**members):
+    return type("Plan", (Echo,), members)()
+
+
+def scores(names, *columns, batch_size=4, **members):
+    loader = DataLoader(TensorDataset(columns[0].double(), *columns[1:]), batch_size)
+    return evaluate(plan_with(**members), loader, names, Runner())[0]
+
+
+def drawn(*shape, classes=2, seed=0):
+    generator = torch.Generator().manual_seed(seed)
+    labels = torch.randint(classes, shape[:1] + shape[2:], generator=generator)
+    return torch.randn(shape, generator=generator), labels
+
+
+def test_arguments_reach_scikit_learn():
+    output, labels = drawn(60, 3, classes=3)
+    guess, chance = output.argmax(1), output.softmax(1)
+    expected = {
+        "f1(average='weighted')": metrics.f1_score(labels, guess, average="weighted"),
+        "precision(average=micro)": metrics.precision_score(labels, guess, average="micro"),
+        "recall(label=2)": metrics.recall_score(labels == 2, guess == 2),
+        "f1(label=[0, 2])": metrics.f1_score(labels != 1, guess != 1),
+        "roc_auc(label=0)": metrics.roc_auc_score(labels == 0, chance[:, 0]),
+    }
+    got = scores(expected, output, labels)
+    assert {name: value for name, (value, _) in got.items()} == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("columns", [1, 2])
+@pytest.mark.parametrize("kind", ["logits", "probabilities"])
+def test_a_threshold_is_a_probability_whatever_the_outputs(kind, columns, caplog):
+    output, labels = drawn(60, 1)
+    chance = output.sigmoid()
+    forms = {"logits": [1 + 0 * output, 1 + output], "probabilities": [1 - chance, chance]}
+    given = torch.cat(forms[kind], 1) if columns == 2 else output if kind == "logits" else chance
+    got = scores(["accuracy(threshold=0.3)", "roc_auc"], given, labels, output_kind=kind)
+    expected = metrics.accuracy_score(labels, chance > 0.3), metrics.roc_auc_score(labels, chance)
+    assert [value for value, _ in got.values()] == pytest.approx(expected)
+    assert not caplog.text
+
+
+def test_a_guess_about_the_outputs_is_told(caplog):
+    output, labels = drawn(20, 1)
+    right = scores(["accuracy"], output, labels)
+    assert not caplog.text
+    two_heads = {"predict": lambda self, x: (x.sigmoid(), (-x).sigmoid())[0]}
+    assert scores(["accuracy"], output, labels, **two_heads) == right
+    assert "guessed that Plan.predict gives probabilities" in caplog.text
+    scores(["accuracy"], output.sigmoid(), labels)
+    assert "gives logits, though all lie in [0, 1]" in caplog.text
+
+
+@pytest.mark.parametrize("name", ["precision", "recall", "f1"])
+def test_weighted_by_their_counts_the_nodes_scores_pool_exactly(name):
+    output, labels = drawn(60, 1)
+    labels[:20], output[40:] = 0, -1
+    parts = [scores([name], output[n : n + 20], labels[n : n + 20])[name] for n in (0, 20, 40)]
+    pooled = sum(value * count for value, count in parts) / sum(count for _, count in parts)
+    assert pooled == pytest.approx(getattr(metrics, f"{name}_score")(labels, output > 0))
+
+
+def test_regression_skips_unknown_targets():
+    got = scores(["mae"], torch.tensor([1.0, 2, 3]), torch.tensor([2, math.nan, 6]))
+    assert got == {"mae": (2, 2)}
+
+
+@pytest.mark.parametrize(
+    "name",
+    [
+        "f1(average=mean)",
+        "f1(2)",
+        "f1(label=9)",
+        "f1(label=1, average=macro)",
+        "mse(label=1)",
+        "accuracy(threshold=1)",
+        "dice(label=exit())",
+        "dice(label=1)(label=1)",
+        "dice(",
+        "auc",
+    ],
+)
+def test_a_wrong_metric_is_refused(name):
+    with pytest.raises(UsageError, match="metric"):
+        scores([name], *drawn(4, 2))
+
+
+def test_dice_and_hausdorff_match_monai():
+    monai = pytest.importorskip("monai.metrics")
+    output = nn.functional.interpolate(drawn(3, 3, 3, 3, 3)[0], size=9, mode="trilinear")
+    labels = output.roll(2, -1).roll(1, -3).argmax(1)
+    found, true = (nn.functional.one_hot(x, 3).movedim(-1, 1) for x in (output.argmax(1), labels))
+    dice = monai.compute_dice(found, true)
+    distance = monai.compute_hausdorff_distance(found, true, percentile=95, spacing=[1, 1, 2.5])
+    expected = {
+        "dice": dice[:, 1:].mean(),
+        "dice(label=2)": dice[:, 2].mean(),
+        "dice(label=[1, 2])": monai.compute_dice(1 - found[:, :1], 1 - true[:, :1]).mean(),
+        "hausdorff95(label=1, spacing=[1, 1, 2.5])": distance[:, 0].mean(),
+    }
+    for target in labels, labels[:, None]:
+        got = scores(expected, output, target, batch_size=2)
+        assert got == {name: (pytest.approx(float(each)), 3) for name, each in expected.items()}
+
+
+@pytest.mark.parametrize("channel", [(), (1,)])
+def test_an_empty_case_is_skipped_and_a_missed_one_is_not(channel):
+    true, output = torch.zeros(3, 3, 4), -torch.ones(3, 3, 4)
+    true[:2, 0, 0], output[0, 0, 3] = 1, 1
+    shape = (3, *channel, 3, 4)
+    got = scores(["dice", "hausdorff95"], output.view(shape), true.view(shape))
+    assert got == {"dice": (0, 2), "hausdorff95": ((3 + 5) / 2, 2)}
+
+
+@pytest.mark.parametrize("batch_size", [1, 2, 5])
+@pytest.mark.parametrize("reduce", [torch.mean, torch.Tensor.tolist, lambda values: values])
+def test_rows_where_a_metric_is_undefined_are_skipped(reduce, batch_size):
+    def step(self, batch):
+        return {"share": reduce(self.model(batch[0]) / batch[1])}
+
+    columns = torch.tensor([1.0, 0, 3, 0, 8]), torch.tensor([1.0, 0, 1, 0, 1])
+    got = scores(["share"], *columns, batch_size=batch_size, testing_step=step)
+    assert got == {"share": (4, 3)}
+
+
+def test_a_metric_that_no_row_defines_is_left_out_with_a_warning(caplog):
+    assert not scores(["x"], torch.ones(3), testing_step=lambda self, batch: {"x": math.nan})
+    assert "x is undefined" in caplog.text
+
+
+@pytest.mark.parametrize("wild", [math.nan, math.inf])
+def test_a_model_that_diverges_on_one_row_is_not_scored_on_the_rest(wild):
+    def step(self, batch):
+        return {"x": self.model(batch[0]) * 0}
+
+    value, rows = scores(["x"], torch.tensor([1, wild, 1]), testing_step=step)["x"]
+    assert (math.isnan(value), rows) == (True, 3)
+
+
+def test_directions_are_known_or_said_to_be_guessed():
+    plan = plan_with(higher_is_better={"gain_loss": True, "gap": False})
+    names = ["dice(label=1)", "hausdorff95", "mae", "gain_loss", "gap", "val_loss", "rmse", "merry"]
+    assert [metric_direction(plan, name) for name in names] == [
+        *[(True, False), (False, False), (False, False), (True, False), (False, False)],
+        *[(False, True), (False, True), (True, True)],
+    ]
+
+
+def test_dict_batches_are_scored_and_predicted():
+    class Named(nn.Linear):
+        def forward(self, image, mask=None):
+            return super().forward(image)
+
+    plan = plan_with(init_model=lambda self: Named(3, 2), batch_target=lambda self, b: b["label"])
+    images, labels = drawn(37, 3)
+    data = StackDataset(image=images, label=labels, subject=[f"p{n}" for n in range(37)])
+    expected = plan.model(images).detach()
+    accuracy = metrics.accuracy_score(labels, expected.argmax(1))
+    assert evaluate(plan, DataLoader(data, 8), ["accuracy"], Runner()) == (
+        {"accuracy": (pytest.approx(accuracy), 37)},
+        37,
+    )
+    as_numpy = [{"image": np.float64(row)} for row in images.numpy()]
+    for inputs in data, as_numpy, DataLoader(data, 5, shuffle=True, drop_last=True):
+        torch.testing.assert_close(predict_rows(plan, inputs), expected)
+
+
+@pytest.mark.parametrize("members", [{"output_kind": "sigmoid"}, {"higher_is_better": ["dice"]}])
+def test_a_wrong_setting_is_named(members):
+    with pytest.raises(UsageError, match=next(iter(members))):
+        plan_with(**members)
