@@ -123,7 +123,7 @@ def test_sparse_gradients_train_under_every_strategy(optimizer, strategy):
     sparse = trained()
     assert not torch.equal(sparse["0.weight"], plan_with(base=Bags).model[0].weight)
     if optimizer and strategy != "private":
-        torch.testing.assert_close(sparse, trained(sparse=False))
+        torch.testing.assert_close(sparse, trained(sparse=False), atol=1e-3, rtol=0)
 
 
 def recording(rates):

@@ -117,7 +117,7 @@ def test_dice_and_hausdorff_match_monai():
     labels = output.roll(2, -1).roll(1, -3).argmax(1)
     found, true = (nn.functional.one_hot(x, 3).movedim(-1, 1) for x in (output.argmax(1), labels))
     dice = monai.compute_dice(found, true)
-    distance = monai.compute_hausdorff_distance(found, true, percentile=95, spacing=[1, 1, 2.5])
+    distance = monai.compute_hausdorff_distance(found, true, percentile=95, spacing=[1.0, 1.0, 2.5])
     expected = {
         "dice": dice[:, 1:].mean(),
         "dice(label=2)": dice[:, 2].mean(),
