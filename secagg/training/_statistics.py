@@ -65,7 +65,7 @@ def withholding_statistics(plan: TrainingPlan) -> Iterator[None]:
     after = {name: dict(vars(holder)) for name, holder in holders.items()}
     undone = snapshot.restore()
     if learned := model_tensors_among(undone, plan.model):
-        raise PlanError(
+        raise StatisticError(
             f"the plan sets {quoted(learned, 3)} while it reads the data, which would get no "
             f"noise; {ADVICE}"
         )
