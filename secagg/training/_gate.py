@@ -3,11 +3,10 @@
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from .. import Node, SecaggRound
+from .. import Node, Rules, SecaggRound
 from .._base.errors import PeerError
 from .._node.guard import Task, check_plain, check_ranges
 from .._node.node import Admitted, admit
-from .._node.rules import Rules
 from ._failures import RefusalError
 from ._messages import TrainingRequest
 from ._tensors import Tensors

@@ -8,7 +8,7 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from .. import SecaggRound
+from .. import Noise, SecaggRound
 from .._base.checks import instance, real, text, whole
 from .._base.errors import PeerError, UsageError
 from .._base.limits import MAX_INTEGER
@@ -132,13 +132,11 @@ def binding(request: TrainingRequest, tickets: bytes = b"") -> dict[str, Any]:
     }
 
 
-def joint_noise(request: TrainingRequest) -> Any:
+def joint_noise(request: TrainingRequest) -> Noise | None:
     """The sum's noise, if the request is a step of joint DP-SGD."""
     privacy = request.args.privacy
     if not request.train or not isinstance(privacy, JointPrivacy):
         return None
-    from .. import Noise
-
     return Noise(privacy.noise_multiplier, privacy.max_grad_norm, max_rows=privacy.max_rows)
 
 

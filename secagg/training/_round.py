@@ -10,6 +10,7 @@ import torch
 from torch.utils.data import DataLoader
 
 from .._node.accounting import Cost
+from .._schemes.registry import SCHEMES
 from ._admission import check_sum, task_of
 from ._args import JointPrivacy
 from ._corrections import FedProx, ScaffoldCorrection
@@ -192,7 +193,10 @@ class NodeRound:
     def _precompute(self) -> None:
         """Pads are most of their schemes' cost. LOM's masks are cheapest made in one pass."""
         joined = self.attempt.joined
-        if joined is None or self._own.gate.party().session.scheme == "lom":
+        if (
+            joined is None
+            or not SCHEMES[self._own.gate.party().session.scheme].gains_from_precompute
+        ):
             return
         wanted = [True]
 
@@ -213,7 +217,7 @@ class NodeRound:
         if isinstance(privacy, JointPrivacy):
             self._cost = Cost("joint", privacy.noise_multiplier, 1, privacy.sample_rate)
             self._sum_gradients(privacy)
-        elif joined is not None and is_noised(self._request):
+        elif joined is not None and joined.noise is not None:
             self._cost = Cost("update", joined.noise.multiplier)
             self._hiding_failure(self._fit)
         elif not self._has_failed:
@@ -324,7 +328,7 @@ class NodeRound:
         self._reply["state_id"] = own.states.save(
             self._state, request.plan, request.state_id, common
         )
-        is_sized = admitted is not None and getattr(admitted.joined, "bits", None) is not None
+        is_sized = admitted is not None and admitted.joined.bits is not None
         if (own.sums or is_sized) and not is_noised(request):
             own.kept.save(admitted.id if admitted else plain_id(request), self._kept())
 

@@ -11,6 +11,7 @@ from .._base.checks import fraction, instance, whole
 from .._base.errors import DropoutError, PeerError, UsageError
 from .._node.guard import bound_after, request_id
 from .._protocol.graph import quorum
+from .._schemes.registry import SCHEMES
 from ._messages import Upload
 from ._packing import Mode
 from ._tensors import Tensors, cast_like, layout_mismatch
@@ -65,8 +66,8 @@ def mode_of(aggregator: Aggregator | None, options: Mapping[str, Any]) -> Mode:
         return "exact"
     instance("aggregator", aggregator, Aggregator)
     if (noise := options.get("noise")) is not None:
-        return "noised" if getattr(noise, "max_rows", None) is None else "joint"
-    is_sized = options.get("bits") is not None or aggregator.session.scheme == "lattice"
+        return "noised" if noise.max_rows is None else "joint"
+    is_sized = options.get("bits") is not None or SCHEMES[aggregator.session.scheme].default_bits
     return "sized" if is_sized else "exact"
 
 
