@@ -5,9 +5,10 @@ function(add_program name)
   target_link_libraries(${name} PRIVATE secagg OpenSSL::Crypto Threads::Threads secagg::gmp m)
 endfunction()
 
-set(tests test_encoding test_gmac test_jl test_masks test_runtime test_shamir)
-if(NOT BUILD_SHARED_LIBS) # --wrap does not reach into a shared library
-  list(APPEND tests test_failures)
+file(GLOB tests RELATIVE ${CMAKE_CURRENT_SOURCE_DIR} CONFIGURE_DEPENDS test_*.c)
+list(TRANSFORM tests REPLACE "\\.c$" "")
+if(BUILD_SHARED_LIBS) # --wrap does not reach into a shared library
+  list(REMOVE_ITEM tests test_failures)
 endif()
 foreach(name IN LISTS tests)
   add_program(${name})
@@ -21,7 +22,6 @@ endif()
 
 if(SECAGG_VALGRIND)
   add_program(constant_time)
-  target_link_options(constant_time PRIVATE LINKER:--wrap=getrandom)
   set(valgrind valgrind --quiet --error-exitcode=1 $<TARGET_FILE:constant_time>)
   add_test(NAME constant_time COMMAND ${valgrind})
   add_test(NAME constant_time_sees_a_leak COMMAND ${valgrind} leak)

@@ -1,6 +1,8 @@
 /* Marks every secret as undefined, so that Valgrind reports any branch or address that depends
  * on one. With the argument "leak" it passes a secret where a public number belongs, which must
  * be reported. */
+#include <sys/syscall.h>
+#include <unistd.h>
 #include <valgrind/memcheck.h>
 
 #include "check.h"
@@ -38,13 +40,54 @@ static void vectors(const secagg_options *options) {
             CHECK(status == SECAGG_OK || (variant % 5 == 0 && status == SECAGG_OUT_OF_RANGE));
         }
     }
-    const size_t widths[] = {4, 8, 16, 536};
+    const size_t widths[] = {1, 2, 4, 8, 16, 536};
     for (size_t i = 0; i < COUNT(widths); i++) {
         const secagg_run run = {widths[i], VALUES};
         OK(secagg_apply_masks(options, words, total, &run, 1, masks, 2));
         OK(secagg_add(options, total, words, &run, 1));
     }
     OK(secagg_fedbiomed_mask(options, words, VALUES, masks, 2, (uint8_t[16]){0}, 1));
+}
+
+/* Fails unless each byte has a secret bit: a check on outputs that are public would be empty. */
+static void still_secret(const void *bytes, size_t size) {
+    for (size_t i = 0; i < size; i++) {
+        uint8_t undefined = 0;
+        CHECK(VALGRIND_GET_VBITS((const uint8_t *)bytes + i, &undefined, 1) == 1 && undefined);
+    }
+}
+
+static void changes(const secagg_options *options) {
+    enum { VALUES = 37 };
+    const secagg_mask mask = secret_mask(1);
+    uint8_t values[8 * VALUES], origin[8 * VALUES], words[8 * VALUES];
+    for (secagg_dtype dtype = SECAGG_FLOAT16; dtype <= SECAGG_UINT64; dtype++) {
+        for (unsigned variant = 0; variant < 8; variant++) {
+            secagg_change change = {
+                {1u << variant % 4, VALUES}, dtype, values, variant / 4 ? origin : NULL, 3.5, 0};
+            fill(values, sizeof values), fill(origin, sizeof origin);
+            SECRET(values, sizeof values), SECRET(origin, sizeof origin);
+            SECRET(&change.factor, sizeof change.factor);
+            SECRET(&change.random, sizeof change.random);
+            double size;
+            OK(secagg_largest_changes(options, &size, &change, 1));
+            still_secret((uint8_t *)&size + 7, 1);
+            if (dtype > SECAGG_FLOAT64) continue;
+            OK(secagg_sum_squared_changes(options, &size, &change, 1));
+            OK(secagg_encode_changes(options, words, NULL, &change, 1, &mask, 1, 3, NULL));
+        }
+    }
+}
+
+static void noise(const secagg_options *options) {
+    secagg_noise tables;
+    OK(secagg_prepare_noise(&tables, 1e7));
+    for (size_t width = 4; width <= 8; width += 4) {
+        uint8_t words[8 * 300] = {0};
+        OK(secagg_add_noise(options, words, &(secagg_run){width, 300}, &tables, 40, NULL));
+        still_secret(words, width * 300);
+        OK(secagg_add_noise(options, words, &(secagg_run){width, 300}, &tables, 40, NULL));
+    }
 }
 
 static void tags(void) {
@@ -116,10 +159,9 @@ static void lattice(const secagg_options *options) {
     secagg_lattice_close(node), secagg_lattice_close(aggregator);
 }
 
-/* The library's own randomness is as secret as its inputs. */
-long __real_getrandom(void *bytes, size_t size, unsigned flags);
-long __wrap_getrandom(void *bytes, size_t size, unsigned flags) {
-    long got = __real_getrandom(bytes, size, flags);
+/* The library's own randomness is as secret as its inputs. This stands in for the C library's. */
+long getrandom(void *bytes, size_t size, unsigned flags) {
+    long got = syscall(SYS_getrandom, bytes, size, flags);
     SECRET(bytes, size);
     return got;
 }
@@ -132,6 +174,8 @@ int main(int argc, char **argv) {
     }
     for (int portable = 0; portable < 2; portable++) {
         vectors(&(secagg_options){1, portable});
+        changes(&(secagg_options){1, portable});
+        noise(&(secagg_options){1, portable});
         shares(&(secagg_options){1, portable}, false);
         lattice(&(secagg_options){1, portable});
     }

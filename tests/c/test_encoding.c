@@ -243,6 +243,8 @@ static void bad_arguments(void) {
     const secagg_encoding *good = &bad[4].encoding;
     REFUSED(secagg_encode(NULL, words, NULL, NULL, NULL, 1, NULL, 0));
     REFUSED(secagg_decode(NULL, words, NULL, words + 16, good, 0));
+    const secagg_encoding narrow = {{2, 1}, SECAGG_FLOAT32, 0};
+    REFUSED(secagg_decode(NULL, words, NULL, words + 16, &narrow, 1));
     REFUSED(secagg_decode(NULL, words, NULL, words + 16, NULL, 1));
     REFUSED(secagg_decode(NULL, words, NULL, NULL, good, 1));
     REFUSED(secagg_decode(NULL, NULL, NULL, words, good, 1));

@@ -40,14 +40,32 @@ int main(void) {
     OK(secagg_apply_masks(&four, words, NULL, &run, 1, &mask, 1));
     SAME(words, expected, sizeof words);
 
+    static uint8_t lattice_secret[SECAGG_LATTICE_SECRET_BYTES], error_seed[SECAGG_KEY_BYTES];
+    secagg_lattice_pad *pad, *no_pad;
+    OK(secagg_lattice_open(&pad, lattice_secret, error_seed, error_seed));
+    const secagg_change change = {{4, sizeof small / 4}, SECAGG_FLOAT32, base, NULL, 1, 0};
+    secagg_noise noise;
+    OK(secagg_prepare_noise(&noise, 16));
+
     no_randomness = true;
+    FAILS(secagg_encode_changes(NULL, small, NULL, &change, 1, &mask, 1, 0, NULL),
+          SECAGG_SYSTEM_FAILURE, small);
+    FAILS(secagg_add_noise(NULL, small, &change.run, &noise, 0, NULL), SECAGG_SYSTEM_FAILURE, small);
+    FAILS(secagg_lattice_draw(lattice_secret, error_seed), SECAGG_SYSTEM_FAILURE, lattice_secret);
     FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_SYSTEM_FAILURE, small);
     FAILS(secagg_jl_draw_keys(small, 2, 8, 64), SECAGG_SYSTEM_FAILURE, small);
 
     no_memory = true;
+    FAILS(secagg_encode_changes(NULL, small, NULL, &change, 1, &mask, 1, 0, mask.seed),
+          SECAGG_NO_MEMORY, small);
+    CHECK(secagg_largest_changes(NULL, &(double){0}, &change, 1) == SECAGG_NO_MEMORY);
     FAILS(secagg_apply_masks(NULL, words, words, &run, 1, &mask, 1), SECAGG_NO_MEMORY, words);
     FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_NO_MEMORY, small);
 
     no_memory = false, no_aligned_memory = true; /* GMP aborts if its own malloc fails */
     FAILS(secagg_jl_pads(NULL, small, 1, 0, &modulus, base, 1, &keys), SECAGG_NO_MEMORY, small);
+    FAILS(secagg_lattice_add(NULL, small, small, sizeof small / 4, pad, 0), SECAGG_NO_MEMORY, small);
+    CHECK(secagg_lattice_open(&no_pad, lattice_secret, error_seed, NULL) == SECAGG_NO_MEMORY);
+    CHECK(!no_pad);
+    secagg_lattice_close(pad);
 }

@@ -67,6 +67,11 @@ static void check_layout(const secagg_run *runs, size_t count) {
         memcpy(words, base, size);
         OK(secagg_apply_masks(options, words, words, runs, count, masks, COUNT(masks)));
         SAME(words, masked, size);
+        const size_t cut = runs->word_bytes * runs->count;
+        memset(words + cut, 0, size - cut);
+        OK(secagg_apply_masks_at(options, words + cut, base + cut, runs + 1, count - 1, masks,
+                                 COUNT(masks), cut));
+        SAME(words, masked, size);
         OK(secagg_add(options, words, base, runs, count));
         SAME(words, sum, size);
     }
@@ -74,7 +79,7 @@ static void check_layout(const secagg_run *runs, size_t count) {
 }
 
 static void layouts(void) {
-    const size_t widths[] = {4, 8, 16, 24, 536};
+    const size_t widths[] = {1, 2, 4, 8, 16, 24, 536};
     const size_t sizes[] = {0, 16, 32, 64, 4096, 8192, 16384, 32768};
     for (size_t w = 0; w < COUNT(widths); w++) {
         for (size_t s = 0; s < COUNT(sizes); s++) {
@@ -129,7 +134,7 @@ static void bad_arguments(void) {
     uint8_t words[64] = {0}, other[64] = {1};
     const secagg_mask mask = random_mask(0);
     const secagg_run good = {8, 1};
-    const secagg_run bad[] = {{0, 1},        {2, 1},
+    const secagg_run bad[] = {{0, 1},        {3, 1},
                               {12, 1},       {SECAGG_MAX_WORD_BYTES + 8, 1},
                               {8, SIZE_MAX}, {16, SIZE_MAX / 16 + 2}};
     for (size_t i = 0; i < COUNT(bad); i++) {
@@ -140,6 +145,7 @@ static void bad_arguments(void) {
     REFUSED(secagg_apply_masks(NULL, NULL, NULL, &good, 1, &mask, 1));
     REFUSED(secagg_apply_masks(NULL, words, NULL, NULL, 1, &mask, 1));
     REFUSED(secagg_apply_masks(NULL, words, NULL, &good, 1, NULL, 1));
+    REFUSED(secagg_apply_masks_at(NULL, words, NULL, &good, 1, &mask, 1, UINT64_MAX - 7));
     REFUSED(secagg_add(NULL, words, NULL, &good, 1));
     REFUSED(secagg_add(NULL, NULL, other, &good, 1));
     CHECK(all_zero(words, sizeof words));

@@ -1,8 +1,11 @@
 /* libFuzzer over the C calls that take bytes from a peer. Every buffer has its exact size, so
- * that AddressSanitizer sees one byte too many. */
+ * that AddressSanitizer sees one byte too many.
+ * Each target returns whether its input was accepted. */
 #undef NDEBUG
 #include <assert.h>
 #include <math.h>
+#include <stdbool.h>
+#include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
 
@@ -42,18 +45,19 @@ static secagg_encoding take_encoding(input *in) {
     return encoding;
 }
 
-static void decode(input *in) {
+static bool decode(input *in) {
     secagg_encoding encoding = take_encoding(in);
     uint64_t divisor = number(in, 8);
     uint8_t *words = take(in, encoding.run.count * encoding.run.word_bytes);
     uint8_t *values = take(in, encoding.run.count * dtype_bytes[encoding.dtype]);
     double peak = 0;
-    assert(secagg_decode(&fast, values, &peak, words, &encoding, divisor) <= SECAGG_OUT_OF_RANGE);
-    assert(isfinite(peak) && peak >= 0);
+    secagg_status status = secagg_decode(&fast, values, &peak, words, &encoding, divisor);
+    assert(status <= SECAGG_OUT_OF_RANGE && isfinite(peak) && peak >= 0);
+    return status == SECAGG_OK;
 }
 
 /* The values are the node's own, but the aggregator chooses their encoding. */
-static void encode(input *in) {
+static bool encode(input *in) {
     secagg_tensor tensor = {.encoding = take_encoding(in)};
     tensor.weight = number(in, 1 + number(in, 1) % 8);
     tensor.summands = (uint32_t)number(in, 2);
@@ -65,9 +69,10 @@ static void encode(input *in) {
     secagg_status status = secagg_encode(&fast, one, NULL, NULL, &tensor, 1, NULL, 0);
     assert(status == secagg_encode(&portable, two, NULL, NULL, &tensor, 1, NULL, 0));
     assert(status == SECAGG_BAD_ARGUMENT || !memcmp(one, two, run.count * run.word_bytes));
+    return status == SECAGG_OK;
 }
 
-static void verify(input *in) {
+static bool verify(input *in) {
     size_t size = number(in, 1), flipped = number(in, 1) % (8 * SECAGG_TAG_BYTES);
     uint8_t *key = take(in, SECAGG_KEY_BYTES), *nonce = take(in, SECAGG_NONCE_BYTES);
     uint8_t *message = take(in, size), *tags = take(in, secagg_tags_size(size));
@@ -75,15 +80,17 @@ static void verify(input *in) {
     assert(secagg_verify(&fast, tags, message, size, key, nonce) == SECAGG_OK);
     tags[flipped / 8] ^= (uint8_t)(1 << flipped % 8);
     assert(secagg_verify(&fast, tags, message, size, key, nonce) == SECAGG_NOT_AUTHENTIC);
+    return true;
 }
 
-static void combine(input *in) {
+static bool combine(input *in) {
     size_t count = number(in, 1) % 20, size = number(in, 1) % 80;
     uint8_t *points = take(in, count), *shares = take(in, count * size);
     uint8_t *one = take(in, size), *two = take(in, size);
     secagg_status status = secagg_shamir_combine(&fast, one, size, shares, points, count);
     assert(status == secagg_shamir_combine(&portable, two, size, shares, points, count));
     assert(status == SECAGG_BAD_ARGUMENT || !memcmp(one, two, size));
+    return status == SECAGG_OK;
 }
 
 /* Mostly short, so that the fuzzer reaches the edges of the group; at times the longest. */
@@ -93,46 +100,49 @@ static secagg_jl_modulus take_modulus(input *in) {
     return (secagg_jl_modulus){take(in, size), size};
 }
 
-static void ciphertexts(input *in) {
+static bool ciphertexts(input *in) {
     secagg_jl_modulus modulus = take_modulus(in);
     size_t count = number(in, 1) % 4, size = 2 * count * modulus.size;
     uint8_t *received = take(in, size), *total = take(in, size), *before = take(in, size);
     memcpy(before, total, size);
-    if (secagg_jl_multiply(&fast, total, &modulus, received, count) != SECAGG_OK) {
-        assert(!memcmp(before, total, size));
-    }
+    const bool multiplied = secagg_jl_multiply(&fast, total, &modulus, received, count) == SECAGG_OK;
+    assert(multiplied || !memcmp(before, total, size));
     /* A collector's file supplies the product, and the nodes supply the key. */
     secagg_jl_keys keys = {take(in, 8), 1, 8, 64, 1};
     uint8_t *pads = take(in, size), *plaintexts = take(in, size / 2);
     if (secagg_jl_pads(&fast, pads, count, 0, &modulus, received, count, &keys) == SECAGG_OK) {
         secagg_status status = secagg_jl_decrypt(&fast, plaintexts, &modulus, pads, total, count);
         assert(status == SECAGG_OK || status == SECAGG_NOT_AUTHENTIC);
+        return multiplied && status == SECAGG_OK;
     }
+    return false;
 }
 
-static void unpack(input *in) {
+static bool unpack(input *in) {
     secagg_jl_modulus modulus = take_modulus(in);
     secagg_run run = take_encoding(in).run;
     size_t count = number(in, 1) % 8, size = run.count * run.word_bytes;
     uint8_t *plaintexts = take(in, count * modulus.size), *words = take(in, size);
-    if (secagg_jl_unpack(words, &run, &modulus, plaintexts, count) != SECAGG_OK) return;
+    if (secagg_jl_unpack(words, &run, &modulus, plaintexts, count) != SECAGG_OK) return false;
     uint8_t *again = take(in, size);
     assert(secagg_jl_pack(plaintexts, count, &modulus, words, &run) == SECAGG_OK);
     assert(secagg_jl_unpack(again, &run, &modulus, plaintexts, count) == SECAGG_OK);
     assert(!memcmp(words, again, size));
+    return true;
 }
 
 /* The nodes supply the sum of the secrets, so it may be any words at all. A block costs as much
  * as thousands of the other calls, so most inputs stop at the digits. */
-static void lattice(input *in) {
+static bool lattice(input *in) {
     const size_t count = number(in, 1) % 40, word_bytes = number(in, 1) % 5, size = 4 * count;
     const uint64_t first = number(in, number(in, 1) % 9);
     const int removes_pad = number(in, 1) == 0x5a;
     uint8_t *total = take(in, size), *one = take(in, size), *two = take(in, size);
     memcpy(one, total, size);
-    assert(secagg_unfold_digits(one, size, word_bytes) == secagg_fold_digits(one, size, word_bytes));
+    const secagg_status unfolded = secagg_unfold_digits(one, size, word_bytes);
+    assert(unfolded == secagg_fold_digits(one, size, word_bytes));
     assert(!memcmp(one, total, size));
-    if (!removes_pad) return;
+    if (!removes_pad) return false;
     uint8_t *seed = take(in, SECAGG_KEY_BYTES), *secret = take(in, SECAGG_LATTICE_SECRET_BYTES);
     secagg_lattice_pad *pad;
     assert(secagg_lattice_open(&pad, secret, seed, NULL) == SECAGG_OK);
@@ -140,13 +150,128 @@ static void lattice(input *in) {
     assert(status == secagg_lattice_remove(&portable, two, total, count, pad, first));
     assert(status == SECAGG_BAD_ARGUMENT || !memcmp(one, two, size));
     secagg_lattice_close(pad);
+    return unfolded == SECAGG_OK && status == SECAGG_OK;
+}
+
+static double take_double(input *in) {
+    double value;
+    memcpy(&value, &(uint64_t){number(in, 8)}, sizeof value);
+    return value;
+}
+
+static secagg_change take_change(input *in) {
+    secagg_change change;
+    change.run.word_bytes = number(in, 1) % 18;
+    change.run.count = number(in, 1) % 40;
+    change.dtype = (secagg_dtype)(number(in, 1) % 14);
+    const uint64_t flags = number(in, 1);
+    change.random = flags & 1;
+    change.factor = take_double(in);
+    const size_t size = change.run.count * dtype_bytes[change.dtype];
+    change.values = take(in, size);
+    change.origin = flags & 2 ? take(in, size) : NULL;
+    return change;
+}
+
+/* The aggregator chooses the base, the width and, through the range, the factor. */
+static bool encode_change(input *in) {
+    const uint64_t offset = number(in, 8);
+    const secagg_change change = take_change(in);
+    const secagg_mask mask = {{1}, 1};
+    const size_t size = change.run.count * change.run.word_bytes;
+    uint8_t *words[] = {take(in, size), take(in, size)};
+    double largest[2] = {0}, squares[2] = {0};
+    secagg_status status[2][3];
+    for (int i = 0; i < 2; i++) {
+        const secagg_options *options = i ? &portable : &fast;
+        status[i][0] = secagg_largest_changes(options, &largest[i], &change, 1);
+        status[i][1] = secagg_sum_squared_changes(options, &squares[i], &change, 1);
+        status[i][2] =
+            secagg_encode_changes(options, words[i], NULL, &change, 1, &mask, 1, offset, mask.seed);
+    }
+    assert(!memcmp(status[0], status[1], sizeof *status));
+    assert(largest[0] == largest[1] && squares[0] == squares[1]);
+    assert(status[0][2] == SECAGG_BAD_ARGUMENT || !memcmp(words[0], words[1], size));
+    return !status[0][0] && !status[0][1] && !status[0][2];
+}
+
+static bool decode_change(input *in) {
+    const secagg_change change = take_change(in);
+    const size_t size = change.run.count * dtype_bytes[change.dtype];
+    const uint8_t *words = take(in, change.run.count * change.run.word_bytes);
+    uint8_t *values[] = {take(in, size), take(in, size)};
+    double peaks[2] = {0};
+    secagg_status status[2];
+    for (int i = 0; i < 2; i++) {
+        status[i] = secagg_decode_change(i ? &portable : &fast, values[i], &peaks[i], words,
+                                         &change.run, change.dtype, change.origin, change.factor);
+    }
+    assert(status[0] == status[1] && peaks[0] == peaks[1] && isfinite(peaks[0]));
+    assert(status[0] == SECAGG_BAD_ARGUMENT || !memcmp(values[0], values[1], size));
+    return status[0] == SECAGG_OK;
+}
+
+/* The variance follows from the aggregator's request. */
+static bool noise(input *in) {
+    secagg_noise tables;
+    if (secagg_prepare_noise(&tables, take_double(in)) != SECAGG_OK) return false;
+    secagg_run run;
+    run.word_bytes = number(in, 1) % 9, run.count = number(in, 1) % 40;
+    const uint64_t offset = number(in, 8);
+    const size_t size = run.count * run.word_bytes;
+    uint8_t *seed = take(in, SECAGG_KEY_BYTES), *one = take(in, size), *two = take(in, size);
+    memcpy(two, one, size);
+    secagg_status status = secagg_add_noise(&fast, one, &run, &tables, offset, seed);
+    assert(status == secagg_add_noise(&portable, two, &run, &tables, offset, seed));
+    assert(!memcmp(one, two, size));
+    return status == SECAGG_OK;
+}
+
+/* An input's first byte chooses its target. A seed is the rest of an input that it must accept. */
+static const struct {
+    bool (*call)(input *);
+    uint8_t seed[40];
+} targets[] = {
+    {decode, {0, 2, SECAGG_FLOAT32, 8, [11] = 3, 1, 2, 3}},
+    {encode, {0, 2, SECAGG_FLOAT32, 8, 0, 5, 0, 3, [18] = 0x80, 0x3f}},
+    {verify, {20, 3}},
+    {combine, {2, 4, 1, 2, 9, 8, 7}},
+    {ciphertexts, {1, 7, [9] = 1, 1, [26] = 8}},
+    {unpack, {1, 255, 255, 255, 255, 255, 255, 255, 255, 0, 1, 0, 0, 1, 5}},
+    {lattice, {2, 2, 1, 7, 0x5a, 1, 2, 3}},
+    {encode_change, {[8] = 2, 19, SECAGG_BFLOAT16, 2, 0x40, 0x59, [20] = 0x80, 0x3f}},
+    {decode_change, {2, 19, SECAGG_FLOAT16, 2, 0x3f, 0x59}},
+    {noise, {0x40, 0xf0, [8] = 8, 9}},
+};
+enum { TARGETS = sizeof targets / sizeof *targets };
+
+static bool run(const uint8_t *bytes, size_t size) {
+    input in = {.bytes = bytes, .size = size};
+    const bool accepted = targets[number(&in, 1) % TARGETS].call(&in);
+    while (in.owned_count) free(in.owned[--in.owned_count]);
+    return accepted;
+}
+
+/* A call that refused everything would pass every other check here. The seeds then start the
+ * corpus, if the first argument is its folder. */
+int LLVMFuzzerInitialize(int *argc, char ***argv) {
+    for (size_t i = 0; i < TARGETS; i++) {
+        uint8_t bytes[1 + sizeof targets->seed] = {(uint8_t)i};
+        memcpy(bytes + 1, targets[i].seed, sizeof targets->seed);
+        if (!run(bytes, sizeof bytes)) {
+            fprintf(stderr, "target %zu refuses its valid seed\n", i);
+            abort();
+        }
+        if (*argc < 2) continue;
+        char path[4096];
+        snprintf(path, sizeof path, "%s/seed-%zu", (*argv)[1], i);
+        FILE *file = fopen(path, "wb");
+        if (file) assert(fwrite(bytes, sizeof bytes, 1, file) == 1 && fclose(file) == 0);
+    }
+    return 0;
 }
 
 int LLVMFuzzerTestOneInput(const uint8_t *bytes, size_t size) {
-    static void (*const calls[])(input *) = {decode,      encode, verify, combine,
-                                             ciphertexts, unpack, lattice};
-    input in = {.bytes = bytes, .size = size};
-    calls[number(&in, 1) % (sizeof calls / sizeof *calls)](&in);
-    while (in.owned_count) free(in.owned[--in.owned_count]);
+    run(bytes, size);
     return 0;
 }
