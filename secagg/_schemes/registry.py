@@ -5,6 +5,7 @@ from typing import NamedTuple
 
 from .jl.modulus import RSA_2048
 from .jl.scheme import JoyeLibert
+from .lattice import Lattice, slack
 from .lom import Lom
 from .scheme import Scheme
 from .vector import Vector
@@ -26,4 +27,11 @@ class Registered(NamedTuple):
 SCHEMES = {
     "lom": Registered(lambda vector, digest, modulus: Lom(vector)),
     "jl": Registered(JoyeLibert, default_modulus=RSA_2048, gains_from_precompute=True),
+    "lattice": Registered(
+        lambda vector, digest, modulus: Lattice(vector, digest),
+        version=2,
+        default_bits=32,
+        slack=slack,
+        gains_from_precompute=True,
+    ),
 }
