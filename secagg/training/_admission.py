@@ -27,7 +27,7 @@ def task_of(request: TrainingRequest, node: str, gate: Gate) -> Task:
 
 def check_sum(request: TrainingRequest, joined: SecaggRound | None) -> None:
     """Refuse unless the core's round is the one that the request describes."""
-    noise, mode = None if joined is None else getattr(joined, "noise", None), request.packing.mode
+    noise, mode = None if joined is None else joined.noise, request.packing.mode
     joint = joint_noise(request)
     if joint is not None:
         agrees = mode == "joint" and noise == joint and not request.aux

@@ -268,9 +268,12 @@ class TrainingCollector(ReplyCollector):
         return replace(request, packing=packing, states=states, report=report, secagg=None)
 
 
-def _noise(request: TrainingRequest, given: Any, aggregator: Aggregator | None) -> Any:  # shim
+def _noise(
+    request: TrainingRequest, given: Noise | None, aggregator: Aggregator | None
+) -> Noise | None:
     """The noise of the round's sum, from the option or from the request's joint DP-SGD."""
     if given is not None:
+        instance("noise", given, Noise)
         if given.max_rows is not None:
             raise UsageError(
                 "for joint DP-SGD leave noise out, and set args.privacy=JointPrivacy(...)"

@@ -59,7 +59,7 @@ class LaterSum:
         )
         model, base = request.binding(self._own.gate.tickets), request.packing.base(self._model)
         joined = self.attempt.join(request.secagg, task, model, base).joined
-        if (joined.round, joined.tag) != (request.round, request.sum_tag):
+        if (joined.round, joined.tag, joined.noise) != (request.round, request.sum_tag, None):
             raise RefusalError("the sum must have the request's round and tag, and no noise")
 
     def _compute(self) -> None:
@@ -84,7 +84,7 @@ class LaterSum:
         values = request.packing.pack(self._values, self._model)
         upload = Upload(values, self._kept.samples if request.weighted else 1)
         self._upload = upload.sealed(self.attempt.joined, self._own.runner.check_abort)
-        if admitted is not None and getattr(admitted.joined, "bits", None):
+        if admitted is not None and admitted.joined.bits is not None:
             kept = Kept(
                 round=request.round, values=self._values, model=self._model, packing=request.packing
             )

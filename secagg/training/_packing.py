@@ -17,6 +17,7 @@ Mode = Literal["exact", "sized", "noised", "joint"]
 SMALL = 256  # A sized round sends tensors up to this size whole, changed or not.
 EXTREME = 2.0**29  # Just under 1e9, the mildest value in common use for "minus infinity".
 PLAIN_EXTREME = 1e280  # Times any weight, this still fits a float64.
+_FILLER = 1  # With zeros a mask would be all zero, and look lost to rounding.
 _BUNDLE, _UNCHANGED = "secagg/frozen/", "secagg/unchanged/"
 
 
@@ -80,7 +81,7 @@ class Packing:
             places = _extreme(model[name])
             own, given = values[name][places], model[name][places]
             unchanged = bool(((own == given) | (own.isnan() & given.isnan())).all())
-            packed[name] = values[name].masked_fill(places & unchanged, 0)
+            packed[name] = values[name].masked_fill(places & unchanged, _FILLER)
             packed[_UNCHANGED + name] = torch.tensor(float(unchanged), dtype=torch.float64)
         return packed
 
@@ -92,8 +93,8 @@ class Packing:
             for name, part in zip(names, parts, strict=False):
                 found[name] = part.reshape(model[name].shape).clone()
         for name in self.extreme:
-            if share := float(found[_UNCHANGED + name]):  # of the nodes that sent zeros
-                left_out = model[name].double().masked_fill(~_extreme(model[name]), 0)
+            if share := float(found[_UNCHANGED + name]):  # of the nodes that sent the filler
+                left_out = (model[name].double() - _FILLER).masked_fill(~_extreme(model[name]), 0)
                 found[name] = cast_like(found[name] + share * left_out, found[name])
         found |= {name: model[name].clone() for name in self.fixed}
         found |= {name: found[first].clone() for name, first in self.tied.items()}

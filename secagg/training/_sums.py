@@ -135,9 +135,7 @@ class SecureSum:
         return self._collector.follow_ups()
 
     def finish(self, partial: bool) -> Totals:
-        result: Any = self._collector.finish()
-        result.scales, result.skipped = {}, ()
-        return result
+        return self._collector.finish(partial=partial)
 
 
 @dataclass(frozen=True, repr=False, eq=False)
