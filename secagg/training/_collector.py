@@ -6,7 +6,7 @@ from typing import Any
 
 import torch
 
-from .. import Aggregator
+from .. import Aggregator, Noise
 from .._base.checks import instance, text
 from .._base.errors import PeerError, UsageError
 from ._args import JointPrivacy

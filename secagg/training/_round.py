@@ -3,6 +3,7 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -33,6 +34,8 @@ from ._plan import (
 from ._privacy import JointStep, PrivateTraining, check_private_model
 from ._resources import Resources
 from ._seeds import derive_seed, seeded
+from ._snapshot import Snapshot
+from ._statistics import StatisticError, withholding_statistics
 from ._steps import Attempt, Step, reason
 from ._tensors import detached, layout_mismatch, prefixed, under
 from ._validation import evaluate
@@ -177,11 +180,12 @@ class NodeRound:
 
     def _split_data(self) -> None:
         plan, args, data = self._plan, self._args, self._own.data
-        training = held_out = call_hook(plan, "training_data", data)
         rows: tuple[list[int] | None, list[int] | None] = None, []
-        if has_hook(plan, "validation_data"):
-            held_out, rows = call_hook(plan, "validation_data", data), (None, None)
-        elif args.validation_ratio:
+        with withholding_statistics(plan) if self._privacy else nullcontext():
+            training = held_out = call_hook(plan, "training_data", data)
+            if has_hook(plan, "validation_data"):
+                held_out, rows = call_hook(plan, "validation_data", data), (None, None)
+        if args.validation_ratio and not has_hook(plan, "validation_data"):
             rows = split_rows(row_count(training), args.validation_ratio, self._own.name)
         batch_norm = has_batch_norm(plan.model)  # It may fail on a last batch of one row.
         self._training = make_loader(
@@ -192,11 +196,9 @@ class NodeRound:
 
     def _precompute(self) -> None:
         """Pads are most of their schemes' cost. LOM's masks are cheapest made in one pass."""
-        joined = self.attempt.joined
-        if (
-            joined is None
-            or not SCHEMES[self._own.gate.party().session.scheme].gains_from_precompute
-        ):
+        if (joined := self.attempt.joined) is None:
+            return
+        if not SCHEMES[self._own.gate.party().session.scheme].gains_from_precompute:
             return
         wanted = [True]
 
@@ -284,6 +286,8 @@ class NodeRound:
             log.info("%s has no held-out rows, so it is missing from the scores", self._own.name)
             self._unscored("the node has no held-out rows")
             return
+        # Some layers adapt while they are scored, and would carry held-out rows into the model.
+        snapshot = Snapshot(self._plan) if self._privacy else None
         try:
             scores, rows = evaluate(self._plan, self._held_out, args.metrics, self._own.runner)
         except (Exception, SystemExit) as error:
@@ -294,6 +298,9 @@ class NodeRound:
             log.exception("%s: validating the %s model failed", self._own.name, model)
             self._unscored(f"its validation failed: {reason(error)[:1000]}")
             return
+        finally:
+            if snapshot is not None:
+                snapshot.restore()
         self._record.validated_rows += rows
         for name, (value, defined) in scores.items():
             self._measure(f"{model}/{name}", value, defined)
@@ -353,7 +360,7 @@ class NodeRound:
             if not self._has_failed:
                 step()
         except (Exception, SystemExit) as error:
-            if isinstance(error, AbortError) or not self._own.gate.has_budget:
+            if isinstance(error, AbortError | StatisticError) or not self._own.gate.has_budget:
                 raise
             log.exception("%s: the round failed, and sends a change of zero", self._own.name)
             self._has_failed = True
