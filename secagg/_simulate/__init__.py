@@ -2,6 +2,7 @@
 
 import inspect
 import tempfile
+import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
 from itertools import count
 from pathlib import Path
@@ -15,6 +16,7 @@ from .._base.errors import UsageError
 from .._node.node import Node
 from .._protocol.identity import Identity
 from .._protocol.session import Session
+from .._schemes.registry import SCHEMES
 from .._schemes.scheme import Progress, no_progress
 from .._values import tree
 from .._values.result import Result
@@ -60,8 +62,10 @@ def simulate(
 
     hub, identities = throwaway_parties(names, **session_options)
     round_options = {"like": update_of[names[0]], "aux_like": aux_of[names[0]]} | round_options
-    like = Tree(round_options["like"], round_options["aux_like"])
-    base = Tree(tree.aligned(options.get("base"), like.values))
+    noise = options.get("noise")
+    sends_changes = bool(options.get("bits") or noise or SCHEMES[hub.session.scheme].default_bits)
+    like = Tree(round_options["like"], round_options["aux_like"], by_field=sends_changes)
+    base = Tree(tree.aligned(options.get("base"), like.values), None, like.by_field)
     cohort = options.get("cohort")
     if cohort is not None:
         cohort = round_options["cohort"] = name_list("cohort", cohort)
@@ -73,35 +77,35 @@ def simulate(
                     tree.aligned(update_of[name], like.values),
                     tree.aligned(aux_of[name], like.aux),
                 )
-                trees[name] = Tree(*own)
+                trees[name] = Tree(*own, like.by_field)
     untie_what_differs(like, [*trees.values(), base])
-    whole = whole_weights({name: weight_of[name] for name in trees}, len(cohort or names))
+    whole = whole_weights(
+        {name: 1 if noise else weight_of[name] for name in trees}, len(cohort or names)
+    )
     round_options |= whole.scaled_options(options, len(cohort or names))
 
     def open_round() -> Collector:
-        current = {"like": like.values, "aux_like": like.aux}
-        current |= {"base": base.values} if "base" in options else {}
+        current = {"like": like.values, "aux_like": like.aux, "base": base.values}
         return hub.open_round(1, **(round_options | current))
 
     collector, fitting = open_round(), Fitting(like, whole)
-    if options.get("noise") is None:  # with noise, nothing may depend on the values
+    if not noise:  # with noise, nothing may depend on the values
         fitting.fit(collector.encoding, trees, base, len(collector.cohort))
     if fitting.fits:
         collector = open_round()
 
     report, steps = progress or no_progress, len(trees) + 1
-    known = {"base": base.values} if "base" in options else {}
     with tempfile.TemporaryDirectory(prefix="secagg-") as folder:
         nodes: dict[str, Node] = {}
 
         def reply(name: str, message: bytes) -> bytes:
             values, aux = trees[name].values, trees[name].aux
             if name in nodes:
-                return nodes[name].answer(message)
+                return nodes[name].answer(message, values=values, aux=aux, base=base.values)
             nodes[name] = Node.create(
                 Path(folder, f"{len(nodes)}.db"), hub.session, identities[name]
             )
-            joined = nodes[name].join(message, model=options.get("model"), **known)
+            joined = nodes[name].join(message, model=options.get("model"), base=base.values)
             upload = joined.protect(values, weight=whole.sent[name], aux=aux)
             report(len(nodes), steps)
             return upload
@@ -112,7 +116,10 @@ def simulate(
                     answer = reply(name, messages[name])
                 yield name, answer
 
-        result = fitting.undo(drive(collector, exchange))
+        with warnings.catch_warnings():
+            if options.get("clip") is None:  # the words fit, so a mean of zero is truly zero
+                warnings.filterwarnings("ignore", "the error bound is large", RuntimeWarning)
+            result = fitting.undo(drive(collector, exchange))
     report(steps, steps)
     return result
 

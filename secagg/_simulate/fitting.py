@@ -91,9 +91,7 @@ def choose_fit(column: Column, encoding: TensorEncoding, nodes: int) -> Fit | No
         wraps = first.itemsize < 8 and _largest_product(column) * nodes >= 2**63
         return Fit(dtype, "int64") if wraps else None
     is_finite = tensors.is_finite(first, dtype)
-    if (
-        getattr(encoding, "step", None) is not None or not encoding.word_bits
-    ):  # sized words fit what is finite
+    if encoding.step is not None or not encoding.word_bits:  # sized words fit what is finite
         if is_finite:
             return None
         infinite = ~np.isfinite(tensors.as_float64(first, dtype))

@@ -22,10 +22,11 @@ def blaming(node: str) -> Iterator[None]:
 class Tree:
     """Some values and their aux vars, with the leaves of both by name."""
 
-    def __init__(self, values: Any, aux: Any = None) -> None:
+    def __init__(self, values: Any, aux: Any, by_field: bool) -> None:
+        self.by_field = by_field
         self._whole = {"": values, tree.AUX_PREFIX: aux}
         self._parts = {
-            prefix: tree.flatten(whole, prefix)
+            prefix: tree.flatten(whole, prefix, by_field=by_field)
             for prefix, whole in self._whole.items()
             if whole is not None
         }

@@ -1,13 +1,13 @@
 """Fitting a round's tensors before it runs, and its result afterwards."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from functools import cached_property
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .._values import tensors, tree
+from .._values import tensors
 from .._values.encoding import TensorEncoding
 from .._values.result import Result
 from .fitting import Fit, choose_fit, is_unchanged
@@ -34,7 +34,7 @@ class Fitting:
     ) -> None:
         """Put fitted tensors into `like` and the updates, and take them out of the base."""
         for name, own in encodings.items():
-            encoding = encodings[getattr(own, "tied_to", None) or name]
+            encoding = encodings[own.tied_to or name]
             weights = [self.weights.sent[node] if own.weighted else 1 for node in updates]
             column = column_of(name, self.like, updates, weights)
             if column is None:
@@ -44,7 +44,7 @@ class Fitting:
                 self.peaks[name] = max(
                     tensors.largest_finite(a, column.dtype) for a in column.arrays
                 )
-            is_fixed = getattr(encoding, "step", None) is None and bool(encoding.word_bits)
+            is_fixed = encoding.step is None and bool(encoding.word_bits)
             if is_float and not is_fixed and name in base.leaves:
                 continue  # a change from the base is sized, and is 0 where both are infinite
             if fit := choose_fit(column, encoding, nodes):
@@ -61,7 +61,7 @@ class Fitting:
 
     def undo(self, result: Result) -> Result:
         """The result in the caller's terms, which is `result` itself if they are the same."""
-        means, bounds = Tree(result.mean, result.aux), dict(result.error_bounds)
+        means, bounds = Tree(result.mean, result.aux, self.like.by_field), dict(result.error_bounds)
         changed = self.weights.factor != 1 or bool(self.fits)
         for name, leaf in list(means.leaves.items()):
             info = tensors.describe(name, leaf)
@@ -93,28 +93,22 @@ def _is_rounded(mean: NDArray[Any], value: NDArray[Any], dtype: str, bound: floa
 
 
 class FittedResult(Result):
-    """A `Result` whose round ran on fitted tensors or weights. The rest is that round's own."""
+    """A `Result` whose round ran on fitted tensors or weights."""
 
     def __init__(
         self, inner: Result, means: Tree, bounds: dict[str, float], fitting: Fitting, /
     ) -> None:
         self._inner, self._fits, self._libraries = inner, fitting.fits, fitting.libraries
-        self._factor = fitting.weights.factor
+        self._factor, self._by_field = fitting.weights.factor, means.by_field
+        self.nodes, self.skipped, self.upload_bytes = inner.nodes, inner.skipped, inner.upload_bytes
+        self.scales = {name: scale / float(self._factor) for name, scale in inner.scales.items()}
         self.mean, self.aux, self.error_bounds = means.values, means.aux, bounds
         total = sum(fitting.weights.given[node] for node in inner.nodes)
         self.total_weight = int(total) if total == int(total) else float(total)  # type: ignore[assignment]
 
-    def __getattr__(self, name: str) -> Any:
-        if name == "_inner" or name.startswith("__"):  # as pickle makes an empty one
-            raise AttributeError(name)
-        return getattr(self._inner, name)
-
-    def tensors(self) -> Iterator[tuple[str, Any]]:
-        return iter(tree.flatten(self.mean)[0].items())
-
     @cached_property
     def sum(self) -> Any:
-        sums = Tree(self._inner.sum)
+        sums = Tree(self._inner.sum, None, self._by_field)
         for name, leaf in list(sums.leaves.items()):
             if name in self._fits or self._factor != 1:
                 is_exact = isinstance(leaf, np.ndarray) and leaf.dtype == object

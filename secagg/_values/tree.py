@@ -110,8 +110,9 @@ def aligned(values: Any, like: Any, depth: int = 0) -> Any:
                 f"a named tuple has the fields {quoted(named)}, where the round has "
                 f"{quoted(like._fields)}; give them the same names"
             )
-        items = list(enumerate(named[field] for field in like._fields))
-    elif by_field and named.keys() == dict(theirs.items).keys():
+        fields = zip(like._fields, like, strict=True)
+        return like._make(aligned(named[field], model, depth + 1) for field, model in fields)
+    if by_field and named.keys() == dict(theirs.items).keys():
         items = list(named.items())
     models: Mapping[Any, Any] = dict(theirs.items)
     return {key: aligned(child, models.get(key), depth + 1) for key, child in items}

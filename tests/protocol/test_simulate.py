@@ -11,7 +11,7 @@ import pytest
 import torch
 from parties import Parties
 
-from secagg import DropoutError, RangeError, UsageError, simulate
+from secagg import DropoutError, Noise, RangeError, UsageError, simulate
 
 LARGE = 5000
 RANDOM = np.random.default_rng(0)
@@ -147,3 +147,60 @@ def test_named_tuples_and_tables_are_matched_by_name():
     assert simulate([counts, counts[::-1], counts]).mean.tolist() == [1, 5]
     with pytest.raises(UsageError, match="labels differ"):
         simulate([counts, counts, counts.rename({"x": "z"})])
+
+
+def changed_models(count=3):
+    base = {
+        "w": RANDOM.normal(0, 1, LARGE).astype("f4"),
+        "mask": np.resize(np.array([0, -np.inf], "f4"), LARGE),
+        "tiny": np.full(3, 1e-30, "f4"),
+        "huge": np.full(3, 1e30, "f4"),
+    }
+    moved = [
+        {"w": base["w"] + RANDOM.normal(0, 1e-3, LARGE).astype("f4")}
+        | {name: base[name] * np.float32(number + 1) for name in ("tiny", "huge")}
+        for number in range(count)
+    ]
+    return base, [base | each for each in moved]
+
+
+@pytest.mark.parametrize("has_base", [True, False])
+@pytest.mark.parametrize("options", [{"bits": 16}, {"scheme": "lattice"}])
+def test_sized_rounds_pass_their_scales_on(options, has_base):
+    base, updates = changed_models()
+    options = options | {"base": base if has_base else None, "weights": [0.25, 0.5, 0.25]}
+    first = simulate(updates, **options)
+    second = simulate(updates, scales=first.scales, **options)
+    assert second.upload_bytes < first.upload_bytes
+    wanted = np.average([each["w"].astype(float) for each in updates], 0, options["weights"])
+    for result in (first, second):
+        assert np.abs(result.mean["w"] - wanted).max() <= result.error_bounds["w"] + 2.5e-7
+        assert result.error_bounds["w"] < (2e-6 if has_base else 2e-3)
+        np.testing.assert_array_equal(result.mean["mask"], base["mask"])
+        np.testing.assert_allclose(result.mean["tiny"], 2e-30, rtol=1e-6)
+        np.testing.assert_allclose(result.mean["huge"], 2e30, rtol=1e-6)
+
+
+def test_a_tie_travels_once_only_while_every_node_keeps_it():
+    shared, other = np.ones(LARGE, "f4"), np.full(LARGE, 4, "f4")
+    tied, copied = {"a": shared, "b": shared}, {"a": shared, "b": shared.copy()}
+    assert simulate([tied, copied, tied], bits=16).upload_bytes < 3 * LARGE
+    mean = simulate([tied, {"a": shared, "b": other}, tied], bits=16).mean
+    np.testing.assert_allclose([mean["a"], mean["b"] / 2], 1, atol=1e-3)
+
+
+def test_named_tuples_in_a_sized_round():
+    Layer, Reversed = namedtuple("Layer", "weight bias"), namedtuple("Reversed", "bias weight")
+    updates = [Layer(1e-30, 1.0), Reversed(2.0, 2e-30), (3e-30, 3.0)]
+    mean = simulate(updates, bits=16, base=Reversed(1.0, 0.0)).mean
+    assert mean._asdict() == {"weight": pytest.approx(2e-30, rel=1e-12, abs=0), "bias": 2}
+
+
+def test_noise_with_groups_and_colluders():
+    base = np.ones(20_000, "f4")
+    groups = [[f"node{n}" for n in range(start, start + 3)] for start in (0, 3)]
+    result = simulate(
+        [base] * 6, base=base, noise=Noise(2.0, 0.5), groups=groups, colluders=1, min_nodes=6
+    )
+    # Five nodes' noise is what is accounted, and the sixth adds its share too.
+    assert (result.mean - base).std() == pytest.approx((6 / 5) ** 0.5 / 6, rel=0.05)
