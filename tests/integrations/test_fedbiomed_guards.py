@@ -126,3 +126,8 @@ def test_install_without_fedbiomed_names_the_way_out(monkeypatch):
     monkeypatch.setitem(sys.modules, "fedbiomed", None)
     with pytest.raises(UsageError, match="pip install"):
         install()
+
+
+def test_integers_which_the_originals_refuse_count_as_floats(scheme):
+    vectors = [scheme.encrypt("a", [1, -2]), scheme.encrypt("b", [1.0, 0.0])]
+    assert scheme.aggregate(vectors, 2) == pytest.approx([1, -1], abs=0.002)
