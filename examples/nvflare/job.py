@@ -3,24 +3,23 @@
 import argparse
 from pathlib import Path
 
-from model import Net
 from nvflare.recipe import SimEnv
 
 from secagg.integrations.nvflare import SecaggRecipe
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("workspace", type=Path, help="holds the keys, in secure/local/secagg")
-parser.add_argument("--threshold", help="such as 2/3, to survive sites that drop out")
 args = parser.parse_args()
 
 recipe = SecaggRecipe(
     name="secure",
-    model=Net(),
+    model={"class_path": "model.Net"},
     train_script=str(Path(__file__).absolute().with_name("train.py")),
     min_clients=3,
     num_rounds=2,
+    terms="federation.terms",
+    bits=16,
     metrics=["accuracy"],
-    threshold=args.threshold,
 )
 run = recipe.execute(SimEnv(num_clients=4, workspace_root=str(args.workspace.absolute())))
 print(f"the model and the logs are in {run.get_result()}")

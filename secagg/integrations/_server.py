@@ -1,126 +1,139 @@
-"""The server's side of a federation, for any runtime: who is who, and the steps of a round."""
+"""The server's side of a run, for any runtime: its session, its sites, and opening each round."""
 
-import logging
 import os
-from collections.abc import Callable, Hashable, Iterable, Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, fields
 from fractions import Fraction
-from typing import Any, Generic, TypeVar
+from typing import Any, Generic
 
-from .. import Aggregator, Collector, Identity, PublicIdentity, Result, Session, SparseGraph
+from .. import Aggregator, Identity, Noise, PublicIdentity, Session, SparseGraph, Terms
+from .._base.checks import instance, quoted
 from .._base.errors import DropoutError, PeerError, UsageError
 from .._base.files import PathLike
-from ._envelope import (
-    ANSWER,
-    HELLO,
-    PROTECT,
-    Envelope,
-    bound_model,
-    checked,
-    envelope,
-    field,
-    to_json,
-)
-from ._site import is_ticket
-
-log = logging.getLogger("secagg.integrations")
-
-Address = TypeVar("Address", bound=Hashable)  # the runtime's own name for a site
-Replies = Iterable[tuple[Address, object]]  # each an envelope, or the reason for a failure as a str
-Exchange = Callable[[Mapping[Address, Envelope]], Replies[Address]]
+from .._codec.parcel import parcel, to_json
+from .._protocol.graph import Graph, whole_groups
+from .._protocol.session import roster_of
+from .._schemes.registry import SCHEMES
+from ._members import SILENT, Address, Exchange, Failure, Greetings, Member
+from ._metrics import metrics_of
+from ._round import OpenRound
+from ._steps import HELLO, PROTECT, bound_model, log
 
 
-@dataclass(frozen=True)
-class _Member:
-    public: PublicIdentity
-    ticket: str
+@dataclass(frozen=True, kw_only=True)
+class SessionOptions:
+    """`Session`'s options. A terms file holds them all, and the roster."""
+
+    scheme: str = "lom"
+    min_nodes: int = 3
+    threshold: float | Fraction | None = None
+    sparse: SparseGraph | None = None
+    colluders: int = 0
+    groups: Sequence[Sequence[str]] | None = None
+
+    def check_source(self, terms: PathLike | None, roster: Sequence[PathLike] | None) -> None:
+        if isinstance(roster, str | os.PathLike):
+            raise UsageError("roster must list the sites' public key files")
+        given = [each.name for each in fields(self) if getattr(self, each.name) != each.default]
+        given += ["roster"] * (roster is not None)
+        if terms is not None and given:
+            raise UsageError(f"the terms file sets {given[0]} already; leave {given[0]}= out")
 
 
-@dataclass(frozen=True)
-class OpenRound(Generic[Address]):
-    """Send `request` with the task to each of `cohort`, then pass their replies to `finish`."""
+@dataclass(frozen=True, kw_only=True)
+class RoundOptions:
+    """`open_round`'s options."""
 
-    request: Envelope
-    cohort: dict[Address, str]
-    _collector: Collector
+    clip: float | None = None
+    max_weight: int | None = None
+    bits: int | None = None
+    noise: Noise | None = None
 
-    def finish(self, uploads: Replies[Address], exchange: Exchange[Address]) -> Result:
-        failures: dict[Address, str] = {}
-        addresses = {name: address for address, name in self.cohort.items()}
-        self._collect(uploads, "upload", failures)
-        try:
-            while asks := self._collector.follow_ups():
-                tickets = self.request["tickets"]
-                messages = {
-                    addresses[name]: envelope(ANSWER, tickets=tickets, ask=ask)
-                    for name, ask in asks.items()
-                }
-                self._collect(exchange(messages), "answer", failures)
-            return self._collector.finish()
-        except DropoutError as error:
-            reasons = "".join(f"\n{self.cohort[site]}: {why}" for site, why in failures.items())
-            raise DropoutError(f"{error}{reasons}", error.pending) from None
-
-    def _collect(self, replies: Replies[Address], name: str, failures: dict[Address, str]) -> None:
-        for address, reply in replies:
-            if address not in self.cohort:
-                continue
-            try:
-                self._collector.add(field(_opened(reply), name))
-            except PeerError as error:
-                failures[address] = str(error)
-                log.warning("secagg: no %s from %s: %s", name, self.cohort[address], error)
+    def check(self, metrics: Sequence[str]) -> None:
+        if self.bits not in (None, 8, 16, 32):
+            raise UsageError("bits must be 8, 16 or 32")
+        if self.clip is not None and (self.bits is not None or self.noise is not None):
+            raise UsageError("a round with bits or noise finds its own ranges; leave clip out")
+        if self.noise is None:
+            return
+        instance("noise", self.noise, Noise)
+        if self.noise.max_rows is not None:
+            raise UsageError(
+                "noise with max_rows needs each row's gradient, which only a training plan gives; "
+                "leave max_rows out to protect whole sites, or run a study"
+            )
+        if self.bits is not None:
+            raise UsageError("a round with noise picks its own words; leave bits out")
+        if metrics:
+            raise UsageError(
+                f"the metric {metrics[0]!r} would leave the sites without noise; with noise=, "
+                "name no metrics, and score the model on the server"
+            )
 
 
 class Server(Generic[Address]):
-    """One run of a federation. Its session starts when the sites have said hello."""
+    """One run of a federation. Without terms or a roster, the first greeting fixes the roster."""
 
     def __init__(
         self,
-        identity: PathLike,
+        identity: PathLike | None,
+        session: SessionOptions,
+        rounds: RoundOptions,
         *,
-        roster: Sequence[PathLike] | None,
-        scheme: str,
-        min_nodes: int,
-        threshold: float | Fraction | None,
-        sparse: SparseGraph | None,
-        clip: float | None,
-        max_weight: int | None,
+        terms: PathLike | None = None,
+        roster: Sequence[PathLike] | None = None,
     ) -> None:
-        self._identity = Identity.load(identity)
-        self._policy: dict[str, Any] = {
-            "scheme": scheme,
-            "min_nodes": min_nodes,
-            "threshold": threshold,
-            "sparse": sparse,
-        }
-        self._clip, self._max_weight = clip, max_weight
-        self._members: dict[Address, _Member] = {}
-        self._settled: set[Address] = set()  # members, former members and outsiders
-        self._session: Session | None = None
-        if roster is not None:
-            if isinstance(roster, str | os.PathLike):
-                raise UsageError("roster must list the sites' public key files")
-            self._start([PublicIdentity.load(path) for path in roster])
+        """Without `identity` the run is a simulation, with a throwaway key."""
+        session.check_source(terms, roster)
+        self._simulated = identity is None
+        self._identity = (
+            Identity.generate("server") if identity is None else Identity.load(identity)
+        )
+        self._options, self._rounds = session, rounds
+        self._aggregator: Aggregator | None = None
+        self._members: dict[Address, Member] = {}
+        self._greetings: Greetings[Address] = Greetings()
+        self._last_rounds: dict[str, int] = {}
+        if terms is not None:
+            self._start(Terms.load(terms).new_session())
+        elif roster is not None:
+            self._start(self._session_of([PublicIdentity.load(path) for path in roster]))
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether training rounds take scales."""
+        scheme = self._aggregator.session.scheme if self._aggregator else self._options.scheme
+        default = SCHEMES[scheme].default_bits if scheme in SCHEMES else None
+        return self._rounds.noise is None and (self._rounds.bits or default) is not None
 
     def greet(self, addresses: Iterable[Address], exchange: Exchange[Address]) -> None:
         """Collect the public keys of sites not met before. With none, nothing is sent."""
-        strangers = [address for address in addresses if address not in self._settled]
+        connected = list(addresses)
+        strangers = self._greetings.due(connected)
         if not strangers:
             return
-        replies = dict(exchange(dict.fromkeys(strangers, envelope(HELLO))))
+        if self._simulated:  # its nodes appear one by one, so make the roster anew
+            self._aggregator, strangers = None, connected
+        hello = parcel(HELLO, simulation=b"") if self._simulated else parcel(HELLO)
+        replies = dict.fromkeys(strangers, Failure(SILENT)) | dict(
+            exchange(dict.fromkeys(strangers, hello))
+        )
         met, failures = {}, {}
         for address in strangers:
             try:
-                met[address] = _member(replies.get(address, "no reply in time"))
+                met[address] = Member.from_hello(replies[address])
             except PeerError as error:
-                failures[str(address)] = f"site {address} sent no key: {error}"
-        if self._session is None:
+                failures[address] = f"site {address} sent no key: {error}"
+        if self._aggregator is None:
             # Sites may keep the first roster for good, so it must not lack anyone by accident.
             if failures:
-                raise DropoutError("\n".join(failures.values()), failures)
-            self._start([member.public for member in met.values()])
-        for failure in failures.values():
+                raise DropoutError("\n".join(failures.values()), map(str, failures))
+            self._start(self._session_of([member.public for member in met.values()]))
+        for address, failure in failures.items():
+            reply = replies[address]
+            self._greetings.failed(
+                address, for_good=isinstance(reply, Failure) and reply.is_refusal
+            )
             log.warning("secagg: %s", failure)
         for address, member in met.items():
             self._admit(address, member)
@@ -131,45 +144,87 @@ class Server(Generic[Address]):
         addresses: Iterable[Address],
         *,
         tag: str,
-        like: object,
-        metrics: Sequence[str],
+        model: Mapping[str, Any],
         task: object,
+        group: str = "",
+        metrics: Sequence[str] = (),
+        metric_length: int = 1,
+        scales: Mapping[str, float] | None = None,
     ) -> OpenRound[Address]:
-        """Open a round for those of `addresses` that are members."""
-        members = {site: self._members[site] for site in addresses if site in self._members}
-        cohort = {address: member.public.name for address, member in members.items()}
-        if self._session is None or len(cohort) < self._session.min_nodes:
-            raise DropoutError(
-                f"round {round} has only the sites {sorted(cohort.values())}, but min_nodes is "
-                f"{self._policy['min_nodes']}; wait for more sites, or sample more of them"
-            )
-        request = envelope(
+        """Open a round for those of `addresses` that are members. An evaluation has no `model`."""
+        aggregator, members = self._cohort(round, addresses)
+        session, options = aggregator.session, self._rounds
+        request = parcel(
             PROTECT,
-            session=self._session.to_bytes(),
+            session=session.to_bytes(),
             tickets=to_json({member.public.name: member.ticket for member in members.values()}),
             metrics=to_json(list(metrics)),
         )
-        collector = self._aggregator.open_round(
-            round,
-            like=like,
+        has_base = bool(model) and (self.is_sized or options.noise is not None)
+        upgraded = all(member.reads_version_2 for member in members.values())
+        if has_base or (upgraded and (metrics or group)):
+            request |= parcel(PROTECT, version=2, metric_length=b"%d" % metric_length)
+        from_base: dict[str, Any] = {}
+        if has_base:
+            request["base"] = b""
+            from_base = {"base": model, "noise": options.noise}
+            if self.is_sized:
+                from_base |= {"bits": options.bits, "scales": scales}
+
+        # A site protects once per number, and a strategy's second start() counts from 1 again.
+        number = self._last_rounds[tag] = max(round, self._last_rounds.get(tag, -1) + 1)
+        cohort = {address: member.public.name for address, member in members.items()}
+        aux = metrics_of(request)
+        collector = aggregator.open_round(
+            number,
+            like=model,
             tag=tag,
             cohort=list(cohort.values()),
-            aux_like=dict.fromkeys(metrics, 0.0) or None,
-            aux_weighted=True,
-            clip=self._clip,
-            max_weight=self._max_weight,
-            model=bound_model(request, task),
+            aux_like=aux.like() or None,
+            aux_weighted=aux.weighted(),
+            clip=options.clip,
+            max_weight=options.max_weight,
+            model=bound_model(request, task, group),
+            **from_base,
         )
-        return OpenRound({**request, "request": collector.request}, cohort, collector)
+        lenient = session.threshold is not None or session.sparse is not None
+        return OpenRound(
+            {**request, "request": collector.request}, cohort, collector, lenient=lenient
+        )
 
-    def _start(self, publics: list[PublicIdentity]) -> None:
-        self._session = Session(publics, self._identity.public, **self._policy)
-        self._aggregator = Aggregator(self._session, self._identity)
-        self._roster = {public.fingerprint for public in publics}
-        log.info("secagg: the roster's fingerprint is %s", self._session.roster_fingerprint)
+    def _cohort(
+        self, round: int, addresses: Iterable[Address]
+    ) -> tuple[Aggregator, dict[Address, Member]]:
+        if self._aggregator is None:
+            raise DropoutError(f"round {round} has no sites; wait for them to connect")
+        session = self._aggregator.session
+        members = {site: self._members[site] for site in addresses if site in self._members}
+        present = [member.public.name for member in members.values()]
+        cohort = set(whole_groups(session, present))
+        try:
+            Graph(session, roster_of(session).cohort(cohort))
+        except UsageError as error:
+            raise DropoutError(
+                f"round {round} has only the sites {quoted(sorted(present))}: {error}; wait for "
+                "more sites, or sample more of them"
+            ) from None
+        return self._aggregator, {a: m for a, m in members.items() if m.public.name in cohort}
 
-    def _admit(self, address: Address, member: _Member) -> None:
-        self._settled.add(address)
+    def _session_of(self, publics: list[PublicIdentity]) -> Session:
+        return Session(publics, self._identity.public, **vars(self._options))
+
+    def _start(self, session: Session) -> None:
+        self._aggregator = Aggregator(session, self._identity)
+        self._roster = {public.fingerprint for public in session.nodes}
+        self._members = {}
+        log.info(
+            "secagg: the terms have the fingerprint %s, and their roster %s",
+            session.terms_fingerprint,
+            session.roster_fingerprint,
+        )
+
+    def _admit(self, address: Address, member: Member) -> None:
+        self._greetings.answered(address)
         if member.public.fingerprint not in self._roster:
             log.warning("secagg: left out site %s, whose key is not on the roster", address)
             return
@@ -177,28 +232,3 @@ class Server(Generic[Address]):
         name = member.public.name
         self._members = {a: m for a, m in self._members.items() if m.public.name != name}
         self._members[address] = member
-
-
-def metric_names(names: Iterable[str]) -> list[str]:
-    listed = list(names)
-    if isinstance(names, str) or not all(isinstance(name, str) for name in listed):
-        raise UsageError('metrics must be a list of names, such as ["loss"]')
-    return listed
-
-
-def mean_metrics(result: Result) -> dict[str, float]:
-    return {name: float(value) for name, value in (result.aux or {}).items()}
-
-
-def _opened(reply: object) -> Envelope:
-    if isinstance(reply, str):
-        raise PeerError(reply)
-    return checked(reply)
-
-
-def _member(reply: object) -> _Member:
-    hello = _opened(reply)
-    ticket = field(hello, "ticket").decode(errors="replace")
-    if not is_ticket(ticket):
-        raise PeerError("the message's ticket is damaged")
-    return _Member(PublicIdentity.from_bytes(field(hello, "identity")), ticket)

@@ -1,174 +1,102 @@
-"""A site's side of a federation, for any runtime. It assumes that the server may lie."""
+"""A site's steps, for any runtime. Nothing stays in memory from one message to the next."""
 
-import json
-import logging
-import re
-import secrets
 from collections.abc import Mapping
 from dataclasses import dataclass
-from numbers import Real
 from pathlib import Path
+from typing import Any
 
-from .. import Identity, Node, SecaggRound, Session
-from .._base.errors import PeerError, StorageError, UsageError
-from .._base.files import PathLike, read_file, write_file
-from ._envelope import (
-    ANSWER,
-    HELLO,
-    PROTECT,
-    Envelope,
-    bound_model,
-    envelope,
-    field,
-    json_field,
-    to_json,
-)
-from ._site_config import SiteConfig
-
-log = logging.getLogger("secagg.integrations")
-
-# Why a step failed can depend on private values, so the server hears only this.
-SEE_SITE_LOG = "the site failed; the cause is in its own log"
+from .. import Session
+from .._base.checks import whole
+from .._base.errors import PeerError
+from .._codec import kinds
+from .._codec.parcel import Parcel, field, json_field, parcel
+from .._node.guard import Task
+from .._node.node import Admitted
+from .._node.site import Site
+from .._values.tree import AUX_PREFIX
+from ._metrics import CountedMetrics, Metrics, metrics_of
+from ._steps import ANSWER, HELLO, NEWEST, PROTECT, bound_model, log, version_of
+from ._update import Arrays, as_arrays, fitted, keep, kept
 
 
 @dataclass(frozen=True)
 class JoinedRound:
     """A round that has passed the site's checks, and waits for the result of its task."""
 
-    secagg_round: SecaggRound
-    metric_names: list[str]
+    _admitted: Admitted
+    _metrics: Metrics
+    _sent: Arrays
+    _kept_at: Path
+    has_base: bool  # the upload then stands for weights, whatever the reply held
 
-    def protect(self, values: object, weight: object, metrics: Mapping[str, object]) -> Envelope:
-        aux = {}
-        for name in self.metric_names:
-            try:
-                aux[name] = float(metrics[name])  # type: ignore[arg-type]
-            except (KeyError, TypeError, ValueError):
-                raise UsageError(
-                    f"the server averages the metric {name!r}, but this site reports no single "
-                    f"number of that name among {list(metrics)}"
-                ) from None
-        if not isinstance(weight, Real) or not float(weight).is_integer():
-            raise UsageError("the reply's weight must be a whole number, such as its sample count")
-        upload = self.secagg_round.protect(values, weight=int(float(weight)), aux=aux or None)
-        return envelope(PROTECT, upload=upload)
+    def protect(
+        self, reply: object, weight: object, reported: Mapping[str, Any], *, is_change: bool = False
+    ) -> Parcel:
+        joined = self._admitted.joined
+        as_change = is_change and not self.has_base
+        values = fitted(reply, self._sent, is_change=is_change, as_change=as_change)
+        count = 1 if joined.noise else whole("the reply's weight, its count of samples,", weight)
+        aux = self._metrics.pack(reported, count, len(joined.cohort))
+        if joined.bits and self.has_base:
+            keep(self._kept_at, values=values, base=self._sent, aux=aux)
+        return parcel(PROTECT, upload=joined.protect(values, weight=count, aux=aux or None))
+
+    def fail(self) -> Parcel | None:
+        """Record that the task failed. Under a budget, return the upload that hides it."""
+        if self._admitted.noised_only:
+            return parcel(PROTECT, upload=self._admitted.joined.protect(self._sent))
+        self._admitted.fail()
+        return None
 
 
-class Site:
-    """Keeps nothing in memory between messages: all is in the state folder.
+def join(site: Site, received: Parcel, task: object, model: object, group: str = "") -> JoinedRound:
+    """Check a round before any training.
 
-    Each session gets a node file there. Creating one on demand would let a server replay a request
-    once the file is gone, and so get two uploads under the same masks. So a hello issues a random
-    ticket, which is good for one node file, and on which the masks depend.
+    `task` and `group` are all that the training code will see, and `model` is the part of `task`
+    that it updates. Under rules, the task counts as failed from here until its upload is made.
     """
-
-    def __init__(self, config_path: PathLike) -> None:
-        self._config = SiteConfig.load(config_path)
-        self._identity = Identity.load(self._config.identity)
-
-    def check_plain(self, task_name: str) -> None:
-        """Refuse a task that would be answered in the clear, unless the site allows it."""
-        if task_name not in self._config.allow_plain:
-            raise PeerError(
-                f"this site requires secure aggregation, but got a plain {task_name!r} request; "
-                "switch secagg on at the server"
-            )
-
-    def reply(self, received: Envelope) -> Envelope:
-        """Take a step that needs no training."""
-        step = field(received, "step")
-        if step == HELLO:
-            ticket = self._issue_ticket().encode()
-            return envelope(HELLO, identity=self._identity.public.to_bytes(), ticket=ticket)
-        if step != ANSWER:
-            raise PeerError("the message asks for an unknown step")
-        path = self._node_path(received)
-        if not path.exists():
-            raise _unknown_ticket()
-        return envelope(ANSWER, answer=Node.open(path).answer(field(received, "ask")))
-
-    def join(self, received: Envelope, task: object) -> JoinedRound:
-        """Check a round before any training. `task` is all that the training code will see."""
-        session = Session.from_bytes(field(received, "session"))
-        self._config.check_session(session)
-        if self._identity.public.fingerprint not in {node.fingerprint for node in session.nodes}:
-            raise PeerError("this site's key is not on the server's roster")
-        metric_names = json_field(received, "metrics", list)
-        node = self._open_node(self._node_path(received), session)
-        secagg_round = node.join(field(received, "request"), model=bound_model(received, task))
-        self._config.check_round(secagg_round)
-        if secagg_round.spent:
-            raise PeerError("this site has sent its upload for this round; it never sends a second")
-        return JoinedRound(secagg_round, metric_names)
-
-    def keep_private(self, failure: str) -> Path:
-        """Write the details of a failure where no runtime's log collection looks."""
-        path = self._config.state / "last-failure.txt"
-        write_file(path, failure.encode(errors="replace"), private=True, overwrite=True)
-        return path
-
-    def _issue_ticket(self) -> str:
-        try:
-            self._config.state.mkdir(mode=0o700, parents=True, exist_ok=True)
-        except OSError as error:
-            raise StorageError(f"cannot create {self._config.state}: {error.strerror}") from error
-        ticket = secrets.token_hex(16)
-        write_file(self._config.state / f"{ticket}.ticket", private=True)
-        return ticket
-
-    def _node_path(self, received: Envelope) -> Path:
-        ticket = json_field(received, "tickets", dict).get(self._identity.name, "")
-        if not is_ticket(ticket):
-            raise _unknown_ticket()
-        return self._config.state / f"{ticket}.db"
-
-    def _open_node(self, path: Path, session: Session) -> Node:
-        ticket = path.with_suffix(".ticket")
-        if not path.exists() and not ticket.exists():
-            raise _unknown_ticket()
-        self._check_roster(session, announce=not path.exists())
-        try:
-            ticket.unlink()  # succeeds for one process only
-        except FileNotFoundError:
-            node = Node.open(path)
-        else:
-            node = Node.create(path, session, self._identity)
-        if node.session.fingerprint != session.fingerprint:
-            raise PeerError("the server changed the session in the middle of a run")
-        return node
-
-    def _check_roster(self, session: Session, *, announce: bool) -> None:
-        offered = session.roster_fingerprint
-        trusted = self._config.roster or self._first_roster(offered)
-        if offered != trusted:
-            raise PeerError(
-                f"the server's roster has the fingerprint {offered}, but this site trusts "
-                f'{trusted}; if the change is agreed, set "roster" in the site\'s configuration'
-            )
-        if announce and self._config.roster is None:
-            log.warning(
-                "secagg: no roster is configured, so this site trusts and keeps the first that it "
-                "saw: %s, of sites %s. Compare it with the other sites' by a route that avoids the "
-                'server, then set it as "roster".',
-                trusted,
-                [node.name for node in session.nodes],
-            )
-
-    def _first_roster(self, offered: str) -> str:
-        path = self._config.state / "roster.json"
-        if not path.exists():
-            write_file(path, to_json({"version": 1, "roster": offered}), private=True)
-        try:
-            match json.loads(read_file(path)):
-                case {"version": 1, "roster": str(kept)}:
-                    return kept
-        except ValueError:
-            pass
-        raise StorageError(f'{path} is damaged; set "roster" in the site\'s configuration')
+    if group and version_of(received) == 1 and site.rules is not None:
+        raise PeerError(
+            "the message has a group_id that its request does not cover, which this site's rules "
+            "refuse; leave it out, or upgrade secagg on the server and on every site"
+        )
+    ticket, metrics, sent = _ticket(site, received), metrics_of(received), as_arrays(model)
+    has_base = "base" in received
+    if has_base:  # the training code may change what it was given, in place
+        sent = {name: array.copy() for name, array in sent.items()}
+    admitted = site.admit(
+        ticket,
+        Session.from_bytes(field(received, "session")),
+        field(received, "request"),
+        Task(metrics=bool(metrics.names)),
+        model=bound_model(received, task, group),
+        base=sent if has_base else None,
+    )
+    _check_request(admitted, metrics, has_base=has_base)
+    kept_at = _kept_at(site, ticket)
+    kept_at.unlink(missing_ok=True)
+    admitted.begin()
+    return JoinedRound(admitted, metrics, sent, kept_at, has_base)
 
 
-def is_ticket(text: str) -> bool:
-    return re.fullmatch("[0-9a-f]{32}", text) is not None
+def reply_to(site: Site, received: Parcel) -> Parcel:
+    """Take a step that needs no training."""
+    step = field(received, "step")
+    if step == HELLO:
+        ticket = site.issue_ticket().encode()
+        return parcel(HELLO, identity=site.public.to_bytes(), ticket=ticket, newest=b"%d" % NEWEST)
+    if step != ANSWER:
+        raise PeerError("the message asks for an unknown step")
+    ticket, ask = _ticket(site, received), field(received, "ask")
+    node = site.node(ticket)
+    if kinds.expect(ask)[0] != kinds.Kind.SECOND_SUM_ASK:
+        return parcel(ANSWER, answer=node.answer(ask))
+    kept_at = _kept_at(site, ticket)
+    if not kept_at.exists():
+        raise PeerError("this site keeps no update for a second sum; go on to a new round")
+    answer = node.answer(ask, **kept(kept_at))
+    kept_at.unlink()
+    return parcel(ANSWER, answer=answer)
 
 
 def reason_for_server(error: Exception) -> str:
@@ -180,5 +108,23 @@ def reason_for_server(error: Exception) -> str:
     return "the site's secagg configuration or files are missing or wrong; see its own log"
 
 
-def _unknown_ticket() -> PeerError:
-    return PeerError("this site has no file for this run, so cannot go on with it; start a new run")
+def _check_request(admitted: Admitted, metrics: Metrics, *, has_base: bool) -> None:
+    joined = admitted.joined
+    if joined.noise and (joined.noise.max_rows or metrics.names or not has_base):
+        raise PeerError("this site adds noise only to its model's whole change, with no metrics")
+    if isinstance(metrics, CountedMetrics):
+        weighted = metrics.weighted()
+        for key in metrics.like():
+            encoding = joined.encoding.get(AUX_PREFIX + key)
+            if encoding is None or encoding.weighted != (key in weighted):
+                raise PeerError("the request does not hold the metrics as the message names them")
+
+
+def _ticket(site: Site, received: Parcel) -> str:
+    ticket: str = json_field(received, "tickets", dict).get(site.name, "")
+    return ticket
+
+
+def _kept_at(site: Site, ticket: str) -> Path:
+    """For a ticket that the site has accepted, and so knows to be no path."""
+    return site.state / f"{ticket}.update"

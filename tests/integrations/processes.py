@@ -2,6 +2,7 @@
 
 import contextlib
 import os
+import shutil
 import socket
 import subprocess
 import sys
@@ -11,7 +12,7 @@ from pathlib import Path
 import psutil
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PATIENCE = 900  # seconds; only a broken run takes this long
+PATIENCE = 600  # seconds; only a broken run takes this long
 
 
 def free_ports(count):
@@ -27,20 +28,25 @@ def is_listening(port):
         return probe.connect_ex(("127.0.0.1", port)) == 0
 
 
+@contextlib.contextmanager
 def loopback_namespace():
-    """Return the prefix that runs a command with no other network, where the system allows it."""
-    prefix = ["unshare", "-rn", "sh", "-c", 'ip link set lo up && exec "$@"', "sh"]
-    with contextlib.suppress(FileNotFoundError):
-        if subprocess.run([*prefix, "true"], capture_output=True).returncode == 0:
-            return prefix
-    return []
+    """Yield the prefix that runs commands in one network with only loopback, if the system can."""
+    if not (shutil.which("unshare") and shutil.which("nsenter")):
+        yield []
+        return
+    command = ["unshare", "-rn", "sh", "-c", "ip link set lo up && echo up && exec cat"]
+    with subprocess.Popen(command, stdin=subprocess.PIPE, stdout=subprocess.PIPE) as holder:
+        enter = ["nsenter", "--target", holder.pid, "--user", "--net", "--preserve-credentials"]
+        yield enter if holder.stdout.readline() else []
 
 
 class Process:
-    def __init__(self, command, *, log, cwd=None, **variables):
+    def __init__(self, command, *, log, cwd=None, modules=(), **variables):
+        """`modules` are folders of Python code that count as installed."""
+        folders = [Path(__file__).with_name("loopback"), *modules]
         environment = os.environ | {
             "PATH": f"{Path(sys.executable).parent}{os.pathsep}{os.environ['PATH']}",
-            "PYTHONPATH": str(Path(__file__).with_name("loopback")),
+            "PYTHONPATH": os.pathsep.join(map(str, folders)),
             "PYTHONUNBUFFERED": "1",
             "OMP_NUM_THREADS": "1",
             "NO_PROXY": "*",
@@ -65,9 +71,9 @@ class Process:
     def wait_until(self, condition):
         deadline = time.monotonic() + PATIENCE
         while not condition():
-            assert self._process.poll() is None, self.output
+            assert self._process.poll() is None or condition(), self.output
             assert time.monotonic() < deadline, self.output
-            time.sleep(0.1)
+            time.sleep(0.2)
 
     def wait(self):
         with contextlib.suppress(psutil.TimeoutExpired):

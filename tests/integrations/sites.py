@@ -4,7 +4,8 @@ import json
 
 import numpy as np
 
-from secagg import Identity, Session
+from secagg import Identity, Session, Terms
+from secagg._node.site import Site
 
 NAMES = ["site-1", "site-2", "site-3", "site-4"]
 
@@ -23,14 +24,28 @@ def make_sites(folder, **settings):
     return roster
 
 
+def make_ruled_sites(folder, settings=None, **options):
+    """As `make_sites`, but the sites have rules, and have accepted the terms in `terms`."""
+    folder.mkdir(parents=True, exist_ok=True)
+    server = Identity.generate("server")
+    server.save(folder / "server.key")
+    sites = [
+        Site.create(folder / f"{name}.json", name, state=f"{name}-state", **settings or {})
+        for name in NAMES
+    ]
+    terms = Terms([site.public for site in sites], server.public, **options)
+    terms.save(folder / "terms")
+    return [site.accept(terms) for site in sites]
+
+
 def configure(folder, name, **settings):
     config = {"identity": f"{name}.key", "state": f"{name}-state", **settings}
     kept = {key: value for key, value in config.items() if value is not None}
     (folder / f"{name}.json").write_text(json.dumps(kept))
 
 
-def assert_is_weighted_mean(model, updates, weights):
-    """Floats must be within a float32 rounding of the exact mean, and integers the nearest."""
+def assert_is_weighted_mean(model, updates, weights, error=1e-11):
+    """Floats must be within a float32 rounding plus `error` of the mean, integers the nearest."""
     assert model.keys() == updates[0].keys()
     for name in model:
         actual = np.asarray(model[name])
@@ -38,6 +53,6 @@ def assert_is_weighted_mean(model, updates, weights):
         exact = np.average(stack.astype(np.float64), axis=0, weights=weights)
         assert (actual.dtype, actual.shape) == (stack.dtype, exact.shape), name
         if actual.dtype.kind == "f":
-            np.testing.assert_allclose(actual, exact, rtol=2**-23, atol=1e-11, err_msg=name)
+            np.testing.assert_allclose(actual, exact, rtol=2**-23, atol=error, err_msg=name)
         else:
             assert np.all(np.abs(actual - exact) <= 0.5), name

@@ -7,106 +7,38 @@ pytest.importorskip("flwr")
 
 from flwr.app import (
     Array,
-    ArrayRecord,
     ConfigRecord,
     Context,
     Error,
     Message,
-    MetricRecord,
     RecordDict,
 )
-from flwr.clientapp import ClientApp
-from flwr.common.serde import message_from_proto, message_to_proto
 from flwr.serverapp import strategy as flower
-from flwr.supercore.task_identity import TaskIdentity
-from integrations.sites import assert_is_weighted_mean, configure, make_sites
+from integrations.flower_grid import (
+    COUNTS,
+    MODEL,
+    LocalGrid,
+    altered,
+    arrays_of,
+    assert_mean_of,
+    first_messages,
+    raises,
+    record,
+    secure,
+    site_4_fails,
+    update,
+)
+from integrations.sites import configure, make_sites
 
 from secagg import DropoutError, UsageError
-from secagg.integrations.flower import SecaggMod, SecaggStrategy
 
-COUNTS = {1: 123_457, 2: 234_569, 3: 345_679, 4: 456_791}
-MODEL = {"w": np.linspace(-1, 1, 40, dtype=np.float32), "steps": np.array(5)}
-
-
-def record(model):
-    return ArrayRecord({name: Array(np.asarray(value)) for name, value in model.items()})
-
-
-def arrays_of(array_record):
-    return {name: array.numpy() for name, array in array_record.items()}
-
-
-def update(model, site):
-    return {
-        "w": model["w"] * np.float32(0.9) + np.float32(site / 7),
-        "steps": model["steps"] + site,
-    }
-
-
-def handler(message, context):
-    site = context.node_config["site"]
-    model = update(arrays_of(message.content["arrays"]), site)
-    metrics = MetricRecord({"num-examples": COUNTS[site], "loss": 1 / site, "private": 77.125})
-    content = RecordDict({"arrays": record(model), "metrics": metrics})
-    content["notes"] = ConfigRecord({"note": "a private note"})
-    return Message(content, reply_to=message)
-
-
-class LocalGrid:
-    """Hands each message to a ClientApp, through Flower's serialisation."""
-
-    def __init__(self, folder, handler=handler, mods=None):
-        self.app = ClientApp(mods=[SecaggMod()] if mods is None else mods)
-        for register in (self.app.train, self.app.evaluate, self.app.query):
-            register()(handler)
-            register("other")(handler)
-        self.contexts = {
-            site: Context(1, site, {"site": site, "secagg": path}, RecordDict(), {"lr": 0.1})
-            for site in COUNTS
-            for path in [str(folder / f"site-{site}.json")]
-        }
-        self.exchanges, self.wire = 0, b""
-
-    def get_node_ids(self):
-        return list(self.contexts)
-
-    def deliver(self, message):
-        context = self.contexts[message.metadata.dst_node_id]
-        reply = message_to_proto(self.app(message_from_proto(message_to_proto(message)), context))
-        self.wire += reply.SerializeToString()
-        return message_from_proto(reply)
-
-    def send_and_receive(self, messages, *, timeout=None):
-        replies = [self.deliver(message) for message in messages]
-        self.exchanges += bool(replies)
-        return replies
-
-
-@pytest.fixture(autouse=True)
-def task_identity(monkeypatch):
-    for name in ("_task_id", "_run_id", "_node_id"):
-        monkeypatch.setattr(TaskIdentity, name, 1)
+pytestmark = pytest.mark.usefixtures("flower_process")
 
 
 @pytest.fixture
 def folder(tmp_path):
     make_sites(tmp_path, threshold="2/3")
     return tmp_path
-
-
-def secure(folder, inner=None, **options):
-    inner = inner or flower.FedAvg(fraction_evaluate=0)
-    return SecaggStrategy(inner, identity=folder / "server.key", **options)
-
-
-def first_messages(strategy, grid):
-    messages = strategy.configure_train(1, record(MODEL), ConfigRecord({"lr": 0.1}), grid)
-    return {message.metadata.dst_node_id: message for message in messages}
-
-
-def assert_mean_of(sites, result):
-    updates = [update(MODEL, site) for site in sites]
-    assert_is_weighted_mean(arrays_of(result.arrays), updates, [COUNTS[site] for site in sites])
 
 
 @pytest.mark.parametrize(("scheme", "threshold"), [("lom", None), ("lom", 2 / 3), ("jl", None)])
@@ -210,21 +142,8 @@ def test_the_run_cannot_configure_a_site(folder):
         secure(folder).start(grid, record(MODEL), 1)
 
 
-def raises(message, context):
-    raise ValueError("patient 4711")
-
-
 def replies_with_error(message, context):
     return Message(Error(0, "patient 4711"), reply_to=message)
-
-
-def altered(record_name, key, value):
-    def alter(message, context):
-        reply = handler(message, context)
-        reply.content[record_name][key] = value
-        return reply
-
-    return alter
 
 
 @pytest.mark.parametrize(
@@ -235,7 +154,8 @@ def altered(record_name, key, value):
         (altered("arrays", "w", Array(MODEL["w"] * np.nan)), "RangeError"),
         (altered("arrays", "w", Array(MODEL["w"][:3])), "shape"),
         (altered("metrics", "num-examples", 2.5), "whole number"),
-        (altered("metrics", "loss", [1.0, 2.0]), "'loss'"),
+        (altered("arrays", "other", Array(MODEL["w"])), "'other', which the server did not send"),
+        (altered("arrays", "steps", Array(np.array(1e30))), "do not fit the model's int64"),
     ],
 )
 def test_a_failed_task_tells_only_the_sites_log_why(folder, caplog, failing, logged):
@@ -243,10 +163,7 @@ def test_a_failed_task_tells_only_the_sites_log_why(folder, caplog, failing, log
     reply = grid.deliver(first_messages(secure(folder, train_metrics=["loss"]), grid)[1])
     assert reply.error.reason == "secagg: the site failed; the cause is in its own log"
     assert logged in caplog.text
-
-
-def site_4_fails(message, context):
-    return (raises if context.node_config["site"] == 4 else handler)(message, context)
+    assert logged in (folder / "site-1-state/last-failure.txt").read_text()
 
 
 def test_a_failed_site_is_named_or_survived(folder):
@@ -263,10 +180,10 @@ def test_a_failed_evaluation_does_not_end_the_run(folder):
     assert not result.evaluate_metrics_clientapp
 
 
-@pytest.mark.parametrize("change", ["model", "order", "config", "run config", "type"])
+@pytest.mark.parametrize("change", ["model", "order", "config", "run config", "type", "group"])
 def test_a_site_that_is_told_something_else_does_not_train(folder, change):
     grid = LocalGrid(folder, raises)
-    message = first_messages(secure(folder), grid)[1]
+    message = first_messages(secure(folder, train_metrics=["loss"]), grid)[1]
     if change == "model":
         message.content["arrays"] = record(update(MODEL, 1))
     elif change == "order":
@@ -275,6 +192,8 @@ def test_a_site_that_is_told_something_else_does_not_train(folder, change):
         message.content["config"]["lr"] = 0.0
     elif change == "run config":
         grid.contexts[1] = Context(1, 1, grid.contexts[1].node_config, RecordDict(), {"lr": 0.0})
+    elif change == "group":
+        message = Message(message.content, 1, "train", group_id="7")
     else:
         message = Message(message.content, 1, "train.other")
     assert "model" in grid.deliver(message).error.reason
@@ -309,5 +228,5 @@ def test_a_restarted_site_rejoins_under_its_new_id(folder):
 
 def test_too_small_a_sample_is_refused(folder):
     strategy = secure(folder, flower.FedAvg(fraction_train=0.5))
-    with pytest.raises(DropoutError, match="min_nodes is 3"):
+    with pytest.raises(DropoutError, match=r"has only the sites .*min_nodes"):
         first_messages(strategy, LocalGrid(folder))

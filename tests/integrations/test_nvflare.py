@@ -2,6 +2,7 @@
 
 import json
 from fractions import Fraction
+from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
@@ -9,129 +10,40 @@ import pytest
 
 pytest.importorskip("nvflare")
 
-from integrations.sites import NAMES, assert_is_weighted_mean, configure, make_sites
-from nvflare.apis.filter import Filter
-from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReturnCode
-from nvflare.apis.fl_context import FLContextManager
-from nvflare.apis.shareable import Shareable
-from nvflare.apis.signal import Signal
-from nvflare.apis.utils.task_utils import apply_filters
-from nvflare.apis.workspace import Workspace
+from integrations.nvflare_federation import (
+    MODEL,
+    PARTS,
+    WEIGHTS,
+    Federation,
+    assert_mean_of,
+    script,
+    update,
+)
+from integrations.sites import (
+    NAMES,
+    configure,
+    make_ruled_sites,
+)
+from nvflare.apis.dxo import DXO, DataKind
+from nvflare.apis.fl_constant import FLContextKey, ReturnCode
+from nvflare.apis.shareable import Shareable, make_reply
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
-from nvflare.app_common.filters import PercentilePrivacy
+from nvflare.app_common.filters import ExcludeVars, PercentilePrivacy
+from nvflare.app_common.np.np_model_locator import NPModelLocator
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.job_config.script_runner import FrameworkType
-from nvflare.private.fed.app.fl_conf import create_privacy_manager
-from nvflare.private.privacy_manager import Scope
+from nvflare.recipe import utils
 
-from secagg import DropoutError, PeerError, SparseGraph, UsageError
+from secagg import DropoutError, Noise, PeerError, SparseGraph, UsageError
 from secagg.integrations.nvflare import (
-    SecaggController,
-    SecaggExecutor,
-    SecaggInputFilter,
     SecaggOutputFilter,
     SecaggRecipe,
 )
-
-PARTS = "secagg.integrations.nvflare"
-MODEL = {"w": np.linspace(-1, 1, 40, dtype=np.float32), "steps": np.array(5)}
-WEIGHTS = dict(zip(NAMES, [10, 20, 30, 45], strict=True))
-PRIVACY = {
-    "scopes": [
-        {
-            "name": "secure",
-            "task_data_filters": [{"path": f"{PARTS}.SecaggInputFilter", "direction": "in"}],
-            "task_result_filters": [{"path": f"{PARTS}.SecaggOutputFilter", "direction": "out"}],
-        }
-    ],
-    "default_scope": "secure",
-}
-
-
-def update(site):
-    return {name: value * WEIGHTS[site] for name, value in MODEL.items()}
-
-
-def script(site, task, params_type=ParamsType.FULL):
-    assert "secagg" not in FLModelUtils.from_shareable(task).meta
-    meta = {"NUM_STEPS_CURRENT_ROUND": WEIGHTS[site], "note": "private"}
-    metrics = {"accuracy": 1 / WEIGHTS[site], "private": 0.5}
-    return FLModelUtils.to_shareable(FLModel(params_type, update(site), metrics=metrics, meta=meta))
-
-
-class Federation:
-    """Runs a task on a site as NVFlare's runner does: site's filters, job's filters, executor."""
-
-    def __init__(self, root):
-        for name in ("startup", "local"):
-            (root / name).mkdir()
-        self.keys = root / "local/secagg"
-        make_sites(self.keys, threshold="2/3")
-        (root / "local/privacy.json").write_text(json.dumps(PRIVACY))
-        workspace = Workspace(str(root), "site")
-        self.scope = create_privacy_manager(workspace, names_only=False).default_scope
-        engine = SimpleNamespace(get_workspace=lambda: workspace)
-        self.contexts = {name: FLContextManager(engine, name, "job") for name in [*NAMES, "server"]}
-        self.script, self.job_filters, self.replies = script, True, []
-
-    def run(self, site, task_name, task):
-        context = self.contexts[site].new_context()
-        context.set_prop(FLContextKey.TASK_NAME, task_name, private=True, sticky=False)
-        context.set_prop(FLContextKey.SCOPE_OBJECT, self.scope, private=True, sticky=False)
-
-        def filtered(chain, direction, part: Filter, data):
-            job = {f"train{FilterKey.DELIMITER}{direction}": [part]} if self.job_filters else {}
-            return apply_filters(chain, data, context, job, task_name, direction)
-
-        task = filtered(Scope.TASK_DATA_FILTERS_NAME, FilterKey.IN, SecaggInputFilter(), task)
-        if task_name == "secagg" and self.job_filters:
-            reply = SecaggExecutor().execute(task_name, task, context, Signal())
-        else:
-            reply = self.script(site, task)
-        reply = filtered(Scope.TASK_RESULT_FILTERS_NAME, FilterKey.OUT, SecaggOutputFilter(), reply)
-        self.replies.append(reply)
-        return reply
-
-    def train(self, alter=lambda task: None, **options):
-        """Run the controller for a round, with calls in place of NVFlare's task queue."""
-        controller = SecaggController(num_rounds=1, model=dict(MODEL), **options)
-        controller.fl_ctx = self.contexts["server"].new_context()
-        controller.abort_signal = Signal()
-        saved = []
-
-        def broadcast(*, task_name, data, targets, callback, **unused):
-            for site in targets:
-                task = FLModelUtils.to_shareable(data)
-                if task_name == "train":
-                    alter(task)
-                try:
-                    reply = FLModelUtils.from_shareable(self.run(site, task_name, task))
-                except (PeerError, UsageError):
-                    continue
-                reply.meta["client_name"] = site
-                callback(reply)
-
-        with pytest.MonkeyPatch.context() as patch:
-            patch.setattr(
-                "nvflare.app_common.workflows.base_model_controller"
-                ".BaseModelController.broadcast_model",
-                staticmethod(broadcast),
-            )
-            controller.sample_clients = lambda count=None: NAMES
-            controller.get_num_standing_tasks = lambda: 0
-            controller.fire_event = lambda *event: None
-            controller.save_model = saved.append
-            controller.run()
-        return saved[0]
 
 
 @pytest.fixture
 def federation(tmp_path):
     return Federation(tmp_path)
-
-
-def assert_mean_of(sites, params):
-    assert_is_weighted_mean(params, [update(s) for s in sites], [WEIGHTS[s] for s in sites])
 
 
 @pytest.mark.parametrize("privacy_json", [True, False])
@@ -220,6 +132,116 @@ def test_the_output_filter_alone_fails_closed(federation):
     assert "DXO" not in stripped
 
 
+@pytest.mark.parametrize(
+    "reply",
+    [
+        DXO(DataKind.WEIGHTS, MODEL).to_shareable(),
+        DXO(DataKind.WEIGHT_DIFF, MODEL).to_shareable(),
+        DXO(DataKind.COLLECTION, {"model": DXO(DataKind.WEIGHTS, MODEL)}).to_shareable(),
+        Shareable({"results": [FLModel(params=MODEL)]}),
+    ],
+)
+def test_an_allowed_task_lets_no_weights_out(federation, reply):
+    configure(federation.keys, "site-1", allow_plain=["validate"])
+    federation.script = lambda site, task: FLModelUtils.to_shareable(FLModel(metrics={"loss": 1}))
+    assert federation.run("site-1", "validate", Shareable())["DXO"]["data"] == {"loss": 1}
+    federation.script = lambda site, task: reply
+    with pytest.raises(PeerError, match="never with a model's weights"):
+        federation.run("site-1", "validate", Shareable())
+
+
+def replying(params, kind=ParamsType.FULL, **metrics):
+    """A script from a function that takes the model as it came, and the site's weight."""
+
+    def run(site, task):
+        reply = params(FLModelUtils.from_shareable(task).params, WEIGHTS[site])
+        meta = {"NUM_STEPS_CURRENT_ROUND": WEIGHTS[site]}
+        return FLModelUtils.to_shareable(FLModel(kind, reply, metrics=metrics, meta=meta))
+
+    return run
+
+
+@pytest.mark.parametrize(("kind", "before"), [(ParamsType.FULL, 0), (ParamsType.DIFF, MODEL["w"])])
+def test_a_partial_float16_reply_with_odd_metrics_counts(federation, kind, before):
+    federation.script = replying(lambda *_: {"w": np.ones(40, np.float16)}, kind, auc=np.nan, a=2)
+    model = federation.train(metrics=["auc", "mistyped", "a"])
+    np.testing.assert_array_equal(model.params["w"], before + np.ones(40, np.float32), strict=True)
+    assert model.params["steps"] == MODEL["steps"]
+    np.testing.assert_equal(model.metrics, {"auc": np.nan, "a": 2})
+
+
+def test_a_server_filter_that_changes_the_task_is_named_before_training(federation):
+    federation.server_filter = SimpleNamespace(process=lambda task, context: task)
+    assert_mean_of(NAMES, federation.train().params)
+    federation.server_filter = ExcludeVars(["steps"])
+    federation.script = lambda site, task: pytest.fail("it trained")
+    with pytest.raises(UsageError, match="a task filter on the server changed the task"):
+        federation.train()
+
+
+LARGE = {"w": np.linspace(-1, 1, 5000, dtype=np.float32)}
+MEAN_STEP = np.average([*WEIGHTS.values()], weights=[*WEIGHTS.values()]) / 100
+
+
+def stepped_in_place(params, weight):
+    params["w"] += np.float32(weight / 100)
+    return params
+
+
+@pytest.mark.parametrize(
+    ("scheme", "script"),
+    [
+        ("lom", replying(stepped_in_place)),
+        ("lom", replying(lambda _, weight: {"w": np.full(5000, weight / 100)}, ParamsType.DIFF)),
+        ("lattice", replying(stepped_in_place)),
+    ],
+    ids=["weights", "differences", "lattice"],
+)
+def test_sized_rounds_need_one_second_sum_and_none_after_a_resume(tmp_path, scheme, script):
+    federation = Federation(tmp_path, lambda folder: make_ruled_sites(folder, scheme=scheme))
+    federation.script = script
+    model = federation.train(terms="terms", bits=16, model=dict(LARGE), num_rounds=2)
+    resumed = FLModel(params=model.params, meta=json.loads(json.dumps(model.meta)))
+    model = federation.train(terms="terms", bits=16, model=resumed)
+    np.testing.assert_allclose(model.params["w"], LARGE["w"] + 3 * MEAN_STEP, atol=1e-3)
+    steps = [name for site, name in federation.tasks if site == "site-1"]
+    assert steps == ["secagg", "train", "secagg", "train", "secagg", "train"]
+
+
+def test_a_bfloat16_torch_model_goes_through_a_second_sum(tmp_path):
+    torch = pytest.importorskip("torch")
+    federation = Federation(tmp_path, make_ruled_sites)
+    federation.script = replying(lambda params, weight: {"w": params["w"].float() + 1})
+    model = federation.train(terms="terms", bits=16, model={"w": torch.ones(999).bfloat16()})
+    assert torch.equal(model.params["w"], torch.full((999,), 2).bfloat16())
+
+
+def site_4_breaks(site, task):
+    if site == "site-4":
+        return make_reply(ReturnCode.EXECUTION_EXCEPTION)
+    return replying(stepped_in_place)(site, task)
+
+
+def test_a_failed_script_counts_under_rules(tmp_path):
+    federation = Federation(tmp_path, make_ruled_sites)
+    federation.script = site_4_breaks
+    with pytest.raises(DropoutError, match=r"(?s)site-4: the site failed.*last-failure\.txt"):
+        federation.train(terms="terms")
+    assert [site.failures for site in federation.sites] == [0, 0, 0, 1]
+
+
+def test_under_a_budget_a_failed_script_sends_only_noise(tmp_path):
+    budget = {"budget": {"epsilon": 1000, "delta": 1e-5, "unit": "site"}}
+    federation = Federation(tmp_path, lambda folder: make_ruled_sites(folder, budget))
+    federation.script = site_4_breaks
+    model = federation.train(terms="terms", noise=Noise(0.04, 1.0), model=dict(LARGE))
+    total = 4 * (model.params["w"] - LARGE["w"])
+    assert total.mean() == pytest.approx(3 / 5000**0.5, abs=0.004)  # 7 standard errors
+    assert total.std() == pytest.approx(0.04, rel=0.1)
+    assert model.meta["nr_aggregated"] == 4
+    assert federation.sites[3].rules.budget.spent > 0
+
+
 def recipe(**options):
     return SecaggRecipe(
         model=[1.0, 2.0],
@@ -257,8 +279,46 @@ def test_the_job_routes_only_guarded_tasks_and_masks_last(tmp_path, monkeypatch)
         {"exclude_vars": "w"},
         {"stop_cond": "loss < 1"},
         {"key_metric_mode": "least"},
+        {"terms": "terms", "threshold": "2/3"},
+        {"noise": Noise(1, 1), "metrics": ["loss"]},
     ],
 )
 def test_an_option_that_cannot_work_is_refused(option):
     with pytest.raises(UsageError, match=next(iter(option))):
         recipe(**option)
+
+
+@pytest.fixture
+def torch_recipe(tmp_path, monkeypatch):
+    pytest.importorskip("torch")
+    monkeypatch.chdir(tmp_path)
+    (tmp_path / "train.py").touch()
+    model = {"class_path": "torch.nn.Linear", "args": {"in_features": 2, "out_features": 1}}
+    return partial(SecaggRecipe, model=model, train_script="train.py", min_clients=3)
+
+
+def test_the_job_carries_its_options_and_a_model_locator(tmp_path, torch_recipe):
+    options = {"groups": [("a", "b"), ("c", "d")], "noise": Noise(1.5, 2.0)}
+    torch_recipe(model_locator=NPModelLocator(), **options).export(str(tmp_path))
+    server = json.loads((tmp_path / "fedavg/app/config/config_fed_server.json").read_text())
+    assert any(each["path"].endswith(".NPModelLocator") for each in server["components"])
+    arguments = server["workflows"][0]["args"]
+    assert arguments["groups"] == [["a", "b"], ["c", "d"]]
+    assert Noise(**arguments["noise"]) == options["noise"]
+
+
+@pytest.mark.parametrize(
+    "add", [utils.add_cross_site_evaluation, utils.add_final_global_evaluation]
+)
+def test_evaluation_site_by_site_is_refused_before_the_job_starts(tmp_path, torch_recipe, add):
+    job = torch_recipe()
+    add(job)
+    with pytest.raises(UsageError, match="each site's own model or scores"):
+        job.export(str(tmp_path))
+
+
+def test_options_for_plain_tensors_are_refused_or_said_to_do_nothing():
+    with pytest.raises(UsageError, match="tensor streaming"):
+        recipe().enable_tensor_streaming()
+    with pytest.warns(UserWarning, match="enable_tensor_disk_offload has no effect"):
+        recipe(enable_tensor_disk_offload=True)

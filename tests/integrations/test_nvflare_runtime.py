@@ -1,6 +1,7 @@
 """examples/nvflare on NVFlare's simulator."""
 
 import json
+import re
 import shutil
 import subprocess
 import sys
@@ -24,7 +25,7 @@ from secagg.training import MetricsStream
 def spying_send(update, send=flare.send):
     site, received = flare.get_site_name(), flare.receive()
     name = f"{site}-{received.current_round}"
-    if name == os.environ["FAILING"]:
+    if name == "site-4-1":
         raise OSError("the site's disk broke")
     seen = {"got": received.params, "sent": update.params, **update.meta, **update.metrics}
     torch.save(seen, os.path.join(os.environ["SEEN"], name))
@@ -53,12 +54,7 @@ class Recorder(AnalyticsReceiver):
 ADD_RECORDER = "from recorder import Recorder\nrecipe._job.to_server(Recorder())\n"
 
 
-@pytest.mark.parametrize(
-    ("options", "failing", "survivors"),
-    [([], "", NAMES), (["--threshold", "2/3"], "site-4-1", NAMES[:3])],
-    ids=["all sites", "one site fails"],
-)
-def test_two_rounds_give_the_weighted_mean(tmp_path, options, failing, survivors):
+def test_sized_rounds_give_the_weighted_mean_and_outlive_a_failed_site(tmp_path):
     keys = tmp_path / "secure/local/secagg"
     subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
     app = shutil.copytree(EXAMPLES / "nvflare", tmp_path / "app")
@@ -67,18 +63,24 @@ def test_two_rounds_give_the_weighted_mean(tmp_path, options, failing, survivors
     job = (app / "job.py").read_text()
     (app / "job.py").write_text(job.replace("run = ", f"{ADD_RECORDER}run = "))
 
-    command = [*loopback_namespace(), sys.executable, "job.py", tmp_path, *options]
-    variables = {"SECAGG_TEST_RUNTIME": "nvflare", "SEEN": str(tmp_path), "FAILING": failing}
-    with Process(command, log=tmp_path / "job.log", cwd=app, **variables) as simulator:
-        simulator.wait()
+    variables = {"SECAGG_TEST_RUNTIME": "nvflare", "SEEN": str(tmp_path)}
+    with loopback_namespace() as enter:
+        command = [*enter, sys.executable, "job.py", tmp_path]
+        with Process(command, log=tmp_path / "job.log", cwd=app, **variables) as simulator:
+            simulator.wait()
 
     results = tmp_path / "secure/server/simulate_job"
+    bounds = [float(bound) for bound in re.findall(r"error bound ([\d.e-]+)", simulator.output)]
+    assert len(bounds) == 2
+    assert max(bounds) < 1e-3
     second = torch.load(tmp_path / "site-1-1")["got"]
     last = torch.load(results / "app_server/FL_global_model.pt")["model"]
-    for round, (model, sites) in enumerate([(second, NAMES), (last, survivors)]):
+    for round, (model, sites) in enumerate([(second, NAMES), (last, NAMES[:3])]):
         seen = [torch.load(tmp_path / f"{site}-{round}") for site in sites]
         weights = [each["NUM_STEPS_CURRENT_ROUND"] for each in seen]
-        assert_is_weighted_mean(model, [each["sent"] for each in seen], weights)
+        assert_is_weighted_mean(
+            model, [each["sent"] for each in seen], weights, error=1.1 * bounds[round]
+        )
 
     accuracy = sum(each["accuracy"] * weight for each, weight in zip(seen, weights, strict=True))
     record = json.loads(next(results.rglob("round_metrics.jsonl")).read_text().splitlines()[-1])
@@ -88,4 +90,5 @@ def test_two_rounds_give_the_weighted_mean(tmp_path, options, failing, survivors
     assert record["sites"] == []
     best = torch.load(results / "app_server/best_FL_global_model.pt")["model"]
     assert_is_weighted_mean(best, [second], [1])
+    assert torch.load(results / "app_server/FL_global_model.pt")["meta_props"]["secagg_scales"]
     assert json.loads((tmp_path / "site-1.json").read_text()) == ["streamed", 0.25, 7]

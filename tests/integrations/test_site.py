@@ -18,34 +18,38 @@ from secagg import (
     UsageError,
     jl,
 )
-from secagg.integrations._envelope import HELLO, checked, envelope
-from secagg.integrations._server import Server
-from secagg.integrations._site import Site
+from secagg._codec.parcel import checked, parcel
+from secagg._node.site import Site
+from secagg.integrations._server import RoundOptions, Server, SessionOptions
+from secagg.integrations._site import join, reply_to
+from secagg.integrations._steps import HELLO
 
 VALUES = {"w": np.ones(5000, np.float32)}
-DEFAULTS = dict.fromkeys(["roster", "threshold", "sparse", "clip", "max_weight"])
 
 
 def site(folder, name="site-1"):
-    return Site(folder / f"{name}.json")
+    return Site.load(folder / f"{name}.json")
 
 
 def exchange_with(folder):
-    return lambda messages: [(name, site(folder, name).reply(m)) for name, m in messages.items()]
+    return lambda messages: [
+        (name, reply_to(site(folder, name), m)) for name, m in messages.items()
+    ]
 
 
-def start(folder, names=NAMES, **options):
-    server = Server(folder / "server.key", **DEFAULTS | {"scheme": "lom", "min_nodes": 3} | options)
+def start(folder, names=NAMES, *, roster=None, clip=None, max_weight=None, **options):
+    rounds = RoundOptions(clip=clip, max_weight=max_weight)
+    server = Server(folder / "server.key", SessionOptions(**options), rounds, roster=roster)
     server.greet(names, exchange_with(folder))
     return server
 
 
 def open_round(server, names=NAMES):
-    return server.open_round(1, names, tag="train", like=VALUES, metrics=[], task=b"task")
+    return server.open_round(1, names, tag="train", model=VALUES, task=b"task")
 
 
 def upload(folder, request, name="site-1"):
-    return site(folder, name).join(request, b"task").protect(VALUES, 2, {})
+    return join(site(folder, name), request, b"task", VALUES).protect(VALUES, 2, {})
 
 
 @pytest.mark.parametrize(
@@ -64,7 +68,7 @@ def test_a_policy_as_strong_as_the_sites_is_accepted(tmp_path, policy, options):
     make_sites(tmp_path, **policy)
     opened = open_round(start(tmp_path, **options))
     uploads = [(name, upload(tmp_path, opened.request, name)) for name in NAMES]
-    result = opened.finish(uploads, exchange_with(tmp_path))
+    result = opened.finish(uploads, exchange_with(tmp_path)).result
     assert result.total_weight == 8
     np.testing.assert_array_equal(result.mean["w"], VALUES["w"])
 
@@ -134,7 +138,7 @@ def test_the_first_roster_is_kept_and_logged(tmp_path, caplog):
 def test_a_request_gets_one_upload(tmp_path):
     make_sites(tmp_path)
     request = open_round(start(tmp_path)).request
-    first, second = (site(tmp_path).join(request, b"task") for _ in range(2))
+    first, second = (join(site(tmp_path), request, b"task", VALUES) for _ in range(2))
     first.protect(VALUES, 1, {})
     with pytest.raises(UsageError):
         second.protect(VALUES, 1, {})
@@ -159,7 +163,7 @@ def test_a_replay_is_refused_with_a_new_ticket(tmp_path):
     make_sites(tmp_path)
     request = open_round(start(tmp_path)).request
     upload(tmp_path, request)
-    ticket = site(tmp_path).reply(envelope(HELLO))["ticket"].decode()
+    ticket = reply_to(site(tmp_path), parcel(HELLO))["ticket"].decode()
     tickets = json.loads(request["tickets"]) | {"site-1": ticket}
     with pytest.raises(PeerError, match="model"):
         upload(tmp_path, request | {"tickets": json.dumps(tickets).encode()})
@@ -183,7 +187,8 @@ def test_a_ticket_serves_one_session(tmp_path):
         {"metrics": b"[" * 100_000},
         {"request": b""},
         {"session": b"nonsense"},
-        {"version": b"2"},
+        {"version": b"3"},
+        {"version": b"2", "metric_length": b"99999999999"},
         {"request": "text"},
     ],
     ids=lambda damage: next(iter(damage)),
@@ -211,7 +216,7 @@ def test_a_damaged_message_is_the_peers_error(tmp_path, damage):
         {"allow_plain": ["train.other"]},
         {"allow_plain": "evaluate"},
         {"state": None},
-        {"version": 2},
+        {"version": 3},
     ],
     ids=str,
 )
@@ -234,4 +239,4 @@ def test_a_listed_roster_runs_without_absent_sites_and_outsiders(tmp_path):
     Identity.generate("site-4").save(tmp_path / "site-4.key", overwrite=True)
     opened = open_round(start(tmp_path, roster=[tmp_path / f"{name}.pub" for name in NAMES]))
     uploads = [(name, upload(tmp_path, opened.request, name)) for name in opened.cohort]
-    assert list(opened.finish(uploads, exchange_with(tmp_path)).nodes) == NAMES[:3]
+    assert list(opened.finish(uploads, exchange_with(tmp_path)).result.nodes) == NAMES[:3]

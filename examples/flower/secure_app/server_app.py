@@ -21,7 +21,8 @@ def main(grid: Grid, context: Context) -> None:
     strategy = SecaggStrategy(
         FedAvg(min_train_nodes=config["sites"], fraction_evaluate=0),
         identity=folder / "server.key",
-        threshold=2 / 3 if config["survive-dropouts"] else None,
+        terms=folder / "federation.terms",
+        bits=16,
         train_metrics=["loss"],
     )
 

@@ -32,7 +32,10 @@ def check_mean_only(strategy: flower.Strategy, *, vouched: bool) -> None:
                 "use a strategy such as FedAvg, FedAvgM, FedProx or FedAdam"
             )
     if isinstance(strategy, flower.DifferentialPrivacyClientSideFixedClipping):
-        raise UsageError(f"{name} counts the replies; wrap it around SecaggStrategy instead")
+        raise UsageError(
+            f"{name} counts the replies; leave it out, and give SecaggStrategy "
+            "noise=secagg.Noise(multiplier, clip_norm)"
+        )
     known = (
         isinstance(strategy, flower.FedAvg)
         and type(strategy).aggregate_train in [kind.aggregate_train for kind in _MEAN_ONLY]
@@ -45,3 +48,7 @@ def check_mean_only(strategy: flower.Strategy, *, vouched: bool) -> None:
             f"this {name} aggregates in its own way, and would get one reply that holds the "
             "weighted mean; if that is all that it needs, pass needs_only_mean=True"
         )
+
+
+def has_own_start(strategy: flower.Strategy) -> bool:
+    return type(strategy).start is not flower.Strategy.start

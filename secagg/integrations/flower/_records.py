@@ -1,24 +1,32 @@
-"""Envelopes and models as Flower's records."""
+"""Parcels and models as Flower's records."""
 
 import hashlib
+from collections.abc import Iterable, Iterator
 
 import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Message, RecordDict
+from flwr.app import Array, ArrayRecord, ConfigRecord, Context, Error, Message, RecordDict
+from flwr.common.constant import ErrorCode
 from numpy.typing import NDArray
 
 from ..._base.errors import UsageError
-from .._envelope import KEY, Envelope, to_json
+from ..._codec.parcel import Parcel, to_json
+from .._members import Failure
+from .._steps import KEY
 
 _UPLOAD = "secagg-upload"
+_MAY_BE_LARGE = ("answer", "message")  # a parcel has at most one of these, or an upload
+_LARGE_BYTES = 2**16
+_MARK = f"{KEY}: "
 
 
-def to_content(envelope: Envelope) -> RecordDict:
-    small = dict(envelope)
+def to_content(parcel: Parcel) -> RecordDict:
+    small = dict(parcel)
     content = RecordDict()
-    if upload := small.pop("upload", None):
-        # Flower sends an Array in chunks, and a ConfigRecord in one piece.
-        array = Array(dtype="uint8", shape=(len(upload),), stype=KEY, data=upload)
-        content[_UPLOAD] = ArrayRecord({"upload": array})
+    for name, data in parcel.items():
+        if name == "upload" or (name in _MAY_BE_LARGE and len(data) > _LARGE_BYTES):
+            # Flower sends an Array in chunks, and a ConfigRecord in one piece.
+            array = Array(dtype="uint8", shape=(len(data),), stype=KEY, data=small.pop(name))
+            content[_UPLOAD] = ArrayRecord({name: array})
     content[KEY] = ConfigRecord({**small})
     return content
 
@@ -28,6 +36,26 @@ def from_content(content: RecordDict) -> dict[str, object] | None:
         return None
     arrays = content.array_records.get(_UPLOAD, ArrayRecord())
     return {**content[KEY], **{name: array.data for name, array in arrays.items()}}
+
+
+def refusal(message: Message, reason: str) -> Message:
+    """Return the reply to a message that the site has not acted on."""
+    return Message(Error(ErrorCode.MOD_FAILED_PRECONDITION, _MARK + reason), reply_to=message)
+
+
+def failure(message: Message, reason: str) -> Message:
+    return Message(Error(ErrorCode.CLIENT_APP_RAISED_EXCEPTION, _MARK + reason), reply_to=message)
+
+
+def parcels_of(replies: Iterable[Message]) -> Iterator[tuple[int, object]]:
+    """Yield each node's id, with its parcel or a `Failure`."""
+    for reply in replies:
+        if reply.has_error():
+            code, reason = reply.error.code, reply.error.reason or f"error {reply.error.code}"
+            refused = code == ErrorCode.MOD_FAILED_PRECONDITION
+            yield reply.metadata.src_node_id, Failure(reason.removeprefix(_MARK), refused)
+        else:
+            yield reply.metadata.src_node_id, from_content(reply.content)
 
 
 def only_arrays(content: RecordDict) -> dict[str, NDArray[np.generic]]:
@@ -48,7 +76,9 @@ def task_of(message: Message, run_config: bytes) -> list[bytes]:
             outline.append([name, [(k, a.dtype, a.shape, a.stype) for k, a in record.items()]])
             data += [array.data for array in record.values()]
         elif name != KEY:
-            outline.append([name, type(record).__name__, repr(sorted(record.items()))])
+            # As the site gets it: on the way, NumPy's numbers and enums become Python's own.
+            arrived = type(record).inflate(record.deflate())
+            outline.append([name, type(record).__name__, repr(sorted(arrived.items()))])
     return [to_json(outline), run_config, *data]
 
 

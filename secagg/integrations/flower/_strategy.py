@@ -1,6 +1,7 @@
 """The server's side in Flower."""
 
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
 from functools import partial
@@ -11,16 +12,24 @@ import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
-from flwr.serverapp.strategy import Strategy
+from flwr.serverapp.strategy import Result, Strategy
 from numpy.typing import NDArray
 
-from ... import SparseGraph
+from ... import Noise, SparseGraph
+from ..._base.checks import name_list
 from ..._base.errors import DropoutError, UsageError
 from ..._base.files import PathLike
-from .._envelope import KEY, Envelope
-from .._server import OpenRound, Server, mean_metrics, metric_names
-from ._mean_only import check_mean_only
-from ._records import from_content, only_arrays, task_of, to_content
+from ..._codec.parcel import Parcel
+from .._metrics import MAX_LENGTH
+from .._round import OpenRound, Outcome
+from .._server import RoundOptions, Server, SessionOptions
+from ._buffers import buffers_of, settled
+from ._mean_only import check_mean_only, has_own_start
+from ._records import only_arrays, parcels_of, task_of, to_content
+from ._scales import Scales
+from ._simulation import WARNING_TEXT
+
+_STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
 
 
 @dataclass(frozen=True)
@@ -28,7 +37,8 @@ class _Sent:
     """A round between its configure call and its aggregate call."""
 
     round: OpenRound[int]
-    like: dict[str, NDArray[np.generic]]
+    model: dict[str, NDArray[np.generic]]
+    buffers: set[str]
     message: Message
     grid: Grid
 
@@ -36,17 +46,28 @@ class _Sent:
 class SecaggStrategy(Strategy):
     """Runs `strategy` on the secure mean, which it gets as if one site had sent it.
 
-    `identity` is the server's private key file. `roster` lists the sites' public key files; by
-    default it is the sites connected at the start. Only the metrics named in `train_metrics` and
-    `evaluate_metrics` leave the sites, as weighted means. `timeout` is the wait, in seconds, for
-    each exchange that needs no training. The other options are `Session`'s and `open_round`'s.
+    Args:
+        identity: the server's private key file.
+        terms: the terms file that the sites have accepted. It stands for `roster` and for
+            `Session`'s options, from `scheme` to `groups`.
+        roster: the sites' public key files; by default, the sites connected at the start.
+        train_metrics: the metrics that leave the sites, as weighted means.
+        evaluate_metrics: the same, for evaluation. With none, it is skipped.
+        bits: with `noise`, `clip` and `max_weight`, as in `Aggregator.open_round`.
+        buffers: names or glob patterns of tensors that take the sites' mean, whatever the strategy
+            makes of them. Flower's optimizers leave integers and BatchNorm's statistics anyway.
+        skip_failed_rounds: keeps the model and goes on, where a round would raise `DropoutError`.
+        simulation: runs with throwaway keys, in place of `identity`, and protects nothing.
+        timeout: the wait, in seconds, for each exchange that needs no training.
+        needs_only_mean: your word that a strategy's own code reads no single site's reply.
     """
 
     def __init__(
         self,
         strategy: Strategy,
         *,
-        identity: PathLike,
+        identity: PathLike | None = None,
+        terms: PathLike | None = None,
         roster: Sequence[PathLike] | None = None,
         train_metrics: Iterable[str] = (),
         evaluate_metrics: Iterable[str] = (),
@@ -54,31 +75,72 @@ class SecaggStrategy(Strategy):
         min_nodes: int = 3,
         threshold: float | Fraction | None = None,
         sparse: SparseGraph | None = None,
+        colluders: int = 0,
+        groups: Sequence[Sequence[str]] | None = None,
+        bits: int | None = None,
+        noise: Noise | None = None,
         clip: float | None = None,
         max_weight: int | None = None,
+        buffers: Iterable[str] = (),
+        skip_failed_rounds: bool = False,
+        simulation: bool = False,
         timeout: float = 600,
         needs_only_mean: bool = False,
     ) -> None:
         check_mean_only(strategy, vouched=needs_only_mean)
+        if simulation and (identity, terms, roster) != (None, None, None):
+            raise UsageError(
+                "a simulation makes its own keys; leave identity, terms and roster out"
+            )
+        if identity is None and not simulation:
+            raise UsageError(
+                "pass identity=, the server's private key file; or simulation=True, in Flower's "
+                "simulation runtime"
+            )
         self.strategy = strategy
         self._weighted_by_key: str = getattr(strategy, "weighted_by_key", "num-examples")
         self._metrics = {
-            "train": metric_names(train_metrics),
-            "evaluate": metric_names(evaluate_metrics),
+            "train": name_list("train_metrics", train_metrics),
+            "evaluate": name_list("evaluate_metrics", evaluate_metrics),
         }
-        self._server: Server[int] = Server(
-            identity,
-            roster=roster,
+        session = SessionOptions(
             scheme=scheme,
             min_nodes=min_nodes,
             threshold=threshold,
             sparse=sparse,
-            clip=clip,
-            max_weight=max_weight,
+            colluders=colluders,
+            groups=groups,
         )
-        self._timeout = timeout
+        rounds = RoundOptions(clip=clip, max_weight=max_weight, bits=bits, noise=noise)
+        rounds.check(self._metrics["train"] + self._metrics["evaluate"])
+        self._server: Server[int] = Server(identity, session, rounds, terms=terms, roster=roster)
+        self._buffers = name_list("buffers", buffers)
+        self._skips, self._vouched, self._timeout = skip_failed_rounds, needs_only_mean, timeout
+        self._scales = Scales()
         self._run_config = b""
         self._sent: dict[str, _Sent] = {}
+        self._last_failure: DropoutError | None = None
+        self._has_trained = False
+        if simulation:
+            log(WARNING, WARNING_TEXT)
+
+    def start(self, *arguments: Any, **options: Any) -> Result:
+        """Run the rounds. If the inner strategy has a `start` of its own, that one runs."""
+        self._last_failure, self._has_trained = None, False
+        if not has_own_start(self.strategy):
+            result = super().start(*arguments, **options)
+        elif self._vouched:
+            with self._in_place_of_inner_steps():
+                result = self.strategy.start(*arguments, **options)
+        else:
+            raise UsageError(
+                f"{type(self.strategy).__name__} has its own start(), which would see only masked "
+                "replies; if it just hands them to aggregate_train and aggregate_evaluate, pass "
+                "needs_only_mean=True"
+            )
+        if (error := self._last_failure) and not self._has_trained:
+            raise DropoutError(f"every round was skipped; the last, because {error}", error.pending)
+        return result
 
     def summary(self) -> None:
         log(INFO, "\t├──> Secure aggregation around %s", type(self.strategy).__name__)
@@ -87,8 +149,12 @@ class SecaggStrategy(Strategy):
     def configure_train(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        messages = list(self.strategy.configure_train(server_round, arrays, config, grid))
-        return self._open("train", server_round, messages, grid) if messages else []
+        messages = list(self._inner("configure_train", server_round, arrays, config, grid))
+        try:
+            return self._open("train", server_round, messages, grid) if messages else []
+        except DropoutError as error:
+            self._skip(server_round, error)
+            return []
 
     def aggregate_train(
         self, server_round: int, replies: Iterable[Message]
@@ -96,20 +162,28 @@ class SecaggStrategy(Strategy):
         sent = self._sent.pop("train", None)
         if sent is None:
             return None, None
-        arrays, metrics = self.strategy.aggregate_train(server_round, [self._mean(sent, replies)])
+        try:
+            outcome = self._finish(sent, replies)
+        except DropoutError as error:
+            self._skip(server_round, error)
+            return None, None
+        self._has_trained, result = True, outcome.result
+        arrays, metrics = self._inner("aggregate_train", server_round, [self._reply(sent, outcome)])
         if arrays is not None:
-            # Flower's arithmetic makes floats of integers, which sites would not send back.
-            arrays = ArrayRecord({k: _cast(a, sent.like.get(k)) for k, a in arrays.items()})
+            arrays = settled(arrays, sent.model, result.mean, sent.buffers)
+        if result.scales:
+            after = sent.model if arrays is None else {k: a.numpy() for k, a in arrays.items()}
+            self._scales.after(after, result.scales)
         return arrays, metrics
 
     def configure_evaluate(
         self, server_round: int, arrays: ArrayRecord, config: ConfigRecord, grid: Grid
     ) -> Iterable[Message]:
-        messages = list(self.strategy.configure_evaluate(server_round, arrays, config, grid))
+        messages = list(self._inner("configure_evaluate", server_round, arrays, config, grid))
         if not messages:
             return []
         if not self._metrics["evaluate"]:
-            log(WARNING, "secagg: evaluation is skipped; name its metrics in evaluate_metrics=")
+            log(WARNING, "secagg: evaluation is skipped, since evaluate_metrics= names no metric")
             return []
         try:
             return self._open("evaluate", server_round, messages, grid)
@@ -124,11 +198,39 @@ class SecaggStrategy(Strategy):
         if sent is None:
             return None
         try:
-            mean = self._mean(sent, replies)
+            outcome = self._finish(sent, replies)
         except DropoutError as error:
             log(WARNING, "secagg: evaluation has no result: %s", error)
             return None
-        return self.strategy.aggregate_evaluate(server_round, [mean])
+        if not outcome.metrics:
+            return None
+        metrics: MetricRecord | None = self._inner(
+            "aggregate_evaluate", server_round, [self._reply(sent, outcome)]
+        )
+        return metrics
+
+    def _inner(self, step: str, *arguments: object) -> Any:
+        """Call the inner strategy's own step, also while ours stands in its place."""
+        if getattr(self.strategy, step) == getattr(self, step):
+            return getattr(type(self.strategy), step)(self.strategy, *arguments)
+        return getattr(self.strategy, step)(*arguments)
+
+    @contextmanager
+    def _in_place_of_inner_steps(self) -> Iterator[None]:
+        for step in _STEPS:
+            setattr(self.strategy, step, getattr(self, step))
+        try:
+            yield
+        finally:
+            for step in _STEPS:
+                delattr(self.strategy, step)
+
+    def _skip(self, round: int, error: DropoutError) -> None:
+        if not self._skips:
+            advice = "To keep the model and go on in such a case, pass skip_failed_rounds=True."
+            raise DropoutError(f"{error}\n{advice}", error.pending) from None
+        self._last_failure = error
+        log(WARNING, "secagg: round %s is skipped: %s", round, error)
 
     def _open(self, tag: str, round: int, messages: list[Message], grid: Grid) -> list[Message]:
         first = messages[0]
@@ -138,38 +240,50 @@ class SecaggStrategy(Strategy):
                 "the strategy sends sites different models or settings, which could single one "
                 "out; send the same to all, and keep a site's own settings in its --node-config"
             )
+        model, buffers = {}, set()
+        if tag == "train":
+            model = only_arrays(first.content)
+            if not model:
+                raise UsageError("the sites' tensors must be known ahead; start from a whole model")
+            buffers = buffers_of(model, self.strategy, self._buffers)
         self._server.greet(grid.get_node_ids(), partial(self._exchange, grid, first))
-        like = only_arrays(first.content) if tag == "train" else {}
         opened = self._server.open_round(
             round,
             [message.metadata.dst_node_id for message in messages],
             tag=tag,
-            like=like,
-            metrics=self._metrics[tag],
+            model=model,
             task=task_of(first, self._run_config),
+            group=first.metadata.group_id,
+            metrics=self._metrics[tag],
+            metric_length=MAX_LENGTH,
+            scales=self._scales.before(model) if model and self._server.is_sized else None,
         )
-        self._sent[tag] = _Sent(opened, like, first, grid)
+        self._sent[tag] = _Sent(opened, model, buffers, first, grid)
         request = {**opened.request, "weighted_by_key": self._weighted_by_key.encode()}
         content = RecordDict({**first.content, **to_content(request)})
         return [_like(first, content, node_id) for node_id in opened.cohort]
 
-    def _mean(self, sent: _Sent, replies: Iterable[Message]) -> Message:
+    def _finish(self, sent: _Sent, replies: Iterable[Message]) -> Outcome:
         exchange = partial(self._exchange, sent.grid, sent.message)
-        result = sent.round.finish(_opened(replies), exchange)
-        log(INFO, "secagg: summed the uploads of %s", list(result.nodes))
-        metrics: dict[str, Any] = {self._weighted_by_key: result.total_weight}
-        content = RecordDict({"metrics": MetricRecord(metrics | mean_metrics(result))})
-        if sent.like:
+        outcome = sent.round.finish(parcels_of(replies), exchange)
+        log(INFO, "%s", outcome.summary)
+        return outcome
+
+    def _reply(self, sent: _Sent, outcome: Outcome) -> Message:
+        result = outcome.result
+        metrics: dict[str, Any] = {self._weighted_by_key: result.total_weight, **outcome.metrics}
+        content = RecordDict({"metrics": MetricRecord(metrics)})
+        if sent.model:
             (key,) = sent.message.content.array_records
-            content[key] = ArrayRecord({k: Array(np.asarray(result.mean[k])) for k in sent.like})
+            content[key] = ArrayRecord({k: Array(np.asarray(result.mean[k])) for k in sent.model})
         return Message(content, reply_to=sent.message)
 
     def _exchange(
-        self, grid: Grid, model: Message, envelopes: Mapping[int, Envelope]
+        self, grid: Grid, model: Message, parcels: Mapping[int, Parcel]
     ) -> Iterator[tuple[int, object]]:
         # Mods see only the message types that have a handler, so every step takes the task's type.
-        messages = [_like(model, to_content(sent), node) for node, sent in envelopes.items()]
-        for node, reply in _opened(grid.send_and_receive(messages, timeout=self._timeout)):
+        messages = [_like(model, to_content(sent), node) for node, sent in parcels.items()]
+        for node, reply in parcels_of(grid.send_and_receive(messages, timeout=self._timeout)):
             if isinstance(reply, dict) and isinstance(reply.get("run_config"), bytes):
                 self._run_config = self._run_config or reply["run_config"]
             yield node, reply
@@ -178,23 +292,3 @@ class SecaggStrategy(Strategy):
 def _like(model: Message, content: RecordDict, node_id: int) -> Message:
     about = model.metadata
     return Message(content, node_id, about.message_type, ttl=about.ttl, group_id=about.group_id)
-
-
-def _opened(replies: Iterable[Message]) -> Iterator[tuple[int, object]]:
-    for reply in replies:
-        if reply.has_error():
-            yield reply.metadata.src_node_id, _reason(reply)
-        else:
-            yield reply.metadata.src_node_id, from_content(reply.content)
-
-
-def _reason(reply: Message) -> str:
-    reason = reply.error.reason or f"error {reply.error.code}"
-    return reason.removeprefix(f"{KEY}: ")
-
-
-def _cast(array: Array, like: NDArray[np.generic] | None) -> Array:
-    if like is None or array.dtype == str(like.dtype):
-        return array
-    values = array.numpy() if like.dtype.kind == "f" else np.rint(array.numpy())
-    return Array(np.asarray(values, dtype=like.dtype))

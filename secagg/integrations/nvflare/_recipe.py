@@ -1,14 +1,17 @@
 """NVFlare's FedAvg recipe, with the controller, filters and executor put in."""
 
 import inspect
+import warnings
 from typing import Any
 
-from nvflare.apis.job_def import ALL_SITES
+from nvflare.apis.job_def import ALL_SITES, SERVER_SITE_NAME
 from nvflare.app_common.app_constant import AppConstants
+from nvflare.app_common.workflows.cross_site_model_eval import CrossSiteModelEval
 from nvflare.job_config.defs import FilterType
 from nvflare.job_config.script_runner import FrameworkType
 from nvflare.recipe.fedavg import FedAvgRecipe
 
+from ..._base.errors import UsageError
 from ._controller import SecaggController
 from ._site_parts import SecaggExecutor, SecaggInputFilter, SecaggOutputFilter
 from ._tasks import STEP_TASK
@@ -26,13 +29,32 @@ class SecaggRecipe(FedAvgRecipe):  # type: ignore[misc]
         own = inspect.signature(SecaggController).parameters.keys() & options.keys()
         self._controller_options = {name: options[name] for name in own}
         rest = {name: value for name, value in options.items() if name not in own}
-        self._pt_model_locator = None
+        self._pt_model_locator = rest.pop("model_locator", None)
+        if rest.pop("enable_tensor_disk_offload", False):
+            warnings.warn(
+                "enable_tensor_disk_offload has no effect under secagg, which adds each upload to "
+                "the sum as it comes, and keeps none; leave it out",
+                stacklevel=2,
+            )
         self._masks_results = False
         # NVFlare's own model selector reads each site's metrics, so the controller takes its job.
         super().__init__(key_metric="", **rest)
         self._job.set_app_packages(["secagg"])  # sites run their own copy, not one from the job
 
+    def enable_tensor_streaming(self, *arguments: object, **options: object) -> None:
+        """Refused: a masked upload is one run of bytes, which NVFlare sends in chunks anyway."""
+        raise UsageError(
+            "tensor streaming needs each site's plain tensors; leave it out, since NVFlare sends "
+            "large models and masked uploads in chunks by itself"
+        )
+
     def finalize(self) -> None:
+        workflows = self._job._deploy_map[SERVER_SITE_NAME].app_config.workflows
+        if any(isinstance(each.controller, CrossSiteModelEval) for each in workflows):
+            raise UsageError(
+                "cross-site and final evaluation collect each site's own model or scores, which "
+                "the sites refuse to send; leave it out, and name the scores to average in metrics="
+            )
         # Added this late, it follows the user's own filters, which need the plain result.
         if not self._masks_results:
             self.add_client_output_filter(SecaggOutputFilter(), tasks=[_TRAIN])

@@ -7,12 +7,12 @@ from nvflare.apis.shareable import Shareable
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from ..._base.errors import UsageError
-from .._envelope import KEY, to_json
+from ..._codec.parcel import to_json
+from .._steps import KEY
 
 STEP_TASK = "secagg"  # every step but training
-EXPLAIN = (
-    b"explain"  # a filter that refuses can send only a code, so the server asks for the reason
-)
+# A filter that refuses can send only a code, so the server asks for the reason in a step.
+EXPLAIN = b"explain"
 
 
 def own_folder(fl_ctx: FLContext) -> Path:

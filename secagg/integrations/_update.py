@@ -1,0 +1,96 @@
+"""A site's update: fitted to the model that was sent, and kept on disk for a second sum."""
+
+import json
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from ml_dtypes import bfloat16
+from numpy.typing import NDArray
+from safetensors import SafetensorError, safe_open
+from safetensors.numpy import save
+
+from .._base.checks import quoted
+from .._base.errors import StorageError, UsageError
+from .._base.files import write_file
+from .._values import tensors, tree
+
+Arrays = dict[str, NDArray[Any]]
+
+
+def as_arrays(model: object) -> Arrays:
+    """Return a model's tensors by name, in NumPy, without a copy where none is needed."""
+    arrays = {}
+    for name, leaf in tree.flatten(model)[0].items():
+        info = tensors.describe(name, leaf)
+        arrays[name] = tensors.restore(tensors.as_array(name, leaf, info), info.dtype, "numpy")
+    return arrays
+
+
+def fitted(reply: object, sent: Arrays, *, is_change: bool, as_change: bool) -> Arrays:
+    """Return the reply with the names and dtypes of `sent`. A tensor left out has not changed.
+
+    The reply holds weights or, with `is_change`, differences. `as_change` says the same of the
+    result.
+    """
+    replied = as_arrays(reply)
+    if unknown := [name for name in replied if name not in sent]:
+        raise UsageError(
+            f"the reply has {quoted(unknown)}, which the server did not send; start the server "
+            "from a model with every tensor that the sites reply with"
+        )
+    if sent and not replied:
+        raise UsageError("the reply holds no tensors")
+    update = {}
+    for name, before in sent.items():
+        value = replied.get(name)
+        if value is None:
+            update[name] = np.zeros_like(before) if as_change else before
+        elif value.shape != before.shape:
+            raise UsageError(
+                f"tensor {name!r} has the shape {value.shape} in the reply, and {before.shape} in "
+                "the model that the server sent"
+            )
+        else:
+            after = before + value if is_change and not as_change else value
+            update[name] = _cast(name, np.asarray(after), before.dtype)
+    return update
+
+
+def _cast(name: str, value: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
+    if value.dtype == dtype:
+        return value
+    with np.errstate(all="ignore"):  # a float that overflows is refused as infinite, later
+        if dtype.kind not in "biu":
+            return value.astype(dtype)
+        if value.dtype.kind not in "biu" and dtype.itemsize >= 4:
+            value = np.asarray(np.rint(value.astype(np.float64)))  # a counter, after arithmetic
+        cast = value.astype(dtype)
+    if not np.array_equal(cast, value):
+        raise UsageError(f"the reply's values of {name!r} do not fit the model's {dtype}")
+    return cast
+
+
+def keep(path: Path, **parts: Mapping[str, Any]) -> None:
+    arrays = as_arrays(parts)
+    narrow = [name for name, array in arrays.items() if array.dtype == bfloat16]
+    arrays |= {name: arrays[name].view(np.uint16) for name in narrow}
+    stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+    data = save(stored, {"bfloat16": json.dumps(narrow)})
+    write_file(path, data, private=True, overwrite=True)
+
+
+def kept(path: Path) -> dict[str, Arrays]:
+    """Return those parts given to `keep` that were not empty."""
+    parts: dict[str, Arrays] = {}
+    try:
+        with safe_open(path, "numpy") as file:
+            narrow = set(json.loads(file.metadata()["bfloat16"]))
+            for key in file.keys():  # noqa: SIM118 (it is no mapping)
+                part, _, name = key.partition("/")
+                array = file.get_tensor(key)
+                parts.setdefault(part, {})[name] = array.view(bfloat16) if key in narrow else array
+    except (OSError, SafetensorError) as error:
+        raise StorageError(f"cannot read the update kept in {path}: {error}") from None
+    return parts

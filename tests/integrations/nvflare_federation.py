@@ -1,0 +1,141 @@
+"""Four sites and a controller, on NVFlare's own classes, in one process."""
+
+import copy
+import json
+from types import SimpleNamespace
+
+import numpy as np
+import pytest
+from integrations.sites import NAMES, assert_is_weighted_mean, make_sites
+from nvflare.apis.event_type import EventType
+from nvflare.apis.filter import Filter
+from nvflare.apis.fl_constant import FilterKey, FLContextKey
+from nvflare.apis.fl_context import FLContextManager
+from nvflare.apis.signal import Signal
+from nvflare.apis.utils.task_utils import apply_filters
+from nvflare.apis.workspace import Workspace
+from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.private.fed.app.fl_conf import create_privacy_manager
+from nvflare.private.privacy_manager import Scope
+
+from secagg import PeerError, UsageError
+from secagg.integrations.nvflare import (
+    SecaggController,
+    SecaggExecutor,
+    SecaggInputFilter,
+    SecaggOutputFilter,
+)
+
+PARTS = "secagg.integrations.nvflare"
+MODEL = {"w": np.linspace(-1, 1, 40, dtype=np.float32), "steps": np.array(5)}
+WEIGHTS = dict(zip(NAMES, [10, 20, 30, 45], strict=True))
+PRIVACY = {
+    "scopes": [
+        {
+            "name": "secure",
+            "task_data_filters": [{"path": f"{PARTS}.SecaggInputFilter", "direction": "in"}],
+            "task_result_filters": [{"path": f"{PARTS}.SecaggOutputFilter", "direction": "out"}],
+        }
+    ],
+    "default_scope": "secure",
+}
+
+
+def update(site):
+    return {name: value * WEIGHTS[site] for name, value in MODEL.items()}
+
+
+def script(site, task, params_type=ParamsType.FULL):
+    assert not any("secagg" in key for key in FLModelUtils.from_shareable(task).meta)
+    meta = {"NUM_STEPS_CURRENT_ROUND": WEIGHTS[site], "note": "private"}
+    metrics = {"accuracy": 1 / WEIGHTS[site], "private": 0.5}
+    return FLModelUtils.to_shareable(FLModel(params_type, update(site), metrics=metrics, meta=meta))
+
+
+class Federation:
+    """Runs a task on a site as NVFlare's runner does: site's filters, job's filters, executor."""
+
+    def __init__(self, root, make=lambda folder: make_sites(folder, threshold="2/3")):
+        for name in ("startup", "local"):
+            (root / name).mkdir()
+        self.keys = root / "local/secagg"
+        self.sites = make(self.keys)
+        (root / "local/privacy.json").write_text(json.dumps(PRIVACY))
+        workspace = Workspace(str(root), "site")
+        self.scope = create_privacy_manager(workspace, names_only=False).default_scope
+        engine = SimpleNamespace(get_workspace=lambda: workspace)
+        self.contexts = {name: FLContextManager(engine, name, "job") for name in [*NAMES, "server"]}
+        self.script, self.job_filters, self.replies, self.tasks = script, True, [], []
+        self.server_filter, self.executor = None, SecaggExecutor()
+
+    def leave_server(self, controller, task_name, task):
+        context = self.contexts["server"].new_context()
+        if self.server_filter and task_name == "train":
+            task = self.server_filter.process(task, context)
+        context.set_prop(FLContextKey.TASK_NAME, task_name, private=True, sticky=False)
+        context.set_prop(FLContextKey.TASK_DATA, copy.deepcopy(task), private=True, sticky=False)
+        controller.handle_event(EventType.AFTER_TASK_DATA_FILTER, context)
+        return task
+
+    def run(self, site, task_name, task):
+        context = self.contexts[site].new_context()
+        context.set_prop(FLContextKey.TASK_NAME, task_name, private=True, sticky=False)
+        context.set_prop(FLContextKey.SCOPE_OBJECT, self.scope, private=True, sticky=False)
+
+        def filtered(chain, direction, part: Filter, data):
+            job = {f"train{FilterKey.DELIMITER}{direction}": [part]} if self.job_filters else {}
+            return apply_filters(chain, data, context, job, task_name, direction)
+
+        task = filtered(Scope.TASK_DATA_FILTERS_NAME, FilterKey.IN, SecaggInputFilter(), task)
+        if task_name == "secagg" and self.job_filters:
+            reply = self.executor.execute(task_name, task, context, Signal())
+        else:
+            reply = self.script(site, task)
+        reply = filtered(Scope.TASK_RESULT_FILTERS_NAME, FilterKey.OUT, SecaggOutputFilter(), reply)
+        self.replies.append(reply)
+        return reply
+
+    def train(self, alter=lambda task: None, **options):
+        """Run the workflow, and return the last model that it saved."""
+        controller = SecaggController(**{"num_rounds": 1, "model": dict(MODEL)} | options)
+        saved = []
+        controller.save_model = lambda model: saved.append(copy.deepcopy(model))
+        self.control(controller, alter)
+        return saved[-1]
+
+    def control(self, controller, alter=lambda task: None):
+        """Run a controller, with calls in place of NVFlare's task queue."""
+        controller.fl_ctx = self.contexts["server"].new_context()
+        controller.abort_signal = Signal()
+
+        def broadcast(*, task_name, data, targets, callback, **unused):
+            for site in targets:
+                task = copy.deepcopy(FLModelUtils.to_shareable(data))
+                task = self.leave_server(controller, task_name, task)
+                self.tasks.append((site, task_name))
+                if task_name == "train":
+                    alter(task)
+                try:
+                    reply = FLModelUtils.from_shareable(self.run(site, task_name, task))
+                except (PeerError, UsageError):
+                    continue
+                reply.meta["client_name"] = site
+                callback(reply)
+
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(
+                "nvflare.app_common.workflows.base_model_controller"
+                ".BaseModelController.broadcast_model",
+                staticmethod(broadcast),
+            )
+            controller.sample_clients = lambda count=None: NAMES
+            clients = [SimpleNamespace(name=name) for name in NAMES]
+            controller.engine = SimpleNamespace(get_clients=lambda: clients, get_cell=lambda: None)
+            controller.get_num_standing_tasks = lambda: 0
+            controller.fire_event = lambda *event: None
+            controller.run()
+
+
+def assert_mean_of(sites, params):
+    assert_is_weighted_mean(params, [update(s) for s in sites], [WEIGHTS[s] for s in sites])
