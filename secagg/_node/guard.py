@@ -203,7 +203,7 @@ class Permit(Journal):
         check_terms(rules, self._file.session)
         if self._failures.count() >= rules.max_failures:
             raise _stopped(rules)
-        if _noise_of(self._request) is None:  # with noise every weight is 1, and all values fit
+        if layout.noise is None:  # with noise every weight is 1, and all values fit
             _check_ranges(layout.encodings, layout.max_weight, rules.clip, rules.max_weight, False)
             _check_weighting(rules, layout.encodings)
         if task.validation_ratio not in (None, rules.validation_ratio):
@@ -253,7 +253,7 @@ class Permit(Journal):
         return earlier
 
     def _check_noise(self) -> None:
-        task, noise = self._task, _noise_of(self._request)
+        task, noise = self._task, self._request.layout.noise
         is_joint = noise is not None and noise.max_rows is not None
         if is_joint and not task.clips_rows:
             raise PeerError(
@@ -274,8 +274,8 @@ class Permit(Journal):
             )
 
     def _noise_cost(self) -> Cost | None:
-        layout: Any = self._request.layout
-        if (noise := _noise_of(self._request)) is None:
+        noise, plan = self._request.layout.noise, self._request.layout.noise_plan
+        if noise is None or plan is None:
             return None
         honest = Graph(self._file.session, self._request.cohort).honest_nodes
         is_joint = noise.max_rows is not None
@@ -284,8 +284,8 @@ class Permit(Journal):
             noise.multiplier,
             sample_rate=self._task.sample_rate if is_joint else 1.0,
             shares=honest,
-            deviation=layout.noise_plan.deviation(honest),
-            values=layout.noise_plan.values,
+            deviation=plan.deviation(honest),
+            values=plan.values,
         )
 
     def _record(self) -> SpentRound:
@@ -304,10 +304,6 @@ class Permit(Journal):
     def _purpose(self) -> str:
         session, request = self._file.session.fingerprint[:16], self._request
         return f"session {session}, round {request.round}, tag {request.tag!r}"
-
-
-def _noise_of(request: Request) -> Any:
-    return getattr(request.layout, "noise", None)
 
 
 def _check_ranges(

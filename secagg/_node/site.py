@@ -172,15 +172,7 @@ class Site(Unpicklable):
             self._check_session(session, is_new=not path.exists())
             if _use_up(unused):
                 return self._create_node(path, session)
-        file = NodeFile.open(path)
-        if session is not None and file.session != session:
-            raise PeerError("the server changed the session in the middle of a run")
-        if self.public not in file.session.nodes:
-            raise PeerError("this site has changed its key since the run began; start a new run")
-        if file.rules != self.rules:  # what the operator changes holds at once
-            guard.check_terms(self.rules, file.session)
-            file.replace_rules(self.rules)
-        return Node(file, self._identity)
+        return self._open_node(path, session)
 
     def admit(
         self,
@@ -204,11 +196,35 @@ class Site(Unpicklable):
         """Make the file for a session that the operator brings by hand, which needs no ticket."""
         self._check_session(session, is_new=True)
         make_folder(self.state)
-        path = self.state / f"session-{session.fingerprint[:32]}.db"
+        path = self._path_for(session)
         if path.exists():
             raise UsageError(f"this site already has a node for that session: {path}")
         self._create_node(path, session)
         return path
+
+    def open_node(self, session: Session) -> Node:
+        """The node that `create_node` made, under the site's rules as they are now."""
+        if not self._path_for(session).exists():
+            raise UsageError(
+                "this site has no node for that session; make one with `secagg node`. If its "
+                "file was lost, the site needs a new session"
+            )
+        self._check_session(session, is_new=False)
+        return self._open_node(self._path_for(session), session)
+
+    def _path_for(self, session: Session) -> Path:
+        return self.state / f"session-{session.fingerprint[:32]}.db"
+
+    def _open_node(self, path: Path, session: Session | None) -> Node:
+        file = NodeFile.open(path)
+        if session is not None and file.session != session:
+            raise PeerError("the server changed the session in the middle of a run")
+        if file.public != self.public:
+            raise PeerError("this site has changed its key since the run began; start a new run")
+        if file.rules != self.rules:  # what the operator changes holds at once
+            self._check_session(file.session, is_new=False)
+            file.replace_rules(self.rules)
+        return Node(file, self._identity)
 
     def _create_node(self, path: Path, session: Session) -> Node:
         file = NodeFile.create(path, self.public, session, self.rules, self.config.identity)
