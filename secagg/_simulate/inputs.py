@@ -34,7 +34,6 @@ class Tree:
         self._replaced: dict[str, Any] = {}
 
     def replace(self, name: str, leaf: Any) -> None:
-        """None takes the leaf out."""
         if name in self.leaves:
             self.leaves[name] = self._replaced[name] = leaf
 

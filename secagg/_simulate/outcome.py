@@ -32,9 +32,16 @@ class Fitting:
         base: Tree,
         nodes: int,
     ) -> None:
-        """Put fitted tensors into `like` and the updates, and take them out of the base."""
+        """Put fitted tensors into `like` and the updates, with a base of zeros."""
         for name, own in encodings.items():
-            encoding = encodings[own.tied_to or name]
+            first = own.tied_to or name
+            if first in self.fits:  # and the tie holds
+                self.fits[name] = self.fits[first]
+                self.peaks[name] = self.peaks.get(first, 0.0)
+                for each in (self.like, base, *updates.values()):
+                    each.replace(name, each.leaves.get(first))
+                continue
+            encoding = encodings[first]
             weights = [self.weights.sent[node] if own.weighted else 1 for node in updates]
             column = column_of(name, self.like, updates, weights)
             if column is None:
@@ -55,7 +62,7 @@ class Fitting:
                     sent = tensors.restore(fit.sent(array, weight), fit.sent_dtype, "numpy")
                     update.replace(name, sent)
                 self.like.replace(name, sent)
-                base.replace(name, None)
+                base.replace(name, np.zeros_like(sent))
             elif is_float and is_fixed and not encoding.clip and is_unchanged(column):
                 self.unchanged[name] = column.arrays[0]
 
