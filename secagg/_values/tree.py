@@ -104,6 +104,8 @@ def aligned(values: Any, like: Any, depth: int = 0) -> Any:
     items = ours.items
     by_field = containers.is_named_tuple(values)
     named = values._asdict() if by_field else dict(items)
+    if containers.is_named_tuple(like) and not by_field and [*named] == [*range(len(like))]:
+        named = dict(zip(like._fields, named.values(), strict=True))
     if containers.is_named_tuple(like) and (by_field or named.keys() == set(like._fields)):
         if named.keys() != set(like._fields):
             raise UsageError(
