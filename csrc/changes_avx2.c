@@ -241,10 +241,13 @@ static void round_words(uint8_t *words, const uint8_t *draws, const secagg_chang
 /* Four signed words of up to 8 bytes. The widest are joined from halves, with one rounding. */
 static inline __m256d words_as_doubles(const uint8_t *from, size_t width) {
     if (width == 1) return _mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_set1_epi32((int)load32(from))));
-    if (width == 2) return _mm256_cvtepi32_pd(_mm_cvtepi16_epi32(_mm_loadl_epi64((const void *)from)));
+    if (width == 2) {
+        return _mm256_cvtepi32_pd(_mm_cvtepi16_epi32(_mm_cvtsi64_si128((long long)load64(from))));
+    }
     if (width == 4) return _mm256_cvtepi32_pd(load_half(from));
     const __m256i words = load(from), shifter = _mm256_castpd_si256(_mm256_set1_pd(0x1p52));
-    const __m256d high = _mm256_cvtepi32_pd(_mm256_castsi256_si128(high_halves((__m256i[]){words, words})));
+    const __m256i highs = high_halves((__m256i[]){words, words});
+    const __m256d high = _mm256_cvtepi32_pd(_mm256_castsi256_si128(highs));
     const __m256d low = _mm256_castsi256_pd(_mm256_blend_epi32(words, shifter, 0xaa));
     return _mm256_fmadd_pd(high, _mm256_set1_pd(0x1p32), _mm256_sub_pd(low, _mm256_set1_pd(0x1p52)));
 }

@@ -1,4 +1,4 @@
-/* The loops over changes, a value at a time. Doubles are compared by their bits, without a branch. */
+/* The loops over changes, a value at a time. Secret doubles are compared by their bits. */
 #include <float.h>
 #include <math.h>
 

@@ -56,7 +56,9 @@ static secagg_status noise_worker(void *argument, task_queue *queue) {
     for (size_t task; status == SECAGG_OK && next_task(queue, &task);) {
         uint64_t number = job->first / BATCH_SAMPLES + task * BATCHES_PER_TASK;
         const uint64_t end = smaller(number + BATCHES_PER_TASK, divide_up(job->end, BATCH_SAMPLES));
-        while (status == SECAGG_OK && number < end) status = add_batch(job, &stream, &batch, number++);
+        for (; status == SECAGG_OK && number < end; number++) {
+            status = add_batch(job, &stream, &batch, number);
+        }
     }
     secagg_keystream_close(&stream);
     secagg_wipe(&batch, sizeof batch);

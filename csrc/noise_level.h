@@ -36,7 +36,7 @@ typedef struct noise_scratch {
     uint64_t samples[BATCH_SAMPLES];
 } noise_scratch;
 
-/* How many bytes into `below` its [digit][value] lies. Worked out ahead, this halves the time. */
+/* How many bytes into `below` its [digit][value] lies. Stored, it spares the inner loop. */
 static inline uint16_t place(size_t digit, size_t value) {
     return (uint16_t)((17 * digit + value) * sizeof(plane));
 }

@@ -76,18 +76,13 @@ static upcoming this_block(const uint8_t *vector, const cursor *at) {
     return (upcoming){vector + at->position, at->block.word_bytes * at->block.count};
 }
 
-static upcoming next_values(const uint8_t *values, secagg_dtype dtype, secagg_run run,
-                            const cursor *at) {
-    if (!values) return (upcoming){NULL, 0};
-    const size_t bytes = format_of(dtype).bytes, next = at->first + at->block.count;
-    return (upcoming){values + next * bytes, smaller(at->block.count, run.count - next) * bytes};
-}
-
 static upcoming next_input(const vector_job *job, const cursor *at) {
     if (job->base) return this_block(job->base, at);
     if (!job->tensors || job->tensors[at->index].dimensions) return (upcoming){NULL, 0};
     const secagg_tensor *tensor = &job->tensors[at->index];
-    return next_values(tensor->values, tensor->encoding.dtype, tensor->encoding.run, at);
+    const size_t bytes = format_of(tensor->encoding.dtype).bytes, next = at->first + at->block.count;
+    return (upcoming){(const uint8_t *)tensor->values + next * bytes,
+                      smaller(at->block.count, tensor->encoding.run.count - next) * bytes};
 }
 
 static void write_block(const vector_job *job, const cursor *at, const uint8_t *block) {
@@ -141,12 +136,10 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
         status = secagg_round_block(job->loops, scratch.block, scratch.stream, &draws, position,
                                     &job->changes[at.index], at.first, at.block.count);
         if (status != SECAGG_OK) break;
-        const secagg_change *change = &job->changes[at.index];
-        const upcoming soon[] = {next_values(change->values, change->dtype, change->run, &at),
-                                 next_values(change->origin, change->dtype, change->run, &at),
-                                 this_block(job->base ? job->base : job->words, &at)};
+        /* Rounding is slow enough for the CPU to fetch its values ahead by itself. */
+        const upcoming output = this_block(job->words, &at);
         status = secagg_streams_apply(job->loops, &streams, scratch.block, scratch.stream, position,
-                                      at.block, soon, 3);
+                                      at.block, &output, 1);
         write_block(job, &at, scratch.block);
     }
     secagg_keystream_close(&draws);

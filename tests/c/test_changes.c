@@ -58,7 +58,9 @@ static void check_agreement(secagg_dtype dtype, secagg_run run, bool tame, bool 
     static const int modes[] = {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO};
     const size_t bytes = dtype_bytes[dtype], size = bytes * run.count;
     uint8_t *values = buffer(size), *origin = buffer(size);
-    for (size_t at = bytes - 1; tame && at < size; at += bytes) values[at] &= 0xbf, origin[at] &= 0xbf;
+    for (size_t at = bytes - 1; tame && at < size; at += bytes) {
+        values[at] &= 0xbf, origin[at] &= 0xbf;
+    }
     const secagg_change change = {run, dtype, values, has_origin ? origin : NULL,
                                   ldexp(0.3, 8 * (int)run.word_bytes - 1), 0};
     const secagg_mask mask = random_mask(1);
@@ -71,7 +73,8 @@ static void check_agreement(secagg_dtype dtype, secagg_run run, bool tame, bool 
         fesetround(FE_TONEAREST);
         SAME(got.words, first.words, run.word_bytes * run.count);
         SAME(got.values, first.values, size);
-        CHECK(got.largest == first.largest && got.squares == first.squares && got.peak == first.peak);
+        CHECK(got.largest == first.largest && got.squares == first.squares);
+        CHECK(got.peak == first.peak);
         release(got.words), release(got.values);
     }
     release(first.words), release(first.values), release(values), release(origin);
