@@ -43,12 +43,11 @@ def survivor_statement(digest: bytes, survivors: bytes) -> bytes:
 
 def check_survivors(graph: Graph, node: int, bits: bytes) -> frozenset[int]:
     survivors = frozenset(wire.positions(bits[: MAX_NODES // 8]))
-    if wire.bitmap(survivors) != bits or not survivors.issubset(graph.cohort):
+    if wire.bitmap(survivors) != bits:
         raise refusal("the survivor list reaches beyond the cohort")
     if node not in survivors:
         raise refusal("the survivor list leaves this node out")
-    if len(survivors) < graph.min_survivors:
-        raise refusal(f"the survivor list has {len(survivors)} nodes, not {graph.min_survivors}")
+    graph.check_counted(survivors)
     return survivors
 
 
