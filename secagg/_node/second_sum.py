@@ -71,6 +71,12 @@ def answer(
         raise
 
 
+def preview(identity: Identity, session: Session, ask: Buffer) -> tuple[list[str], int]:
+    """The names of the round's tensors, and the size of the reply. Nothing is spent."""
+    asked = _opened(identity, session, roster_of(session).position_of(identity), wire.as_bytes(ask))
+    return list(asked.request.layout.encodings), asked.format.size
+
+
 def _opened(identity: Identity, session: Session, position: int, ask: memoryview) -> SecondSum:
     header = Header.parse(ask, Kind.SECOND_SUM_ASK)
     if header.node != identity.name:

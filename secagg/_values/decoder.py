@@ -15,9 +15,9 @@ from .._native.vectors import FLOATS, STORAGE
 from .._schemes.vector import CHECK_WORDS, HEAD
 from . import sizes
 from .base import Base
-from .doubles import as_doubles
 from .encoding import TensorEncoding, run_of
 from .layout import Layout
+from .tensors import as_float64
 
 DIVISION_ERROR = 2.0**-51  # relative; see secagg_decode
 # What PyTorch, Keras, Flax and Adam call a variance, which noise must not take below zero.
@@ -97,7 +97,7 @@ class Decoder:
             rounding = math.ldexp(self._nodes / divisor, -encoding.fraction_bits - 1)
             bound = rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR
         if self.layout.noise and _is_variance(name, encoding.dtype, base):
-            values[as_doubles(values, encoding.dtype) < 0] = 0
+            values[as_float64(values, encoding.dtype) < 0] = 0
         return Decoded(values, bound, peak)
 
     def sum(self, name: str) -> tuple[NDArray[Any], str]:
@@ -116,7 +116,7 @@ class Decoder:
             total = vectors.decode(words, run_of(encoding), "float64", bits, 1)[0]
         if base is not None:
             with np.errstate(over="ignore"):
-                total += divisor * as_doubles(base, encoding.dtype)
+                total += divisor * as_float64(base, encoding.dtype)
         return total, "float64"
 
     def check_base(self) -> None:
@@ -168,9 +168,9 @@ class Decoder:
         if base is None:
             return 0.0
         moved = np.frombuffer(sums.words(name), "<u8").reshape(-1, 2).any(axis=1)
-        return float(np.abs(as_doubles(base, encoding.dtype)[moved]).max(initial=0))
+        return float(np.abs(as_float64(base, encoding.dtype)[moved]).max(initial=0))
 
 
 def _is_variance(name: str, dtype: str, base: NDArray[Any] | None) -> bool:
     last = name.replace("/", ".").rpartition(".")[2]
-    return last in _VARIANCES and (base is None or not (as_doubles(base, dtype) < 0).any())
+    return last in _VARIANCES and (base is None or not (as_float64(base, dtype) < 0).any())

@@ -13,10 +13,10 @@ from .._native.vectors import FLOATS, OutOfRange, Source
 from .._schemes.vector import HEAD
 from . import sizes
 from .base import Base
-from .doubles import as_doubles
 from .encoding import admitted, summands
 from .layout import Layout
 from .noise import NoisePlan
+from .tensors import as_float64
 from .update import Update, not_finite, range_error
 from .words import Encoded, Piece, PlainWords, flat
 
@@ -114,12 +114,15 @@ def _stepped(
 def _small_change(layout: Layout, update: Update, base: Base, name: str) -> Encoded:
     """The change is the exact sum of two doubles (Knuth's TwoSum), and each is encoded exactly."""
     source, start = _source(layout, update, name), base.get(name)
-    values = as_doubles(source.values, source.dtype)
+    values = as_float64(source.values.ravel(), source.dtype)
     terms = [values]
     if start is not None:
         bits = f"u{start.itemsize}"
         moved = source.values.ravel().view(bits) != start.ravel().view(bits)
-        new, old = np.where(moved, values, 0), np.where(moved, -as_doubles(start, source.dtype), 0)
+        new, old = (
+            np.where(moved, values, 0),
+            np.where(moved, -as_float64(start.ravel(), source.dtype), 0),
+        )
         with np.errstate(all="ignore"):
             rounded = new + old
             from_old = rounded - new

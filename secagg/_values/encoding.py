@@ -7,10 +7,10 @@ from functools import lru_cache
 
 from .._base.errors import RangeError
 from .._native.vectors import FLOATS, MAX_FRACTION_BITS, STORAGE, Run
+from .tensors import PRECISION
 
 SMALL_TENSOR = 4096  # norms, biases and counters: few values, but of any magnitude
 PRODUCT_BITS = 30  # in 64-bit words, abs(weight * value) stays under 2^30
-_PRECISION = {"float16": (11, -24), "bfloat16": (8, -133), "float32": (24, -149)}
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -83,7 +83,7 @@ def summands(encoding: TensorEncoding, nodes: int) -> int:
 
 def admitted(clip: float, dtype: str) -> float:
     """A tensor clamped to 0.1 holds the nearest float32, which is a little more. Admit it."""
-    digits, least_exponent = _PRECISION[dtype]
+    digits, least_exponent = PRECISION[dtype]
     step = max(math.frexp(clip)[1] - digits, least_exponent)
     return max(clip, round(math.ldexp(clip, -step)) * 2.0**step)
 

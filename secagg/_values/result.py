@@ -14,7 +14,6 @@ from .._base.errors import UsageError
 from .._native.vectors import FLOATS
 from . import tensors, tree
 from .decoder import Decoded, Decoder
-from .doubles import as_doubles
 from .layout import Layout
 
 TensorSink = Callable[[str, Any], object]
@@ -145,7 +144,7 @@ class Result:
         if encoding.word_bits == 128:
             return decoded.bound > _COARSE * decoded.peak
         stride = decoded.values.size // _SAMPLE | 1
-        sample = np.abs(as_doubles(decoded.values[::stride], encoding.dtype))
+        sample = np.abs(tensors.as_float64(decoded.values[::stride], encoding.dtype))
         typical = float(np.median(sample[sample > 0])) if sample.any() else decoded.peak
         return decoded.bound > _COARSE * typical
 
