@@ -1,21 +1,25 @@
-"""Whole experiments in one process, in which the aggregator sees only sums."""
+"""Whole studies, in one process or on many machines, in which the aggregator sees only sums."""
 
 from .._base.extras import require
 
 require("federation", "pandas", "matplotlib", "charset_normalizer")
 
 # ruff: noqa: E402
+from ..training import NodeUpdate
+from ._checkpoint import ResumeError
 from ._clock import NodeProfile
 from ._context import RoundContext
 from ._experiment import Experiment
 from ._history import Entry, History
 from ._hyperparameters import Constant, Decaying, FixedBatches, Hyperparameters
 from ._partitions import Partition, read_partitions
-from ._predictions import write_predictions
+from ._predictions import write_predictions, write_subject_predictions
+from ._remote import RemoteSites
 from ._result import ExperimentResult
-from ._round import NodeUpdate, Round
+from ._round import Round
 from ._selection import Everyone, Fastest, FixedGroups, SlidingWindow
-from ._strategies import STRATEGIES, Clipped, FedAvg, FedAvgM, RegSimAgg, Scaffold
+from ._site import StudySite
+from ._strategies import STRATEGIES, Clipped, FedAdam, FedAvg, FedAvgM, FedYogi, RegSimAgg, Scaffold
 
 __all__ = [
     "STRATEGIES",
@@ -27,8 +31,10 @@ __all__ = [
     "Experiment",
     "ExperimentResult",
     "Fastest",
+    "FedAdam",
     "FedAvg",
     "FedAvgM",
+    "FedYogi",
     "FixedBatches",
     "FixedGroups",
     "History",
@@ -37,10 +43,14 @@ __all__ = [
     "NodeUpdate",
     "Partition",
     "RegSimAgg",
+    "RemoteSites",
+    "ResumeError",
     "Round",
     "RoundContext",
     "Scaffold",
     "SlidingWindow",
+    "StudySite",
     "read_partitions",
     "write_predictions",
+    "write_subject_predictions",
 ]

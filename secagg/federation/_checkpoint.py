@@ -1,23 +1,34 @@
 """Everything that an experiment needs to go on, and the folder that holds it."""
 
+import json
 import math
+from collections.abc import Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._base.checks import instance, real, text, whole
+from .._base.checks import instance, name_list, real, text, whole
 from .._base.errors import StorageError, UsageError
 from .._base.files import read_file, write_file
-from ..training._container import decoding, pack_file, pack_tensors, unpack_file, unpack_tensors
-from ..training._tensors import layout_mismatch, tensors
-from ._history import History
+from .._codec.container import decoding, pack_file, unpack_file
+from .._codec.kinds import Kind
+from ..training._api import layout_mismatch, pack_tensors, tensors, unpack_tensors
+from ._history import RunHistory
+from ._settings import LATER_SETTINGS
 
-CHECKPOINT_KIND = b"SAEXPCKP"
 CHECKPOINT, BEST, LAST = "checkpoint.bin", "best.safetensors", "last.safetensors"
 _FIELDS = ("settings", "rows", "best_round", "state_ids", "seconds")
 _TENSORS = ("parameters", "best_parameters", "strategy_state")
+
+
+class ResumeError(UsageError):
+    """A folder's run had other settings. `differences` maps each to (as stored, as given now)."""
+
+    def __init__(self, message: str, differences: Mapping[str, tuple[Any, Any]] | None = None):
+        super().__init__(message)
+        self.differences = dict(differences or {})
 
 
 @dataclass(repr=False, eq=False)
@@ -25,14 +36,17 @@ class Checkpoint:
     """`rows` is the table so far, from round 0. `settings` must not change on a resume."""
 
     settings: dict[str, str]
-    history: History
+    history: RunHistory
     parameters: dict[str, torch.Tensor]
     best_parameters: dict[str, torch.Tensor] = field(default_factory=dict)
     strategy_state: dict[str, torch.Tensor] = field(default_factory=dict)
+    optimizer_state: dict[str, torch.Tensor] = field(default_factory=dict)
     rows: list[dict[str, float]] = field(default_factory=list)
     best_round: int = 0
     state_ids: dict[str, str] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
+    cohorts: dict[int, tuple[str, ...]] = field(default_factory=dict)
+    scales: dict[str, dict[str, float]] = field(default_factory=dict)
 
     def save(self, folder: Path) -> None:
         entries = self.history.search()
@@ -41,9 +55,16 @@ class Checkpoint:
             [each.name, each.round, each.origin, sorted(each.tags), isinstance(each.value, float)]
             for each in entries
         ]
+        fields |= {"cohorts": sorted(self.cohorts.items()), "scales": self.scales}
         values = {str(index): _as_tensor(each.value) for index, each in enumerate(entries)}
         blobs = [pack_tensors(tensors(name, getattr(self, name))) for name in _TENSORS]
-        parts = pack_file(CHECKPOINT_KIND, fields, *blobs, pack_tensors(values))
+        blobs.append(pack_tensors(values))
+        # A reader of version 1 would pass over these, and go on with another run.
+        is_later = self.settings.keys() & LATER_SETTINGS or self.scales or self.optimizer_state
+        version = 2 if is_later or not all("best" in row for row in self.rows) else 1
+        if version == 2:
+            blobs.append(pack_tensors(self.optimizer_state))
+        parts = pack_file(Kind.EXPERIMENT_CHECKPOINT, fields, *blobs, version=version)
         write_file(folder / CHECKPOINT, *parts, overwrite=True)
         self.save_models(folder, best=self.best_round == len(self.rows) - 1)
 
@@ -58,24 +79,32 @@ class Checkpoint:
         if not path.exists():
             if taken := [name for name in (BEST, LAST) if (folder / name).exists()]:
                 raise StorageError(f"{folder / taken[0]} exists already; choose another folder")
+            make_folder(folder)
             return
         if not resume:
             raise StorageError(f"{folder} holds a run already; resume it, or choose another folder")
         content = read_file(path)
         with decoding(str(path), StorageError):
-            fields, (*blobs, values) = unpack_file(CHECKPOINT_KIND, content, len(_TENSORS) + 1)
+            fields, blobs = unpack_file(Kind.EXPERIMENT_CHECKPOINT, content)
             loaded = {name: fields[name] for name in _FIELDS}
-            loaded |= dict(zip(_TENSORS, map(unpack_tensors, blobs), strict=True))
-            self.history._begin(len(loaded["rows"]) - 1)
-            stored = unpack_tensors(values)
+            loaded |= dict(zip(_TENSORS, map(unpack_tensors, blobs[:3]), strict=True))
+            stored, *optimizer_state = map(unpack_tensors, blobs[3:])
+            (loaded["optimizer_state"],) = optimizer_state or [{}]
+            loaded["scales"] = fields.get("scales", {})
+            loaded["cohorts"] = {
+                whole("a round", round): tuple(name_list("a cohort", cohort))
+                for round, cohort in fields.get("cohorts", ())
+            }
+            self.history.begin(len(loaded["rows"]) - 1)
             for index, (name, round, origin, tags, is_float) in enumerate(fields["history"]):
                 value = stored[str(index)].item() if is_float else stored[str(index)]
                 self.history.store(name, value, round=round, origin=origin, tags=tags)
-            changed = [n for n, now in self.settings.items() if loaded["settings"].get(n) != now]
+            changed = _differences(loaded["settings"], self.settings)
         if changed:
-            raise UsageError(
+            raise ResumeError(
                 f"the run in {folder} differs in {' and '.join(changed)}; "
-                "resume it with the settings that it had, or choose another folder"
+                "resume it with the settings that it had, or choose another folder",
+                changed,
             )
         with decoding(str(path), StorageError):
             self._check(loaded)
@@ -93,12 +122,31 @@ class Checkpoint:
         whole("best_round", loaded["best_round"], 0, len(loaded["rows"]) - 1)
         for row in loaded["rows"]:
             real("time", row["time"])
-            for value in (row["best"], *row.values()):
+            for value in row.values():
                 real("a table's entry", value, -math.inf, math.inf)
         for state_id in loaded["state_ids"].values():
             text("a state's id", state_id)
         for seconds in loaded["seconds"].values():
             real("a node's time", seconds)
+        for scales in loaded["scales"].values():
+            for scale in scales.values():
+                real("a scale", scale, 0, math.inf)
+
+
+def make_folder(folder: Path) -> None:
+    try:
+        folder.mkdir(parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
+
+
+def _differences(stored: Mapping[str, str], given: Mapping[str, str]) -> dict[str, tuple[Any, Any]]:
+    pairs = {
+        name: (stored.get(name, "null"), given.get(name, "null")) for name in {**given, **stored}
+    }
+    return {
+        n: (json.loads(then), json.loads(now)) for n, (then, now) in pairs.items() if then != now
+    }
 
 
 def _as_tensor(value: torch.Tensor | float) -> torch.Tensor:

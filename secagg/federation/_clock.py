@@ -1,4 +1,4 @@
-"""Simulated time: what a round's work and bytes would take on each node's machine and line."""
+"""A round's work and bytes, and what they would take on each node's machine and line."""
 
 import math
 from collections import defaultdict
@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._base.checks import real
-from ..training._seeds import derive_seed
+from ..training._api import derive_seed
 
 WEEK = 7 * 24 * 3600.0
 PARTS = ("download", "compute", "upload")
@@ -37,14 +37,24 @@ def random_profile(seed: int, node: str) -> NodeProfile:
     return NodeProfile(**{n: getattr(NodeProfile, n) * rng.lognormal(0, 0.5) for n in names})
 
 
+@dataclass(frozen=True)
+class Timing:
+    """A round's seconds: in all, by node, and for each of the slowest node's known `PARTS`."""
+
+    total: float
+    by_node: dict[str, float]
+    parts: dict[str, float]
+
+
 @dataclass
 class Work:
-    """What one node did in one round."""
+    """What one node did in one round. `reported` is the real time that it says it took."""
 
     exchanges: int = 0
     downloaded: int = 0
     uploaded: int = 0
     samples: float = 0.0
+    reported: float = 0.0
 
     def seconds(self, profile: NodeProfile, rng: np.random.Generator) -> dict[str, float]:
         waiting = self.exchanges * profile.latency
@@ -59,29 +69,29 @@ class Work:
 
 @dataclass
 class Costs:
-    """One round's work by node, and the real time that aggregating took."""
+    """One round's work by node, the real time that aggregating took, and the nodes' epsilons."""
 
     work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
     aggregation_seconds: float = 0.0
+    epsilons: list[float] = field(default_factory=list)
 
-    def exchange(self, node: str, downloaded: int, uploaded: int) -> None:
-        work = self.work[node]
-        work.exchanges += 1
-        work.downloaded += downloaded
-        work.uploaded += uploaded
-
-    def seconds(
-        self, profiles: Mapping[str, NodeProfile], seed: int, round: int
-    ) -> dict[str, dict[str, float]]:
-        return {
+    def simulated(self, profiles: Mapping[str, NodeProfile], seed: int, round: int) -> Timing:
+        parts = {
             node: work.seconds(
                 profiles[node], np.random.default_rng(derive_seed(seed, "jitter", node, round))
             )
             for node, work in self.work.items()
         }
+        seconds = {node: sum(each.values()) for node, each in parts.items()}
+        slowest = max(seconds, key=seconds.__getitem__)
+        return Timing(seconds[slowest], seconds, parts[slowest])
 
 
 def convergence_score(times: Sequence[float], best: Sequence[float], budget: float) -> float:
-    """The time-average of the best score so far; `best[i]` holds from `times[i]` to the next."""
-    edges = np.minimum([*times, budget], budget)
-    return math.fsum(np.diff(edges) * best) / budget
+    """The time-average of the best score so far; `best[i]` holds from `times[i]` to the next.
+
+    The time before the first score is left out.
+    """
+    spans, known = np.diff(np.minimum([*times, budget], budget)), ~np.isnan(best)
+    scored = math.fsum(spans[known])
+    return math.fsum((spans * best)[known]) / scored if scored else math.nan

@@ -1,23 +1,28 @@
 """What the functions that steer an experiment may know."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..training._seeds import derive_seed
+from ..training._api import derive_seed
 from ._history import History
 
 
 @dataclass(frozen=True, eq=False)
 class RoundContext:
-    """`seconds` holds each node's simulated time in the last round in which it trained."""
+    """What a selection or hyper-parameter function is given.
+
+    `seconds` holds each node's time in the last round in which it trained. `cohorts` maps each
+    past round to the nodes whose updates counted in it: none, if it was skipped.
+    """
 
     round: int
     nodes: tuple[str, ...]
     history: History
     seconds: Mapping[str, float]
     seed: int
+    cohorts: Mapping[int, tuple[str, ...]] = field(default_factory=dict)
 
     def rng(self, *labels: int | str) -> np.random.Generator:
         """A generator fixed by the experiment's seed and the labels, so a resumed run agrees."""

@@ -1,51 +1,51 @@
-"""A whole federation in one process."""
+"""A study's options, and its loop over rounds, wherever its sites are."""
 
-import json
 import logging
 import math
-import time
-from collections.abc import Mapping
-from dataclasses import asdict, is_dataclass, replace
+from collections.abc import Iterable, Mapping
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import replace
 from typing import Any
 
 import torch
 from tqdm.auto import tqdm
 
-from .._base.checks import fraction, instance, real, text, whole
-from .._base.errors import DropoutError, RangeError, UsageError
+from .. import Noise
+from .._base.checks import instance, real, text, whole
+from .._base.errors import UsageError
 from .._base.files import PathLike, as_path
-from .._protocol.session import SCHEMES as SECURE_SCHEMES
-from ..training import MetricsStream, TrainingArgs, TrainingPlan, TrainingRequest
-from ..training._container import detached
-from ..training._messages import as_json_object
-from ..training._plan import build_plan, first_names, shared_trainable
-from ..training._seeds import derive_seed, seeded
-from ..training._tensors import layout_mismatch, tensors
-from ..training._validation import REGRESSION_METRICS
+from ..training import JointPrivacy, MetricsStream, TrainingArgs, TrainingPlan
+from ..training._api import as_json_object, build_plan, derive_seed, seeded
 from ._checkpoint import Checkpoint
 from ._clock import WEEK, NodeProfile, random_profile
-from ._context import RoundContext
-from ._history import History
-from ._hyperparameters import Schedule, scheduled
-from ._network import PLAIN, Network
-from ._result import COLUMNS, ExperimentResult, build_result
-from ._round import Round
-from ._selection import Everyone, Selection, select
+from ._history import RunHistory
+from ._hyperparameters import Schedule
+from ._network import Network
+from ._policy import PLAIN, Policy
+from ._remote import RemoteSites
+from ._result import COLUMNS, EPSILON, ExperimentResult, build_result
+from ._run import Recipe, Run
+from ._scoring import Scorer
+from ._selection import Everyone, Selection
+from ._settings import described
+from ._simulation import SimulatedNetwork, Simulation
 from ._strategies import STRATEGIES, Strategy
 
 log = logging.getLogger("secagg.federation")
 
-SCHEMES = (*SECURE_SCHEMES, PLAIN)
 DEFAULT_ARGS = TrainingArgs(validation_ratio=0.2)
 
 
 class Experiment:
-    """Trains `plan` on one node per item of `data`. docs/experiments.md describes the options."""
+    """Trains `plan` across sites. docs/experiments.md describes the options.
+
+    `data` maps each site's name to its data, for a run in this process, or is a `RemoteSites`.
+    """
 
     def __init__(
         self,
         plan: type[TrainingPlan],
-        data: Mapping[str, Any],
+        data: Mapping[str, Any] | RemoteSites,
         *,
         model_args: Mapping[str, Any] | None = None,
         args: TrainingArgs = DEFAULT_ARGS,
@@ -55,11 +55,15 @@ class Experiment:
         scheme: str = "lom",
         threshold: float | None = None,
         min_nodes: int = 3,
+        colluders: int = 0,
+        groups: Iterable[Iterable[str]] | None = None,
+        bits: int | None = None,
+        noise: Noise | None = None,
         dropout: float = 0.0,
         profiles: Mapping[str, NodeProfile] | None = None,
         budget: float = WEEK,
         maximize: bool | None = None,
-        history_rounds: int = 3,
+        history_rounds: int | None = 3,
         seed: int = 0,
         out: PathLike | None = None,
         metrics: MetricsStream | None = None,
@@ -67,265 +71,177 @@ class Experiment:
     ) -> None:
         if not (isinstance(plan, type) and issubclass(plan, TrainingPlan)):
             raise UsageError("plan must be a subclass of TrainingPlan, not an instance")
-        instance("data", data, Mapping)
         instance("args", args, TrainingArgs)
-        if metrics is not None:
-            instance("metrics", metrics, MetricsStream)
-        if scheme not in SCHEMES:
-            raise UsageError(f"scheme must be one of {', '.join(SCHEMES)}")
-        if isinstance(strategy, str) and strategy.lower() not in STRATEGIES:
-            raise UsageError(f"strategy must be a function, or one of {', '.join(STRATEGIES)}")
-        if not args.metrics or set(args.metrics) & set(COLUMNS):
-            raise UsageError(f"args.metrics needs a metric, and none of {', '.join(COLUMNS)}")
-        self._plan, self._metrics, self._device = plan, metrics, device
-        self._data = {name: data[name] for name in sorted(text("a node's name", n) for n in data)}
-        self._model_args = as_json_object({} if model_args is None else model_args)
-        self._seed = whole("seed", seed)
-        self._args = replace(
-            args,
-            seed=self._seed if args.seed is None else args.seed,
-            validate_global=False,  # Every node scores each new model in a request of its own.
-            validate_local=False,
-        )
-        self._strategy = STRATEGIES[strategy.lower()]() if isinstance(strategy, str) else strategy
-        self._selection = Everyone() if selection is None else selection
-        self._hyperparameters = hyperparameters
-        for name, function in self._functions().items():
-            if function is not None and (isinstance(function, type) or not callable(function)):
-                raise UsageError(f"{name} must be a function, or an instance such as FedAvg()")
-        self._scheme = scheme
-        self._threshold = None if threshold is None else real("threshold", threshold, 0.5, 1)
-        self._min_nodes = whole("min_nodes", min_nodes, 2)
-        if len(data) < self._min_nodes:
-            raise UsageError(
-                f"there are {len(data)} nodes and min_nodes is {min_nodes}; add nodes, or allow "
-                "min_nodes=2, where each node can work out the other's update"
-            )
+        self._private = noise is not None or args.privacy is not None
+        taken = (*COLUMNS, *[EPSILON] * self._private)
+        if not args.metrics or set(args.metrics) & set(taken):
+            raise UsageError(f"args.metrics needs a metric, and none of {', '.join(taken)}")
+        self._plan, seed = plan, whole("seed", seed)
         self._dropout = real("dropout", dropout, 0, 1)
+        instance("profiles", profiles or {}, Mapping)
+        self._profiles = dict(profiles or {})
+        self._sites = self._checked_sites(data, scheme, seed, metrics, device)
+        nodes = self._sites.names
+        self._policy = Policy.checked(nodes, scheme, threshold, min_nodes, colluders, groups)
         if dropout and threshold is None:
             raise UsageError("rounds with dropouts need a threshold, such as threshold=2/3")
-        instance("profiles", profiles or {}, Mapping)
-        self._own_profiles = dict(profiles or {})
-        self._profiles = {name: random_profile(self._seed, name) for name in self._data}
-        for name, profile in self._own_profiles.items():
-            if name not in self._profiles:
-                raise UsageError(f"profiles names {name!r}, which is not a node")
-            instance("a profile", profile, NodeProfile)
-            self._profiles[name] = profile
-        self._budget = real("budget", budget, above=True)
-        self._score = args.metrics[0]
-        is_error = self._score in REGRESSION_METRICS or self._score.endswith("loss")
-        self._maximize = not is_error if maximize is None else maximize
-        instance("maximize", self._maximize, bool)
-        self._history_rounds = whole("history_rounds", history_rounds, 1)
+        _check_uploads(bits, noise, args, scheme)
+        self._recipe = Recipe(
+            nodes=nodes,
+            model_args=as_json_object({} if model_args is None else model_args),
+            args=replace(
+                args,
+                seed=seed if args.seed is None else args.seed,
+                validate_global=False,  # Every node scores each new model in a request of its own.
+                validate_local=False,
+            ),
+            strategy=_function("strategy", _by_name(strategy)),
+            selection=Everyone() if selection is None else _function("selection", selection),
+            hyperparameters=hyperparameters and _function("hyperparameters", hyperparameters),
+            policy=self._policy,
+            bits=None if scheme == PLAIN else bits,
+            noise=noise,
+            budget=real("budget", budget, above=True),
+            seed=seed,
+        )
+        if maximize is not None:
+            instance("maximize", maximize, bool)
+        self._maximize = maximize
+        self._history_rounds = (
+            None if history_rounds is None else whole("history_rounds", history_rounds, 1)
+        )
         self._out = None if out is None else as_path(out)
 
     def run(self, rounds: int, *, resume: bool = False, progress: bool = True) -> ExperimentResult:
-        """Run until `rounds` are done in all, or the simulated budget is spent."""
-        rounds = whole("rounds", rounds)
+        """Run until `rounds` are done in all, or the time budget is spent."""
+        rounds, recipe = whole("rounds", rounds), self._recipe
         if resume and self._out is None:
             raise UsageError("resume needs the run's folder, as out=")
-        with seeded(derive_seed(self._seed, "model")):
-            plan = build_plan(self._plan, self._model_args)
-        self._trainable, self._first_names = tuple(shared_trainable(plan)), first_names(plan)
-        run = Checkpoint(
-            self._settings(plan), History(self._history_rounds), plan.shared_parameters()
+        with seeded(derive_seed(recipe.seed, "model")):
+            plan = build_plan(self._plan, recipe.model_args)
+        scorer = Scorer(plan, recipe.args.metrics[0], self._maximize, private=self._private)
+        state = Checkpoint(
+            self._settings(plan, scorer.maximize),
+            RunHistory(self._history_rounds),
+            plan.shared_parameters(),
         )
         if self._out is not None:
-            run.restore(self._out, resume=resume)
+            state.restore(self._out, resume=resume)
         with (
             self._network() as network,
             tqdm(
                 total=rounds,
-                initial=min(rounds, max(0, len(run.rows) - 1)),
+                initial=min(rounds, max(0, len(state.rows) - 1)),
                 unit="round",
                 disable=None if progress else True,
             ) as bar,
         ):
-            for number in range(len(run.rows), rounds + 1):
-                # The user's functions may draw from the global generators, and must resume too.
-                with seeded(derive_seed(self._seed, "steering", number)):
-                    in_time = self._step(number, run, network)
-                if not in_time:
+            run, first = Run(recipe, plan, scorer, state, network), len(state.rows)
+            if first <= rounds and isinstance(self._sites, RemoteSites):
+                network.connect(first, run.rehearse(max(first, 1)))
+            for number in range(first, rounds + 1):
+                if not run.step(number):
                     log.info("round %d would end after the time budget; stopping", number)
                     break
                 if self._out is not None:
-                    run.save(self._out)
-                score = run.rows[-1].get(self._score, math.nan)
-                bar.set_postfix_str(f"{self._score} {score:.4g}", refresh=False)
+                    state.save(self._out)
+                score = state.rows[-1].get(scorer.metric, math.nan)
+                bar.set_postfix_str(f"{scorer.metric} {score:.4g}", refresh=False)
                 bar.update(min(number, 1))
-        return build_result(run, tuple(self._args.metrics), self._budget)
-
-    def _step(self, number: int, run: Checkpoint, network: Network) -> bool:
-        """Do one round, and record it unless it overruns the budget. Round 0 only validates."""
-        network.begin_round(number)
-        start = time.perf_counter()
-        run.history._begin(number)
-        request = TrainingRequest(
-            round=number,
-            plan=self._plan.__name__,
-            model_args=self._model_args,
-            parameters=run.parameters,
-            args=self._args,
+        metrics = tuple(recipe.args.metrics)
+        return build_result(
+            state, metrics, recipe.budget, maximize=scorer.maximize, private=self._private
         )
-        row: dict[str, float] = {}
-        parameters, state_ids = run.parameters, run.state_ids
-        cohort: tuple[str, ...] = ()
-        if number:
-            round = self._open_round(request, run, network)
-            try:
-                parameters = self._checked(self._strategy(round), round, run)
-            except DropoutError:
-                log.info("round %d is lost: too few nodes replied", number)
-            else:
-                assert round._trained is not None
-                state_ids, cohort = round._trained.state_ids, round.cohort
-                if "train/loss" in round._trained.metrics:
-                    row["train_loss"] = round._trained.metrics["train/loss"]
-            run.strategy_state = tensors("round.state", round.state)
-        row |= self._validate(replace(request, parameters=parameters), state_ids, network)
-        row = {name: value for name, value in row.items() if not math.isnan(value)}
 
-        parts = network.costs.seconds(self._profiles, self._seed, number)
-        seconds = {node: sum(each.values()) for node, each in parts.items()}
-        slowest = parts[max(seconds, key=seconds.__getitem__)]
-        times = {f"{part}_time": each if number else 0.0 for part, each in slowest.items()}
-        elapsed = sum(times.values()) + (run.rows[-1]["time"] if number else 0.0)
-        if elapsed > self._budget:
-            return False
+    def _checked_sites(
+        self,
+        data: object,
+        scheme: str,
+        seed: int,
+        metrics: MetricsStream | None,
+        device: torch.device | str,
+    ) -> RemoteSites | Simulation:
+        if isinstance(data, RemoteSites):
+            if self._dropout or self._profiles:
+                raise UsageError("remote sites have real times; leave dropout and profiles out")
+            if metrics is not None or str(device) != "cpu":
+                raise UsageError("each remote site has its own metrics and device: see StudySite")
+            if scheme == PLAIN:
+                raise UsageError("remote sites send nothing in the clear; choose another scheme")
+            return data
+        if not isinstance(data, Mapping):
+            raise UsageError("data must map each site's name to its data, or be a RemoteSites")
+        if metrics is not None:
+            instance("metrics", metrics, MetricsStream)
+        names = sorted(text("a node's name", name) for name in data)
+        for name, profile in self._profiles.items():
+            if name not in names:
+                raise UsageError(f"profiles names {name!r}, which is not a node")
+            instance("a profile", profile, NodeProfile)
+        return Simulation(
+            plan=self._plan,
+            data={name: data[name] for name in names},
+            profiles={name: random_profile(seed, name) for name in names} | self._profiles,
+            dropout=self._dropout,
+            seed=seed,
+            metrics=metrics,
+            device=device,
+        )
 
-        run.parameters, run.state_ids = parameters, state_ids
-        cohort_seconds = {node: seconds[node] for node in cohort}
-        run.seconds.update(cohort_seconds)
-        self._remember(run, row, cohort_seconds)
-        work = network.costs.work.values()
-        run.rows.append(
+    def _network(self) -> AbstractContextManager[Network]:
+        if isinstance(self._sites, RemoteSites):
+            return nullcontext(Network(self._sites, self._policy))
+        return SimulatedNetwork(self._sites, self._policy, self._out and self._out / "nodes")
+
+    def _settings(self, plan: TrainingPlan, maximize: bool) -> dict[str, str]:
+        recipe, policy, args = self._recipe, self._policy, self._recipe.args
+        return described(
             {
-                **row,
-                **times,
-                "best": self._keep_best(run, number, row.get(self._score)),
-                "nodes": len(cohort),
-                "time": elapsed,
-                "round_time": sum(times.values()),
-                "download_bytes": sum(each.downloaded for each in work),
-                "upload_bytes": sum(each.uploaded for each in work),
-                "wall_seconds": time.perf_counter() - start,
-                "aggregation_seconds": network.costs.aggregation_seconds,
+                "strategy": recipe.strategy,
+                "selection": recipe.selection,
+                "hyperparameters": recipe.hyperparameters,
+                "plan": self._plan,
+                "model": {n: [str(t.dtype), *t.shape] for n, t in plan.shared_parameters().items()},
+                "nodes": recipe.nodes,
+                "remote": isinstance(self._sites, RemoteSites),
+                "model_args": recipe.model_args,
+                "args": replace(args, seed=None if args.seed == recipe.seed else args.seed),
+                "seed": recipe.seed,
+                "scheme": policy.scheme,
+                "threshold": policy.threshold,
+                "min_nodes": policy.min_nodes,
+                "colluders": policy.colluders,
+                "groups": policy.groups,
+                "bits": recipe.bits,
+                "noise": recipe.noise,
+                "dropout": self._dropout,
+                "profiles": self._profiles,
+                "maximize": maximize,
             }
         )
-        return True
-
-    def _open_round(self, request: TrainingRequest, run: Checkpoint, network: Network) -> Round:
-        nodes = tuple(self._data)
-        context = RoundContext(request.round, nodes, run.history, dict(run.seconds), self._seed)
-        cohort = select(self._selection, context, self._min_nodes)
-        luck = context.rng("dropout", request.round).random(len(nodes))
-        needed = math.floor(fraction("threshold", self._threshold or 0) * len(cohort)) + 1
-        return Round(
-            context,
-            network,
-            replace(request, args=scheduled(self._args, self._hyperparameters, context)),
-            cohort=cohort,
-            dropped=frozenset(
-                n for n, draw in zip(nodes, luck, strict=True) if draw < self._dropout
-            ),
-            quorum=max(needed, self._min_nodes),
-            trainable=self._trainable,
-            state=run.strategy_state,
-            state_ids=run.state_ids,
-        )
-
-    def _checked(self, model: object, round: Round, run: Checkpoint) -> dict[str, torch.Tensor]:
-        if round._trained is None:
-            raise UsageError("a strategy must call round.train()")
-        given = tensors("a strategy's result", model)
-        if mismatch := layout_mismatch(given, run.parameters):
-            raise UsageError(f"the strategy's result does not fit the model: {mismatch}")
-        if diverged := [name for name, each in given.items() if not each.isfinite().all()]:
-            raise RangeError(f"the strategy's result holds NaN or infinity in {diverged[0]!r}")
-        # A strategy steps a tied weight under its first name only; the others follow it.
-        return detached({name: given[self._first_names[name]] for name in run.parameters})
-
-    def _validate(
-        self, request: TrainingRequest, state_ids: Mapping[str, str], network: Network
-    ) -> dict[str, float]:
-        result = network.run(replace(request, train=False), tuple(self._data), state_ids)
-        scores = {name.removeprefix("global/"): value for name, value in result.metrics.items()}
-        if not request.round and self._score not in scores:
-            raise UsageError(
-                f"no node can measure {self._score!r}; hold rows out with args.validation_ratio "
-                "or the plan's validation_data, or put another metric first"
-            )
-        if not request.round and math.isnan(scores[self._score]):
-            raise RangeError(
-                f"the untrained model's {self._score!r} is NaN or too large to sum on some node; "
-                "look for missing values in the data, or scale the targets down"
-            )
-        return scores
-
-    def _keep_best(self, run: Checkpoint, number: int, score: float | None) -> float:
-        best = run.rows[-1]["best"] if number else math.nan
-        if score is None or (score <= best if self._maximize else score >= best):
-            return best
-        run.best_round, run.best_parameters = number, run.parameters
-        return score
-
-    def _remember(
-        self, run: Checkpoint, metrics: Mapping[str, float], seconds: Mapping[str, float]
-    ) -> None:
-        for name, tensor in run.parameters.items():
-            run.history.store(name, tensor, tags="model")
-        for name, value in metrics.items():
-            run.history.store(name, value, tags="metric")
-        for node, value in seconds.items():
-            run.history.store("seconds", value, origin=node, tags="time")
-
-    def _network(self) -> Network:
-        stream = self._metrics
-        return Network(
-            self._plan,
-            self._data,
-            states=self._out and self._out / "nodes",
-            scheme=self._scheme,
-            session_options={"threshold": self._threshold, "min_nodes": self._min_nodes},
-            node_options=lambda name: {
-                "device": self._device,
-                "metrics": stream and stream.sender(name),
-            },
-        )
-
-    def _functions(self) -> dict[str, object]:
-        return {
-            "strategy": self._strategy,
-            "selection": self._selection,
-            "hyperparameters": self._hyperparameters,
-        }
-
-    def _settings(self, plan: TrainingPlan) -> dict[str, str]:
-        """What a resumed run must share with the first, in a form that is stable across runs."""
-        settings = {
-            **self._functions(),
-            "plan": self._plan,
-            "model": {n: [str(t.dtype), *t.shape] for n, t in plan.shared_parameters().items()},
-            "nodes": list(self._data),
-            "model_args": self._model_args,
-            "args": replace(
-                self._args, seed=None if self._args.seed == self._seed else self._args.seed
-            ),
-            "seed": self._seed,
-            "scheme": self._scheme,
-            "threshold": self._threshold,
-            "min_nodes": self._min_nodes,
-            "dropout": self._dropout,
-            "profiles": self._own_profiles,
-            "maximize": self._maximize,
-        }
-        return {n: json.dumps(v, sort_keys=True, default=_describe) for n, v in settings.items()}
 
 
-def _describe(value: Any) -> object:
-    if is_dataclass(value) and not isinstance(value, type):
-        return [type(value).__name__, {k: v for k, v in asdict(value).items() if v is not None}]
-    if hasattr(value, "tolist"):
-        return value.tolist()
-    return getattr(value, "__name__", type(value).__name__)
+def _by_name(strategy: Strategy | str) -> Strategy:
+    if not isinstance(strategy, str):
+        return strategy
+    if strategy.lower() not in STRATEGIES:
+        raise UsageError(f"strategy must be a function, or one of {', '.join(STRATEGIES)}")
+    return STRATEGIES[strategy.lower()]()
+
+
+def _function(name: str, function: Any) -> Any:
+    if isinstance(function, type) or not callable(function):
+        raise UsageError(f"{name} must be a function, or an instance such as FedAvg()")
+    return function
+
+
+def _check_uploads(bits: object, noise: object, args: TrainingArgs, scheme: str) -> None:
+    if bits not in (None, 8, 16, 32):
+        raise UsageError("bits must be 8, 16 or 32")
+    if noise is not None:
+        instance("noise", noise, Noise)
+    if noise is not None or isinstance(args.privacy, JointPrivacy):
+        if bits is not None:
+            raise UsageError("rounds with noise inside the sum are never sized; leave bits out")
+        if scheme == PLAIN:
+            raise UsageError("noise inside the sum needs a secure scheme, and not 'plain'")

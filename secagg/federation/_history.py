@@ -1,5 +1,6 @@
-"""What the aggregator remembers of the last few rounds."""
+"""What the aggregator remembers of past rounds."""
 
+import math
 import numbers
 from collections.abc import Iterable
 from dataclasses import dataclass, field
@@ -17,6 +18,8 @@ Tags = Iterable[str] | str
 
 @dataclass(frozen=True, eq=False)
 class Entry:
+    """One value in the `History`, with its key."""
+
     name: str
     round: int
     origin: str
@@ -25,10 +28,13 @@ class Entry:
 
 
 class History:
-    """Numbers and tensors of the last `keep` rounds, keyed by name, round, origin and tags."""
+    """Numbers and tensors of the last `keep` rounds, keyed by name, round, origin and tags.
 
-    def __init__(self, keep: int) -> None:
-        self._keep = whole("the number of rounds to keep", keep, 1)
+    With `keep=None` it forgets nothing.
+    """
+
+    def __init__(self, keep: int | None) -> None:
+        self._keep = math.inf if keep is None else whole("the number of rounds to keep", keep, 1)
         self._round = 0
         self._entries: dict[tuple[str, int, str, frozenset[str]], Entry] = {}
 
@@ -78,7 +84,11 @@ class History:
             raise UsageError(f"{len(latest)} entries are named {name!r}; tell them apart by tags")
         return _copied(latest[0].value) if latest else None
 
-    def _begin(self, round: int) -> None:
+
+class RunHistory(History):
+    """The history as the experiment holds it: only the experiment moves it on."""
+
+    def begin(self, round: int) -> None:
         self._round = round
         oldest = round - self._keep
         self._entries = {key: each for key, each in self._entries.items() if each.round >= oldest}

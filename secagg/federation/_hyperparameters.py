@@ -34,6 +34,8 @@ Schedule = Callable[[RoundContext], Hyperparameters]
 
 @dataclass(frozen=True, kw_only=True)
 class Constant:
+    """The same learning rate and epochs in every round."""
+
     learning_rate: float
     epochs: float = 1.0
 
@@ -66,6 +68,8 @@ class Decaying:
 
 @dataclass(frozen=True, kw_only=True)
 class FixedBatches:
+    """The same number of steps on every node, whatever its size."""
+
     learning_rate: float
     batches: int
 

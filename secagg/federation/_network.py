@@ -1,178 +1,208 @@
-"""Real nodes and a real aggregator in one process, with every byte between them counted."""
+"""The server's side of a study: one session, in which every sum runs through `secagg.drive`."""
 
-import hashlib
+import logging
 import time
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from contextlib import ExitStack, contextmanager
-from pathlib import Path
-from typing import Any
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager
+from dataclasses import dataclass
+from typing import Any, TypeVar
 
-from .. import Aggregator, Node
-from .._base.errors import SecaggError, UsageError
-from .._simulate import throwaway_parties
-from ..training import (
-    TrainingCollector,
-    TrainingNode,
-    TrainingPlan,
-    TrainingRequest,
-    TrainingResult,
-)
-from ..training._container import pack_tensors
-from ..training._messages import Upload
-from ..training._plain import PlainCollector
-from ..training._tensors import Tensors
-from ._clock import VALIDATION_COST, Costs
-from ._scratch import scratch_folder
+from .. import Aggregator, Session, drive
+from .._aggregator.driver import Collecting
+from .._base.checks import quoted
+from .._base.errors import DropoutError, PeerError, UsageError
+from .._codec.kinds import Kind, identify
+from ..training import TrainingCollector, TrainingReply, TrainingRequest
+from ._clock import Costs, Timing
+from ._functions import NodeFunction, name_of
+from ._policy import Policy
+from ._remote import Attendance, RemoteSites
 
-PLAIN = "plain"
-AGGREGATION_STEPS = ("join", "precompute", "protect")
-ROUNDS_PER_SESSION = 25  # A node's file grows with every upload of its session.
+log = logging.getLogger("secagg.federation")
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class OpenRequest:
+    """A training or validation request. Its later sums go to the same node files, by `tickets`."""
+
+    collector: TrainingCollector
+    tickets: dict[str, str]
+
+
+class StoppedError(PeerError):
+    """A site's failure reply."""
+
+    def __init__(self, reply: TrainingReply) -> None:
+        self.where = f", at step {reply.step}" if reply.step else ""
+        super().__init__(f"it stopped{self.where}: {reply.reason}")
+
+
+class ClosureError(UsageError):
+    """A strategy wants remote sites to run a function that has no name there."""
 
 
 class Network:
-    """The nodes and their aggregator. Use it in a `with` block, which removes their files.
+    """Sessions never outlive it, so a resumed run can repeat a round but no mask."""
 
-    Sessions never outlive it, so a resumed run can repeat a round but no mask.
-    """
-
-    def __init__(
-        self,
-        plan: type[TrainingPlan],
-        data: Mapping[str, Any],
-        *,
-        states: Path | None,
-        scheme: str,
-        session_options: Mapping[str, Any],
-        node_options: Callable[[str], Mapping[str, Any]],
-    ) -> None:
+    def __init__(self, sites: RemoteSites, policy: Policy) -> None:
         self.costs = Costs()
-        self._names, self._scheme, self._session_options = tuple(data), scheme, session_options
-        self._aggregator: Aggregator | None = None
-        self._parties: dict[str, Node] = {}
-        with ExitStack() as self._session_files, ExitStack() as files:
-            states = states or files.enter_context(scratch_folder())
-            self._start_session()
-            self.nodes = {
-                name: TrainingNode(
-                    name,
-                    rows,
-                    plans=[plan],
-                    state=states / _folder(name),
-                    secagg=self._parties.get(name),
-                    policy="off" if scheme == PLAIN else "forced",
-                    **node_options(name),
-                )
-                for name, rows in data.items()
-            }
-            self._files, self._session_files = files.pop_all(), self._session_files.pop_all()
-
-    def __enter__(self) -> "Network":
-        return self
-
-    def __exit__(self, *exception: object) -> None:
-        with self._files:
-            self._session_files.close()
-
-    def begin_round(self, number: int) -> None:
-        self.costs = Costs()
-        if number and number % ROUNDS_PER_SESSION == 0:
-            self._session_files.close()
-            self._start_session()
-            for name, party in self._parties.items():
-                self.nodes[name].secagg = party
+        self._sites, self._policy = sites, policy
+        self._started = time.perf_counter()
+        self._start_session()
 
     def _start_session(self) -> None:
-        if self._scheme == PLAIN:
-            return
-        hub, ids = throwaway_parties(self._names, scheme=self._scheme, **self._session_options)
-        # Nodes sync their files at every upload, which is wasted on a session that dies with us.
-        folder = self._session_files.enter_context(scratch_folder(in_memory=True))
-        self._aggregator = hub
-        self._parties = {n: Node.create(folder / _folder(n), hub.session, ids[n]) for n in ids}
+        session: Session | None = self._policy.new_session(self._sites)
+        self._aggregator = session and Aggregator(session, self._sites.identity)
+        self._attendance = Attendance(self._sites, session)
+
+    def connect(self, number: int, functions: Sequence[str]) -> None:
+        """Before the first round: enough sites are there, and all will run these functions."""
+        attendance, needed = self._attendance, self._policy.min_nodes
+        attendance.greet(number, needed)
+        if len(attendance.present) < needed:
+            absent = [name for name in self._sites.names if name not in attendance.present]
+            reasons = "".join(f"\n{site}: {why}" for site, why in attendance.reasons.items())
+            raise DropoutError(
+                f"the study cannot start without {quoted(absent)}, as min_nodes is {needed}; "
+                f"wait until more sites have connected{reasons}",
+                absent,
+            )
+        for name, hello in attendance.present.items():
+            for function in functions:
+                family = function.partition("/")[0]
+                if function not in hello.functions:
+                    raise UsageError(
+                        f"site {name!r} lacks the strategy's node function {function!r}; have "
+                        "its operator pass it in StudySite(functions=[...])"
+                    )
+                if hello.sums is not None and not {function, family} & set(hello.sums):
+                    raise UsageError(
+                        f"the rules of site {name!r} do not allow the strategy's sum {function!r}; "
+                        f'have its operator add "{family}" to "sums" in the site\'s file'
+                    )
+
+    def begin_round(self, number: int) -> None:
+        self.costs, self._started = Costs(), time.perf_counter()
+        self._attendance.greet(number, self._policy.min_nodes)
+
+    def end_round(self, counted: Iterable[str]) -> None:
+        self._attendance.counted(counted)
+
+    def open(
+        self,
+        request: TrainingRequest,
+        selected: Sequence[str],
+        state_ids: Mapping[str, str],
+        **options: Any,
+    ) -> OpenRequest:
+        """Open a request for those of the selected sites that are there."""
+        cohort = self._policy.whole_groups(n for n in selected if n in self._attendance.present)
+        absent = [name for name in selected if name not in cohort]
+        if absent and not self._policy.accepts(cohort, self._aggregator):
+            raise DropoutError(f"too few sites are there without {quoted(absent)}", absent)
+        tickets = self._attendance.tickets(cohort)
+        with self.aggregating():
+            collector = self._policy.collector(
+                request, self._aggregator, tickets, state_ids=state_ids, **options
+            )
+        return OpenRequest(collector, tickets)
+
+    def function_name(self, function: NodeFunction, tag: str) -> str:
+        return remote_name(function, tag)
+
+    def absentees(self) -> frozenset[str]:
+        """The nodes that are made to miss this round's training."""
+        return frozenset()
 
     def run(
         self,
-        request: TrainingRequest,
-        cohort: Sequence[str],
-        state_ids: Mapping[str, str],
-        dropped: frozenset[str] = frozenset(),
-    ) -> TrainingResult:
-        """One training or validation request. The dropped nodes never reply."""
-        with self._aggregating():
-            collector = TrainingCollector(
-                request, self._aggregator, cohort=list(cohort), state_ids=state_ids
-            )
-        for name in (name for name in cohort if name not in dropped):
-            message = collector.request_for(name).to_bytes()
-            reply = self.nodes[name].run(message)
-            record = self.nodes[name].last_round
-            if (error := record.error) is not None:
-                kind = "" if isinstance(error, SecaggError) else f"{type(error).__name__}: "
-                where = f"node {name!r} failed in round {request.round}, at step {reply.step}"
-                raise UsageError(f"{where}: {kind}{error}") from error
-            self.costs.exchange(name, len(message), len(reply.upload))
-            work = self.costs.work[name]
-            work.samples += record.samples_seen + VALIDATION_COST * record.validated_rows
-            self.costs.aggregation_seconds += sum(record.seconds[s] for s in AGGREGATION_STEPS)
-            with self._aggregating():
-                collector.add(reply.to_bytes())
-        with self._aggregating():
-            self._follow_up(collector.follow_ups, collector.add_answer)
-            return collector.finish()
+        collector: Collecting[R],
+        tickets: Mapping[str, str],
+        skip: frozenset[str] = frozenset(),
+    ) -> R:
+        """Drive one sum to its end. The nodes in `skip` are sent nothing."""
+        refusals: dict[str, str] = {}
 
-    def gather(
-        self,
-        round: int,
-        tag: str,
-        cohort: Sequence[str],
-        like: Tensors,
-        sent: Tensors,
-        compute: Callable[[TrainingNode], tuple[Tensors, int]],
-    ) -> Any:
-        """One further aggregation of what `compute` gives on each node: values and a weight."""
-        request, model = None, {"sent": dict(sent), "tag": tag.encode()}
-        with self._aggregating():
-            if self._aggregator is None:
-                plain = PlainCollector(Upload(dict(like), 1), cohort)
-            else:
-                secure = self._aggregator.open_round(
-                    round, like=dict(like), tag=tag, cohort=list(cohort), model=model
-                )
-                request = bytes(secure.request)
-        downloaded = len(request or b"") + len(pack_tensors(sent))
-        for name in cohort:
-            values, weight = compute(self.nodes[name])
-            with self._aggregating():
-                upload = self.nodes[name].contribute(request, values, weight=weight, model=model)
-                if request is None:
-                    plain.add(name, upload)
-                else:
-                    secure.add(upload)
-            self.costs.exchange(name, downloaded, len(upload))
-        with self._aggregating():
-            if request is None:
-                return plain.finish()
-            self._follow_up(secure.follow_ups, secure.add)
-            return secure.finish()
+        def exchange(messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | PeerError]]:
+            names = [name for name in messages if name not in skip]
+            with self.aggregating(sign=-1):
+                for name, reply in self._exchange(names, messages, tickets):
+                    if isinstance(reply, bytes):
+                        reply = self._received(name, reply, refusals)
+                    if isinstance(reply, PeerError):
+                        self._failed(name, reply)
+                    with self.aggregating():
+                        yield name, reply
 
-    def _follow_up(
-        self, follow_ups: Callable[[], Mapping[str, bytes]], add: Callable[[bytes], object]
-    ) -> None:
-        while asks := follow_ups():
-            for name, ask in asks.items():
-                answer = self._parties[name].answer(ask)
-                self.costs.exchange(name, len(ask), len(answer))
-                add(answer)
+        try:
+            with self.aggregating():
+                return drive(collector, exchange)
+        except DropoutError:
+            if refusals.keys() < tickets.keys():
+                raise
+        # No later round would fare better.
+        reasons = "".join(f"\n{name}: {reason}" for name, reason in refusals.items())
+        raise PeerError(f"every site refuses the study's request:{reasons}")
+
+    def report_skipped(self, number: int, error: DropoutError) -> None:
+        log.warning("round %d is skipped: %s", number, error)
+
+    def timing(self, number: int) -> Timing:
+        """The round's real time. A site that tells no time of its own is charged all of it."""
+        elapsed = time.perf_counter() - self._started
+        seconds = {name: work.reported or elapsed for name, work in self.costs.work.items()}
+        reported = [work.reported for work in self.costs.work.values() if work.reported]
+        return Timing(elapsed, seconds, {"compute": max(reported)} if reported else {})
 
     @contextmanager
-    def _aggregating(self) -> Iterator[None]:
+    def aggregating(self, sign: int = 1) -> Iterator[None]:
+        """Count the time inside as aggregation or, with `sign=-1`, take it out again."""
         start = time.perf_counter()
         try:
             yield
         finally:
-            self.costs.aggregation_seconds += time.perf_counter() - start
+            self.costs.aggregation_seconds += sign * (time.perf_counter() - start)
+
+    def _exchange(
+        self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
+    ) -> Iterator[tuple[str, bytes | PeerError]]:
+        tasks = {name: self._attendance.task(tickets, messages[name]) for name in names}
+        for name, task in tasks.items():
+            self.costs.work[name].exchanges += 1
+            self.costs.work[name].downloaded += len(task)
+        return self._attendance.exchange(tasks)
+
+    def _received(self, name: str, payload: bytes, refusals: dict[str, str]) -> bytes | PeerError:
+        work = self.costs.work[name]
+        if (identify(payload) or (None,))[0] is not Kind.TRAINING_REPLY:
+            work.uploaded += len(payload)
+            return payload
+        try:
+            reply = TrainingReply.from_bytes(payload)
+        except PeerError as error:
+            return error
+        if reply.outcome == "refused":
+            refusals[name] = str(reply.reason)
+        if not reply.ok:
+            return StoppedError(reply)
+        # Without the reply's few fields, whose length varies with the clock.
+        work.uploaded += len(reply.upload)
+        work.reported += reply.wall_seconds
+        if reply.epsilon is not None:  # It is spent even if the round is lost.
+            self.costs.epsilons.append(reply.epsilon)
+        return payload
+
+    def _failed(self, name: str, error: PeerError) -> None:
+        self._attendance.failed(name, str(error))
 
 
-def _folder(node: str) -> str:
-    """A node's name is the user's text, so it never becomes a path."""
-    return hashlib.sha256(node.encode()).hexdigest()[:32]
+def remote_name(function: NodeFunction, tag: str) -> str:
+    if (name := name_of(function)) is None:
+        raise ClosureError(
+            f"the sum {tag!r} runs a closure or a lambda, and no code travels to a site; define "
+            "the function at a module's top, pass it values with send=, and give it to each site "
+            'as StudySite(functions=[...]), with its name under "sums" in the site\'s file'
+        )
+    return name

@@ -1,20 +1,19 @@
 """The best model's outputs for new data."""
 
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
-import pandas as pd
 import torch
 from numpy.typing import NDArray
 from torch.utils.data import DataLoader, Dataset
 
-from .._base.checks import instance
-from .._base.errors import UsageError
+from .._base.checks import instance, text
+from .._base.errors import StorageError, UsageError
 from .._base.files import PathLike, as_path, new_file
 from ..training import TrainingPlan
-from ..training._data import DEFAULT_BATCH_SIZE, to_device
-from ..training._plan import call_hook
-from ._checkpoint import BEST
+from ..training._api import call_hook, has_hook, predict_rows
+from ._checkpoint import BEST, make_folder
 from ._result import ExperimentResult
 
 
@@ -22,26 +21,23 @@ from ._result import ExperimentResult
 def write_predictions(
     plan: TrainingPlan,
     run: ExperimentResult | PathLike,
-    inputs: NDArray[Any] | torch.Tensor | Dataset[Any],
+    inputs: NDArray[Any] | torch.Tensor | Dataset[Any] | DataLoader[Any] | Sequence[Any],
     path: PathLike,
     *,
     overwrite: bool = False,
 ) -> NDArray[Any]:
     """Load the best model of a result, or of a run's folder, into `plan`, and save its outputs.
 
-    `inputs` has one row per case, without targets. The file is .csv or .npy.
+    `inputs` has one row per case, as the plan's `predict` takes them. The file is .csv or .npy.
     """
-    instance("plan", plan, TrainingPlan)
+    import pandas as pd
+
     kind = as_path(path).suffix.lower()
     if kind not in (".csv", ".npy"):
         raise UsageError("predictions go to a .csv or a .npy file")
-    if plan.local or plan.persistent:
-        raise UsageError("this plan's local layers never left the nodes, so it cannot predict here")
-    if isinstance(run, ExperimentResult):
-        plan.load_shared_parameters(run.best_parameters)
-    else:
-        plan.import_model(as_path(run) / BEST)
-    outputs = _predict(plan, inputs)
+    _load_best(plan, run)
+    rows = predict_rows(plan, inputs)
+    outputs = rows.to(torch.promote_types(rows.dtype, torch.float32)).numpy()
     with new_file(path, overwrite=overwrite) as draft, draft.open("wb") as file:
         if kind == ".npy":
             np.save(file, outputs, allow_pickle=False)
@@ -53,19 +49,37 @@ def write_predictions(
     return outputs
 
 
-def _predict(plan: TrainingPlan, inputs: Any) -> NDArray[Any]:
-    if not isinstance(inputs, np.ndarray | torch.Tensor | Dataset):
-        raise UsageError("inputs must be an array, a tensor or a Dataset")
-    weight = next(plan.model.parameters())
+@torch.no_grad()
+def write_subject_predictions(
+    plan: TrainingPlan,
+    run: ExperimentResult | PathLike,
+    subjects: Mapping[str, Any],
+    folder: PathLike,
+) -> None:
+    """Load the best model into `plan`, and call its `write_prediction` hook for each subject.
+
+    `subjects` maps each subject's name to whatever the hook needs. `folder` must be new or empty.
+    """
+    instance("subjects", subjects, Mapping)
+    _load_best(plan, run)
+    if not has_hook(plan, "write_prediction"):
+        raise UsageError("the plan must define write_prediction(self, subject, data, folder)")
+    for name in subjects:  # Hooks make file names of them.
+        if text("a subject's name", name) in (".", "..") or set(name) & set("/\\"):
+            raise UsageError(f"a subject's name must be able to name a file, and {name!r} cannot")
+    make_folder(target := as_path(folder))
+    if any(target.glob("*")):
+        raise StorageError(f"{target} holds files already; choose another folder")
     plan.model.eval()
-    outputs = []
-    for batch in DataLoader(inputs, DEFAULT_BATCH_SIZE):  # type: ignore[arg-type]
-        if isinstance(batch, list) and len(batch) == 1:  # As a TensorDataset gives it.
-            batch = batch[0]
-        if isinstance(batch, torch.Tensor) and batch.is_floating_point():
-            batch = batch.to(weight.dtype)
-        outputs.append(call_hook(plan, "predict", to_device(batch, weight.device)).cpu())
-    if not outputs:
-        raise UsageError("inputs has no rows")
-    joined = torch.cat(outputs)
-    return joined.to(torch.promote_types(joined.dtype, torch.float32)).numpy()
+    for name in subjects:
+        call_hook(plan, "write_prediction", name, subjects[name], target)
+
+
+def _load_best(plan: TrainingPlan, run: ExperimentResult | PathLike) -> None:
+    instance("plan", plan, TrainingPlan)
+    if plan.local or plan.persistent:
+        raise UsageError("this plan's local layers never left the nodes, so it cannot predict here")
+    if isinstance(run, ExperimentResult):
+        plan.load_shared_parameters(run.best_parameters)
+    else:
+        plan.import_model(as_path(run) / BEST)

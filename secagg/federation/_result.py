@@ -3,7 +3,6 @@
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING
 
-import pandas as pd
 import torch
 
 from .._base.errors import UsageError
@@ -11,7 +10,8 @@ from .._base.files import PathLike, as_path, new_file
 from ._checkpoint import Checkpoint
 from ._clock import PARTS, convergence_score
 
-if TYPE_CHECKING:
+if TYPE_CHECKING:  # A site may start a process for each message, and needs neither.
+    import pandas as pd
     from matplotlib.figure import Figure
 
 # After these come the user's metrics, which therefore cannot take these names.
@@ -19,6 +19,8 @@ COLUMNS = (
     "best",
     "train_loss",
     "nodes",
+    "scored_nodes",
+    "scored_rows",
     "time",
     "round_time",
     *(f"{part}_time" for part in PARTS),
@@ -27,20 +29,27 @@ COLUMNS = (
     "wall_seconds",
     "aggregation_seconds",
 )
+EPSILON = "epsilon"  # a column of private runs only
 
 
 @dataclass(frozen=True, eq=False)
 class ExperimentResult:
-    """`score` is the last model's `metric`: the nodes' mean, weighted by held-out rows."""
+    """`score` is the last model's `metric`: the nodes' mean, weighted by held-out rows.
+
+    `maximize` tells which way was taken as better. `epsilon` is the most privacy that any site
+    has spent, or None in a run without noise. docs/experiments.md describes the `table`.
+    """
 
     metric: str
     score: float
     best_score: float
     best_round: int
     convergence_score: float
-    table: pd.DataFrame = field(repr=False)
+    table: "pd.DataFrame" = field(repr=False)
     parameters: dict[str, torch.Tensor] = field(repr=False)
     best_parameters: dict[str, torch.Tensor] = field(repr=False)
+    maximize: bool = True
+    epsilon: float | None = None
 
     def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
         """Score by round, and where time and bytes went. The path's ending picks the format."""
@@ -53,15 +62,19 @@ class ExperimentResult:
         score.plot(table.index, table[self.metric], marker=".", label="this round")
         score.step(table.index, table["best"], where="post", linestyle="--", label="best so far")
         score.set(title="Score", ylabel=self.metric.replace("$", r"\$"))
-        time.set(title="Simulated time of the slowest node", ylabel="seconds")
+        time.set(title="Time of the slowest node", ylabel="seconds")
         size.set(title="Bytes of all nodes", ylabel="MB")
         for axes, unit, scale in ((time, "time", 1), (size, "bytes", 1e6)):
             bottom = rounds["time"] * 0
             for color, part in enumerate(PARTS):
-                if f"{part}_{unit}" in rounds:
-                    height = rounds[f"{part}_{unit}"] / scale
+                column = rounds.get(f"{part}_{unit}")
+                if column is not None and (rounds.empty or column.notna().any()):
+                    height = column.fillna(0) / scale
                     axes.bar(rounds.index, height, bottom=bottom, label=part, color=f"C{color}")
                     bottom = bottom + height
+            if axes is time and rounds["upload_time"].isna().any():  # real times have no parts
+                rest = (rounds["round_time"] - bottom).clip(lower=0)
+                axes.bar(rounds.index, rest, bottom=bottom, label="the rest", color="C7")
             axes.margins(y=0.2)
         for axes in (score, time, size):
             axes.set_xlabel("round")
@@ -76,15 +89,22 @@ class ExperimentResult:
         return figure
 
 
-def build_result(run: Checkpoint, metrics: tuple[str, ...], budget: float) -> ExperimentResult:
-    table = pd.DataFrame(run.rows, columns=[*metrics, *COLUMNS]).rename_axis("round")
+def build_result(
+    run: Checkpoint, metrics: tuple[str, ...], budget: float, *, maximize: bool, private: bool
+) -> ExperimentResult:
+    import pandas as pd
+
+    columns = [*metrics, *COLUMNS, *[EPSILON] * private]
+    table = pd.DataFrame(run.rows, columns=columns).rename_axis("round")
     return ExperimentResult(
         metric=metrics[0],
         score=float(table[metrics[0]].iloc[-1]),
-        best_score=run.rows[-1]["best"],
+        best_score=float(table["best"].iloc[-1]),
         best_round=run.best_round,
         convergence_score=convergence_score(list(table["time"]), list(table["best"]), budget),
         table=table,
-        parameters=run.parameters,
-        best_parameters=run.best_parameters,
+        parameters=dict(run.parameters),
+        best_parameters=dict(run.best_parameters),
+        maximize=maximize,
+        epsilon=float(table[EPSILON].max()) if private else None,
     )

@@ -14,6 +14,8 @@ Selection = Callable[[RoundContext], Iterable[str]]
 
 @dataclass(frozen=True)
 class Everyone:
+    """All nodes train in every round."""
+
     def __call__(self, context: RoundContext) -> Sequence[str]:
         return context.nodes
 

@@ -6,11 +6,11 @@ from dataclasses import dataclass
 import torch
 
 from .._base.checks import real
-from ..training._corrections import zero_controls_like
-from ..training._plain import cast_like
-from ..training._tensors import Tensors
+from ..training import NodeUpdate
+from ..training._api import Tensors, cast_like, zero_controls_like
+from ._functions import built_in, change, number
 from ._percentile import secure_percentiles
-from ._round import NodeUpdate, Round
+from ._round import Round
 
 Strategy = Callable[[Round], Tensors]
 
@@ -47,6 +47,50 @@ class FedAvgM:
 
 
 @dataclass(frozen=True, kw_only=True)
+class FedAdam:
+    """Adam on the server, with the mean change as its gradient (Reddi et al. 2021).
+
+    As in the paper there is no bias correction, and the second moment starts at `tau ** 2`.
+    Buffers take the plain mean, so no variance turns negative.
+    """
+
+    learning_rate: float = 0.01
+    beta1: float = 0.9
+    beta2: float = 0.99
+    tau: float = 1e-3
+
+    def __post_init__(self) -> None:
+        real("learning_rate", self.learning_rate, above=True)
+        real("beta1", self.beta1, 0, 1)
+        real("beta2", self.beta2, 0, 1)
+        real("tau", self.tau, above=True)
+
+    def __call__(self, round: Round) -> Tensors:
+        model, state = round.train().parameters, round.state
+        for name in round.trainable:
+            previous = round.previous[name].double()
+            moved = model[name].double() - previous
+            first = self.beta1 * state.get(f"first/{name}", 0.0) + (1 - self.beta1) * moved
+            second = state.get(f"second/{name}", torch.full_like(moved, self.tau**2))
+            second = second + (1 - self.beta2) * self._pull(second, moved.square())
+            state[f"first/{name}"], state[f"second/{name}"] = first, second
+            step = self.learning_rate * first / (second.sqrt() + self.tau)
+            model[name] = cast_like(previous + step, model[name])
+        return model
+
+    def _pull(self, second: torch.Tensor, square: torch.Tensor) -> torch.Tensor:
+        return square - second
+
+
+@dataclass(frozen=True, kw_only=True)
+class FedYogi(FedAdam):
+    """As `FedAdam`, but small changes lower the second moment only slowly."""
+
+    def _pull(self, second: torch.Tensor, square: torch.Tensor) -> torch.Tensor:
+        return square * (square - second).sign()
+
+
+@dataclass(frozen=True, kw_only=True)
 class Scaffold:
     """SCAFFOLD's server: its control variate stays the mean of all nodes' own."""
 
@@ -60,8 +104,8 @@ class Scaffold:
         if not controls:
             controls.update(zero_controls_like({n: round.previous[n] for n in round.trainable}))
         result = round.train(aux=controls)
-        for name, change in result.aux.items():
-            controls[name] = controls[name] + len(result.nodes) / len(round.nodes) * change
+        for name, moved in result.aux.items():
+            controls[name] = controls[name] + len(result.nodes) / len(round.nodes) * moved
         model = result.parameters
         for name in round.trainable:
             step = round.previous[name].double().lerp(model[name].double(), self.learning_rate)
@@ -80,11 +124,18 @@ class Clipped:
 
     def __call__(self, round: Round) -> Tensors:
         round.train(upload_update=False)
-        names = [name for name, each in round.previous.items() if each.is_floating_point()]
-        limits = secure_percentiles(
-            round, lambda update, name: _change(update, name).abs(), names, self.percentile
-        )
-        return round.mean(_clip, tag="clipped", send=limits)
+        return round.mean(_clip, send=secure_percentiles(round, self.percentile))
+
+
+@built_in("clipped/mean")
+def _clip(update: NodeUpdate) -> Tensors:
+    model = dict(update.parameters)
+    for name, previous in update.previous.items():
+        if previous.is_floating_point():
+            limit = abs(number(update, name))
+            clipped = previous.double() + change(update, name).clamp(-limit, limit)
+            model[name] = cast_like(clipped, previous)
+    return model
 
 
 @dataclass(frozen=True)
@@ -98,54 +149,47 @@ class RegSimAgg:
     def __call__(self, round: Round) -> Tensors:
         samples = round.train(upload_update=False).samples
         per_tensor = {"totals": torch.zeros(len(round.previous), dtype=torch.float64)}
-        order = list(round.previous)
-
-        def totals(update: NodeUpdate) -> Tensors:
-            return {"totals": torch.stack([update.parameters[n].double().sum() for n in order])}
-
-        def closeness(update: NodeUpdate) -> Tensors:
-            distance = (update.received["centre"] - totals(update)["totals"]).abs()
-            return {"totals": 1 / (distance + SIMILARITY_EPSILON)}
-
-        def weighted_change(update: NodeUpdate) -> Tensors:
-            similarity = closeness(update)["totals"] / update.received["closeness"]
-            weights = (update.samples / update.received["samples"] + similarity) / 2
-            # Times the cohort's size, for a mean: small terms would lose bits in the encoding.
-            return {
-                name: (len(round.cohort) * weight * _change(update, name)).to(like[name].dtype)
-                for name, weight in zip(order, weights, strict=True)
-            }
-
-        like = {
-            name: each.to(torch.promote_types(each.dtype, torch.float32))
-            for name, each in round.previous.items()
-        }
-        sent = {
-            "centre": round.mean(totals, tag="centre", like=per_tensor, weighted=False)["totals"]
-        }
-        sent["closeness"] = round.sum(closeness, tag="closeness", like=per_tensor, send=sent)[
-            "totals"
-        ]
+        sent = {"centre": round.mean(_totals, like=per_tensor, weighted=False)["totals"]}
+        sent["closeness"] = round.sum(_closeness, like=per_tensor, send=sent)["totals"]
         sent["samples"] = torch.tensor(samples, dtype=torch.float64)
-        change = round.mean(weighted_change, tag="model", like=like, send=sent, weighted=False)
-        return {n: cast_like(each.double() + change[n], each) for n, each in round.previous.items()}
+        sent["nodes"] = torch.tensor(len(round.cohort))
+        like = {name: each.to(_wide(each)) for name, each in round.previous.items()}
+        mean = round.mean(_weighted_change, like=like, send=sent, weighted=False)
+        return {n: cast_like(each.double() + mean[n], each) for n, each in round.previous.items()}
+
+
+@built_in("regsimagg/centre")
+def _totals(update: NodeUpdate) -> Tensors:
+    """Each tensor's sum, in the order of their names. A mask's constant infinities count as 0."""
+    pairs = ((update.parameters[name], update.previous[name]) for name in sorted(update.previous))
+    totals = [own.double().where(previous.isfinite(), 0.0).sum() for own, previous in pairs]
+    return {"totals": torch.stack(totals)}
+
+
+@built_in("regsimagg/closeness")
+def _closeness(update: NodeUpdate) -> Tensors:
+    distance = (update.received["centre"] - _totals(update)["totals"]).abs()
+    return {"totals": 1 / (distance + SIMILARITY_EPSILON)}
+
+
+@built_in("regsimagg/mean")
+def _weighted_change(update: NodeUpdate) -> Tensors:
+    similarity = _closeness(update)["totals"] / update.received["closeness"]
+    # Times the cohort's size, for a mean: small terms would lose bits in the encoding.
+    weights = (
+        number(update, "nodes") * (update.samples / number(update, "samples") + similarity) / 2
+    )
+    return {
+        name: (weight * change(update, name)).to(_wide(update.previous[name]))
+        for name, weight in zip(sorted(update.previous), weights.tolist(), strict=True)
+    }
+
+
+def _wide(tensor: torch.Tensor) -> torch.dtype:
+    return torch.promote_types(tensor.dtype, torch.float32)
 
 
 STRATEGIES: dict[str, Callable[..., Strategy]] = {
-    kind.__name__.lower(): kind for kind in (FedAvg, FedAvgM, Scaffold, Clipped, RegSimAgg)
+    kind.__name__.lower(): kind
+    for kind in (FedAvg, FedAvgM, FedAdam, FedYogi, Scaffold, Clipped, RegSimAgg)
 }
-
-
-def _change(update: NodeUpdate, name: str) -> torch.Tensor:
-    return update.parameters[name].double() - update.previous[name].double()
-
-
-def _clip(update: NodeUpdate) -> Tensors:
-    clipped = {
-        name: cast_like(
-            update.previous[name].double() + _change(update, name).clamp(-limit, limit),
-            update.previous[name],
-        )
-        for name, limit in update.received.items()
-    }
-    return {**update.parameters, **clipped}

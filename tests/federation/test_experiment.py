@@ -21,6 +21,7 @@ from secagg.federation import (
     Experiment,
     FedAvg,
     NodeProfile,
+    ResumeError,
     SlidingWindow,
     _scratch,
     read_partitions,
@@ -165,8 +166,11 @@ def test_a_folder_is_neither_overwritten_nor_resumed_with_other_settings(tmp_pat
     Experiment(Digits, DATA, out=tmp_path).run(1)
     with pytest.raises(StorageError, match="resume it"):
         Experiment(Digits, DATA, out=tmp_path).run(1)
-    with pytest.raises(UsageError, match="differs in strategy and seed"):
+    with pytest.raises(ResumeError, match="differs in strategy and seed") as caught:
         Experiment(Digits, DATA, out=tmp_path, seed=1, strategy="clipped").run(2, resume=True)
+    assert caught.value.differences["seed"] == (0, 1)
+    with pytest.raises(ResumeError, match="differs in bits"):
+        Experiment(Digits, DATA, out=tmp_path, bits=16).run(2, resume=True)
     checkpoint = tmp_path / "checkpoint.bin"
     content = bytearray(checkpoint.read_bytes())
     content[-100] ^= 1
@@ -277,7 +281,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys, progress):
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"scheme": "none"}, "lom, jl, plain"),
+        ({"scheme": "none"}, "lom, jl, .*plain"),
         ({"strategy": "median"}, "regsimagg"),
         ({"strategy": FedAvg}, "an instance"),
         ({"dropout": 0.1}, "threshold"),
@@ -286,7 +290,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys, progress):
         ({"strategy": lambda r: {n: t / 0 for n, t in r.train().parameters.items()}}, "infinity"),
         ({"min_nodes": 6}, "there are 5 nodes"),
         ({"args": TrainingArgs()}, "validation_ratio"),
-        ({"args": TrainingArgs(validation_ratio=0.2, metrics="dice")}, "'dice' is neither"),
+        ({"args": TrainingArgs(validation_ratio=0.2, metrics="luck")}, "'luck' is neither"),
         ({"model_args": {"x": object()}}, "JSON"),
     ],
 )

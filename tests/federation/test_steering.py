@@ -123,6 +123,20 @@ def test_the_history_holds_the_last_rounds_of_aggregates_and_no_update():
     assert {entry.name for entry in histories[-1] if entry.origin in DATA} == {"seconds"}
 
 
+def test_an_unlimited_history_and_past_cohorts_survive_a_resume(tmp_path):
+    def selection(context):
+        contexts.append(context)
+        return np.delete(context.nodes, context.round - 1).tolist()
+
+    contexts = []
+    for rounds in (2, 5):
+        options = {"selection": selection, "history_rounds": None, "scheme": "plain"}
+        Experiment(Digits, DATA, out=tmp_path, **options).run(rounds, resume=True)
+    cohorts = {round: "".join(cohort) for round, cohort in contexts[-1].cohorts.items()}
+    assert cohorts == {1: "bcde", 2: "acde", 3: "abde", 4: "abce"}
+    assert [each.round for each in contexts[-1].history.search(name="head.bias")] == [*range(6)]
+
+
 def test_search_and_retrieve():
     history, value = History(5), torch.ones(2)
     history.store("v", value, tags=["a", "b"])

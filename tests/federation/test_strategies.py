@@ -1,12 +1,26 @@
 """Each strategy against a plain NumPy version that reads every node's update."""
 
+from types import SimpleNamespace
+
 import numpy as np
 import pytest
 import torch
 from digits_plan import Digits, digits
 
-from secagg import UsageError
-from secagg.federation import Clipped, Experiment, FedAvg, FedAvgM, RegSimAgg, Scaffold
+from secagg import PeerError, UsageError
+from secagg.federation import (
+    STRATEGIES,
+    Clipped,
+    Experiment,
+    FedAdam,
+    FedAvg,
+    FedAvgM,
+    FedYogi,
+    NodeUpdate,
+    RegSimAgg,
+    Scaffold,
+)
+from secagg.federation._functions import BUILT_IN
 from secagg.federation._percentile import secure_percentiles
 
 DATA = digits({"a": 120, "b": 40, "c": 75, "d": 200})
@@ -22,10 +36,11 @@ def observe(strategy, scheme="lom", rounds=3, plan=Digits, **options):
     """Per round: the previous model, the nodes' models, their samples, and the new model."""
 
     def watched(round):
-        previous, model = arrays(round.previous), strategy(round)
-        records = [round._network.nodes[name].last_round for name in round.cohort]
-        updates = [arrays(record.parameters) for record in records]
-        seen.append((previous, updates, np.array([r.samples for r in records]), arrays(model)))
+        previous, model, kept = arrays(round.previous), strategy(round), []
+        nothing = {"nothing": torch.zeros(())}
+        round.sum(lambda update: kept.append(update) or nothing, tag="peek", like=nothing)
+        updates = [arrays(update.parameters) for update in kept]
+        seen.append((previous, updates, np.array([each.samples for each in kept]), arrays(model)))
         return model
 
     seen = []
@@ -62,6 +77,20 @@ def test_fedavgm(scheme):
             velocity[name] = 0.9 * velocity.get(name, 0) + previous[name] - average
             expected = average if name in BUFFERS else previous[name] - 0.7 * velocity[name]
             check(model, expected, name)
+
+
+@pytest.mark.parametrize("kind", [FedAdam, FedYogi])
+def test_adaptive_optimizers_follow_the_paper_and_step_no_buffer(kind):
+    m, v = {}, {}
+    for previous, updates, samples, model in observe(kind(learning_rate=0.05, beta2=0.5)):
+        for name in model:
+            average = mean(updates, name, samples)
+            d, old = average - previous[name], v.get(name, 1e-6)
+            m[name] = 0.9 * m.get(name, 0) + 0.1 * d
+            yogi = old - 0.5 * d**2 * np.sign(old - d**2)
+            v[name] = yogi if kind is FedYogi else 0.5 * old + 0.5 * d**2
+            step = 0.05 * m[name] / (np.sqrt(v[name]) + 1e-3)
+            check(model, average if name in BUFFERS else previous[name] + step, name, 1e-6)
 
 
 @each_scheme
@@ -133,6 +162,33 @@ def test_tied_weights_take_the_servers_step_under_every_name(strategy):
     assert torch.equal(model["0.weight"], model["2.weight"])
 
 
+@pytest.mark.parametrize("bits", [None, 16])
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_a_mask_of_infinities_comes_back(strategy, bits):
+    class Masked(Digits):
+        def init_model(self):
+            model = super().init_model()
+            model.register_buffer("mask", torch.full((20, 20), -torch.inf).triu(1))
+            return model
+
+    result = Experiment(Masked, DATA, strategy=strategy, bits=bits).run(1)
+    assert torch.equal(result.parameters["mask"], Masked().model.mask)
+    unmasked = Experiment(Digits, DATA, strategy=strategy, scheme="plain").run(1).parameters
+    torch.testing.assert_close(result.parameters["head.weight"], unmasked["head.weight"])
+
+
+def update_of(values, previous, received):
+    parameters = {name: torch.as_tensor(each) for name, each in values.items()}
+    return NodeUpdate("a", parameters, previous, 1, received, {})
+
+
+@pytest.mark.parametrize("function", ["clipped/fractions", "clipped/mean"])
+def test_a_server_cannot_choose_a_limit_for_each_value(function):
+    update = update_of({"w": [1.0, 2.0]}, {"w": torch.zeros(2)}, {"w": torch.tensor([0, 65])})
+    with pytest.raises(PeerError, match="one number"):
+        BUILT_IN[function](update)
+
+
 def test_percentiles_hold_their_accuracy_over_the_whole_range():
     rng = np.random.default_rng(0)
     values = {
@@ -145,16 +201,12 @@ def test_percentiles_hold_their_accuracy_over_the_whole_range():
         for node in DATA
     }
 
-    def strategy(round):
-        round.train(upload_update=False)
-        names = list(values["a"])
-        found.update(
-            secure_percentiles(round, lambda u, n: torch.tensor(values[u.node][n]), names, 80)
-        )
-        return round.previous
+    def summed(function, *, like, send=None):
+        results = [function(update_of(own, zeros, send)) for own in values.values()]
+        return {name: sum(each[name] for each in results).double() for name in like}
 
-    found = {}
-    observe(strategy, rounds=1)
+    zeros = {name: torch.tensor(0 * each) for name, each in values["a"].items()}
+    found = secure_percentiles(SimpleNamespace(previous=zeros, sum=summed), 80)
     assert found.pop("none") == 0
     for name, got in found.items():
         pooled = np.concatenate([each[name] for each in values.values()])
@@ -174,6 +226,22 @@ def test_a_users_strategy_can_run_its_own_sums():
 
     for _, updates, _, model in observe(equal_weights, rounds=1):
         check(model, mean(updates, "head.weight", None), "head.weight")
+
+
+def test_a_node_function_sees_its_own_validation_scores():
+    def strategy(round):
+        result, nothing = round.train(validate=True), {"nothing": torch.zeros(())}
+        round.sum(lambda u: own.append(u.metrics) or nothing, like=nothing)
+        pooled.update(result.metrics)
+        return result.parameters
+
+    own, pooled = [], {}
+    table = Experiment(Digits, DATA, strategy=strategy).run(1).table
+    assert len({each["local/accuracy"] for each in own}) > 1
+    for name in ("global/accuracy", "local/accuracy"):
+        average = np.average([each[name] for each in own], weights=[24, 8, 15, 40])
+        assert pooled[name] == pytest.approx(average)
+    assert pooled["global/accuracy"] == pytest.approx(table["accuracy"][0])
 
 
 @pytest.mark.parametrize(

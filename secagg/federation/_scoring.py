@@ -1,0 +1,90 @@
+"""Scoring each new model on the sites' held-out rows, and saying what the score leaves out."""
+
+import logging
+import math
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+
+from .._base.errors import DropoutError, RangeError, UsageError
+from ..training import TrainingPlan, TrainingRequest, TrainingResult
+from ..training._api import has_hook, metric_direction
+from ._network import Network
+
+log = logging.getLogger("secagg.federation")
+
+
+class Scorer:
+    """`metric` is the score. A `private` run goes on without one: a budget releases no metrics."""
+
+    def __init__(
+        self, plan: TrainingPlan, metric: str, maximize: bool | None, *, private: bool
+    ) -> None:
+        self.metric = metric
+        self._has_own_rows, self._private = has_hook(plan, "validation_data"), private
+        self._said: set[str] = set()
+        if maximize is None:
+            maximize, guessed = metric_direction(plan, metric)
+            if guessed:
+                log.warning(
+                    "guessed from its name that a %s %r is better; say so, or the opposite, with "
+                    "Experiment(maximize=) or the plan's higher_is_better",
+                    "higher" if maximize else "lower",
+                    metric,
+                )
+        self.maximize: bool = maximize
+
+    def is_better(self, score: float, best: float | None) -> bool:
+        return best is None or (score > best if self.maximize else score < best)
+
+    def score(
+        self,
+        network: Network,
+        request: TrainingRequest,
+        nodes: Sequence[str],
+        state_ids: Mapping[str, str],
+    ) -> tuple[dict[str, float], dict[str, float]]:
+        """The pooled metrics, and how many nodes and rows are behind the score."""
+        try:
+            opened = network.open(replace(request, train=False), nodes, state_ids)
+            result = network.run(opened.collector, opened.tickets)
+        except DropoutError as error:
+            if not request.round:
+                raise
+            log.warning("round %d has no score: %s", request.round, error)
+            return {}, {"scored_nodes": 0, "scored_rows": 0}
+        scores = {name.removeprefix("global/"): value for name, value in result.metrics.items()}
+        if not request.round and not self._private:
+            self._check_first(scores, result)
+        for node, reason in result.unscored.items():
+            self._say_once(f"node {node!r} is left out of the validation score: {reason}")
+        if math.isnan(scores.get(self.metric, 0.0)):
+            log.warning("round %d: %r is NaN or too large on some node", request.round, self.metric)
+        elif self.metric not in scores:
+            self._say_once(f"no node could measure {self.metric!r} in some rounds")
+        key = f"global/{self.metric}"
+        return scores, {
+            "scored_nodes": result.scored_nodes.get(key, 0),
+            "scored_rows": result.scored_rows.get(key, 0),
+        }
+
+    def _check_first(self, scores: Mapping[str, float], result: TrainingResult) -> None:
+        # A score may be undefined for an untrained model, as precision is, and that is no fault.
+        if set(result.unscored) >= set(result.nodes):
+            way_out = (
+                "have the plan's validation_data return some rows (for a partition file, mark "
+                "them 'val' in a TrainOrVal column), or drop that hook to split by validation_ratio"
+                if self._has_own_rows
+                else "hold rows out with args.validation_ratio or the plan's validation_data"
+            )
+            reasons = "; ".join(dict.fromkeys(result.unscored.values()))
+            raise UsageError(f"no node can measure {self.metric!r} ({reasons}); {way_out}")
+        if math.isnan(scores.get(self.metric, 0.0)):
+            raise RangeError(
+                f"the untrained model's {self.metric!r} is NaN or too large to sum on some node; "
+                "look for missing values in the data, or scale the targets down"
+            )
+
+    def _say_once(self, warning: str) -> None:
+        if warning not in self._said:
+            self._said.add(warning)
+            log.warning("%s", warning)

@@ -1,0 +1,162 @@
+"""A study in one process: real sites with throwaway keys, called directly, on a simulated clock."""
+
+import hashlib
+import logging
+from collections.abc import Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from itertools import count
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import torch
+
+from .. import Identity
+from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
+from .._codec.kinds import Kind, identify
+from .._node.site import Site
+from ..training import MetricsStream, TrainingPlan
+from ..training._api import AGGREGATION_STEPS, derive_seed
+from ._clock import VALIDATION_COST, NodeProfile, Timing
+from ._functions import BUILT_IN, NodeFunction
+from ._network import Network, StoppedError
+from ._policy import PLAIN, Policy
+from ._remote import RemoteSites
+from ._scratch import scratch_folder
+from ._site import SiteLearner, StudySite
+
+log = logging.getLogger("secagg.federation")
+
+ROUNDS_PER_SESSION = 25  # A node's file grows with every upload of its session.
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class Simulation:
+    """The sites to play, and their made-up machines and lines."""
+
+    plan: type[TrainingPlan]
+    data: Mapping[str, Any]
+    profiles: Mapping[str, NodeProfile]
+    dropout: float
+    seed: int
+    metrics: MetricsStream | None
+    device: torch.device | str
+
+    @property
+    def names(self) -> tuple[str, ...]:
+        return tuple(self.data)
+
+
+class _OwnSite(StudySite):
+    def __init__(self, learner: SiteLearner) -> None:
+        self._serve(learner)
+
+
+class SimulatedNetwork(Network):
+    """Use it in a `with` block, which removes the sites' keys and node files.
+
+    A site's failure is the user's own mistake here, so it is raised and is no dropout.
+    """
+
+    def __init__(self, simulation: Simulation, policy: Policy, states: Path | None) -> None:
+        self._simulation, self._functions = simulation, dict(BUILT_IN)
+        self._round, self._dropped = 0, frozenset[str]()
+        self._kind: Kind | None = None
+        with ExitStack() as self._session_files, ExitStack() as files:
+            self._states = states or files.enter_context(scratch_folder())
+            super().__init__(self._new_sites(policy), policy)
+            self._files, self._session_files = files.pop_all(), self._session_files.pop_all()
+
+    def __enter__(self) -> "SimulatedNetwork":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        with self._files:
+            self._session_files.close()
+
+    def begin_round(self, number: int) -> None:
+        if number and number % ROUNDS_PER_SESSION == 0:
+            self._session_files.close()
+            self._sites = self._new_sites(self._policy)
+            self._start_session()
+        simulation, names = self._simulation, self._sites.names
+        luck = np.random.default_rng(derive_seed(simulation.seed, "dropout", number))
+        draws = zip(names, luck.random(len(names)), strict=True)
+        staying = self._policy.whole_groups(n for n, draw in draws if draw >= simulation.dropout)
+        self._round, self._dropped = number, frozenset(names).difference(staying)
+        super().begin_round(number)
+
+    def absentees(self) -> frozenset[str]:
+        return self._dropped
+
+    def function_name(self, function: NodeFunction, tag: str) -> str:
+        """These sites share the strategy's memory, so they can be handed any function."""
+        if function in BUILT_IN.values():
+            return super().function_name(function, tag)
+        self._functions[f"sum/{tag}"] = function
+        return f"sum/{tag}"
+
+    def end_round(self, counted: Iterable[str]) -> None:
+        for name in self._functions.keys() - BUILT_IN.keys():
+            del self._functions[name]
+
+    def report_skipped(self, number: int, error: DropoutError) -> None:
+        log.info("round %d is lost: too few nodes replied", number)
+
+    def timing(self, number: int) -> Timing:
+        return self.costs.simulated(self._simulation.profiles, self._simulation.seed, number)
+
+    def _new_sites(self, policy: Policy) -> RemoteSites:
+        # Nodes sync their files at every upload, which is wasted on a session that dies with us.
+        folder = self._session_files.enter_context(scratch_folder(in_memory=True))
+        simulation, stream = self._simulation, self._simulation.metrics
+        keys = {name: Site.throwaway(folder / _folder(name), name) for name in simulation.data}
+        self._learners = {
+            name: SiteLearner(
+                keys[name],
+                data,
+                states=self._states / _folder(name),
+                functions=self._functions,
+                plain=policy.scheme == PLAIN,
+                plans=[simulation.plan],
+                metrics=stream and stream.sender(name),
+                device=simulation.device,
+            )
+            for name, data in simulation.data.items()
+        }
+        sites = {name: _OwnSite(learner) for name, learner in self._learners.items()}
+        return RemoteSites(
+            lambda messages: ((name, sites[name].handle(each)) for name, each in messages.items()),
+            identity=Identity.generate(next(n for i in count() if (n := f"hub{i}") not in keys)),
+            roster=[site.public for site in keys.values()],
+        )
+
+    def _exchange(
+        self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
+    ) -> Iterator[tuple[str, bytes | PeerError]]:
+        for name in names:  # One at a time, as each holds the model.
+            message = messages[name]
+            self._kind = (identify(message) or (None,))[0]
+            yield from super()._exchange([name], {name: message}, tickets)
+            record = self._learners[name].node.last_round
+            spent = sum(record.seconds.get(step, 0.0) for step in AGGREGATION_STEPS)
+            self.costs.aggregation_seconds += spent
+            self.costs.work[name].samples += (
+                record.samples_seen + VALIDATION_COST * record.validated_rows
+            )
+
+    def _failed(self, name: str, error: PeerError) -> None:
+        cause = self._learners[name].node.last_round.error or error
+        if self._kind is Kind.SUM_REQUEST and cause is not error:
+            raise cause  # as the strategy's own function raised it
+        kind = "" if isinstance(cause, SecaggError) else f"{type(cause).__name__}: "
+        where = error.where if isinstance(error, StoppedError) else ""
+        raise UsageError(
+            f"node {name!r} failed in round {self._round}{where}: {kind}{cause}"
+        ) from cause
+
+
+def _folder(node: str) -> str:
+    """A node's name is the user's text, so it never becomes a path."""
+    return hashlib.sha256(node.encode()).hexdigest()[:32]
