@@ -10,7 +10,7 @@ from .._base.checks import fraction, instance, name_list, quoted, whole
 from .._base.errors import UsageError
 from .._base.limits import MAX_NODES
 from .._codec import wire
-from .._schemes.jl.modulus import RSA_2048, check_modulus
+from .._schemes.jl.modulus import check_modulus
 from .._schemes.registry import SCHEMES
 from .identity import PublicIdentity, check_distinct, check_signing_keys, party_field, read_party
 from .roster import Roster
@@ -120,10 +120,10 @@ class Agreement:
             )
         if not isinstance(scheme, str) or scheme not in SCHEMES:
             raise UsageError(f"scheme must be one of {quoted(SCHEMES)}, not {scheme!r}")
-        if modulus is not None and scheme != "jl":
+        if modulus is not None and SCHEMES[scheme].default_modulus is None:
             raise UsageError("only scheme='jl' takes a modulus")
         self._scheme = scheme
-        self._modulus = RSA_2048 if scheme == "jl" else None
+        self._modulus = SCHEMES[scheme].default_modulus
         if modulus is not None:
             self._modulus = check_modulus(modulus)
         self._threshold = None if threshold is None else fraction("threshold", threshold)
@@ -177,8 +177,8 @@ class Agreement:
         needs_stronger_graph = self._sparse is not None and (
             self._threshold is not None or fractions_of(self._sparse)[0] * self._min_nodes < 1
         )
-        is_new_scheme = self._scheme not in ("lom", "jl")
-        return 2 if self._colluders or self._groups or needs_stronger_graph or is_new_scheme else 1
+        least = 2 if self._colluders or self._groups or needs_stronger_graph else 1
+        return max(least, SCHEMES[self._scheme].version)
 
     @cached_property
     def _terms_fingerprint(self) -> str:
@@ -229,7 +229,7 @@ class Agreement:
         agreement._set_options(scheme, threshold, min_nodes, sparse, modulus, colluders, groups)
         if reader.version > 1:
             check_signing_keys((*nodes, aggregator))
-        elif scheme in ("lom", "jl"):
+        elif SCHEMES[scheme].version == 1:
             agreement._format = 1  # what was stored keeps its graph
         return agreement
 

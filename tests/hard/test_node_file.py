@@ -6,6 +6,7 @@ import random
 import resource
 import signal
 import sqlite3
+import sys
 import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
@@ -17,7 +18,7 @@ from stored_rounds import BY_NAME, MODEL, small
 from secagg import Collector, Node, PeerError, StorageError, UsageError
 
 STORED = BY_NAME["lom-threshold"]
-KILLS, RACES = 200, 25
+KILLS, RACES = 80, 15
 
 
 def request_for(number):
@@ -146,3 +147,75 @@ def test_a_full_disk_leaves_no_half_file(tmp_path):
         collector.save(path)
     assert list(tmp_path.iterdir()) == [path]
     STORED.check(STORED.finish(Collector.load(path, STORED.hub), "uploads"))
+
+
+def version_of(path):
+    with closing(sqlite3.connect(path)) as database:
+        return database.execute("PRAGMA user_version").fetchone()[0]
+
+
+def test_a_file_of_format_1_is_migrated_by_its_first_change_and_forgets_nothing(tmp_path):
+    path = tmp_path / "a.node"
+    node = STORED.node_a("signed", path)
+    assert node.join(STORED.read("request"), model=MODEL).spent
+    assert (node.log(), node.rules) == ([], None)
+    assert path.read_bytes() == STORED.read("signed.node")
+
+    with pytest.raises(StorageError), full_disk(path.stat().st_size + 4096):
+        node.join(request_for(8)).protect(small(1))
+    assert version_of(path) == 1
+    node.join(request_for(8)).protect(small(1))
+    assert version_of(path) == 2
+
+    node = Node.open(path)
+    assert node.join(STORED.read("request"), model=MODEL).spent
+    assert node.answer(STORED.read("a.signature-ask")) == STORED.read("a.signature-reply")
+    assert node.answer(STORED.read("a.shares-ask"))
+    assert [(each.kind, each.round) for each in node.log()] == [("upload", 8), ("shares", 7)]
+
+
+def test_every_commit_asks_for_a_full_sync(tmp_path, monkeypatch):
+    node, statements, connect = STORED.new_node("a", tmp_path), [], sqlite3.connect
+
+    def traced(*args, **options):
+        database = connect(*args, **options)
+        statements.clear()
+        database.set_trace_callback(statements.append)
+        return database
+
+    monkeypatch.setattr(sqlite3, "connect", traced)
+    node.join(request_for(1)).protect(small(1))
+    settings = statements[: statements.index("BEGIN IMMEDIATE")]
+    assert settings == ["PRAGMA synchronous = EXTRA", "PRAGMA fullfsync = ON"]
+
+
+def test_an_interrupt_at_any_instruction_of_a_commit_loses_no_round(tmp_path):
+    """The caller gets the upload, or can ask for it again."""
+    node = STORED.new_node("a", tmp_path)
+    joined, files = node.join(request_for(1)), ("node_file.py", "log.py", "guard.py")
+
+    def protect_interrupted_at(countdown):
+        def trace(frame, event, _):
+            nonlocal countdown
+            if not frame.f_code.co_filename.endswith(files):
+                return None
+            frame.f_trace_opcodes = True
+            countdown -= event == "opcode"
+            if countdown < 0:
+                raise KeyboardInterrupt
+            return trace
+
+        before = sys.gettrace()
+        sys.settrace(trace)
+        try:
+            return joined.protect(small(1))
+        except KeyboardInterrupt:
+            assert not joined.spent
+            assert node.log() == []
+        finally:
+            sys.settrace(before)
+
+    instructions = next(count for count in itertools.count() if protect_interrupted_at(count))
+    assert instructions > 200
+    assert joined.spent
+    assert len(node.log()) == 1

@@ -4,6 +4,7 @@ from parties import Parties
 from scipy.stats import hypergeom
 
 from secagg import Aggregator, DropoutError, Identity, Session, SparseGraph, UsageError, simulate
+from secagg._codec import wire
 from secagg._protocol.graph import Graph
 
 GRAPH = SparseGraph(corrupt=0.05, dropping=0.33)
@@ -66,3 +67,28 @@ def test_nodes_drop_at_every_phase(tmp_path, scheme):
 def test_more_dropouts_than_declared_stop_the_round():
     with pytest.raises(DropoutError, match="7 are needed"):
         simulate([1.0] * 10, sparse=GRAPH, drop=[f"node{index}" for index in range(4)])
+
+
+@pytest.mark.parametrize("nodes", [3, 4, 10, 19, 60, 250])
+@pytest.mark.parametrize("threshold", [None, 0.5, 2 / 3])
+def test_no_seed_rests_on_one_neighbour_or_on_less_than_the_threshold(nodes, threshold):
+    session, _ = large_session(nodes, sparse=GRAPH, threshold=threshold)
+    graph = Graph(session, range(nodes))
+    assert 2 <= graph.share_threshold <= graph.holder_count
+    assert graph.share_threshold > (threshold or 0) * (graph.degree + 1)
+    assert graph.honest_nodes == graph.min_survivors - int(0.05 * nodes)
+
+
+@pytest.mark.parametrize(("nodes", "dropped"), [(3, 1), (7, 2)])
+@pytest.mark.parametrize("threshold", [None, 0.6])
+def test_small_cohorts_still_survive_their_dropouts(nodes, dropped, threshold):
+    graph, drop = SparseGraph(corrupt=0, dropping=1 / 3), [f"node{i}" for i in range(dropped)]
+    result = simulate([2.0] * nodes, sparse=graph, threshold=threshold, min_nodes=2, drop=drop)
+    assert (result.mean, len(result.nodes)) == (2, nodes - dropped)
+
+
+def test_a_stored_session_keeps_its_graph_and_cannot_pass_for_a_new_one():
+    new, _ = large_session(10, sparse=GRAPH)
+    stored = Session.from_bytes(wire.with_checksum(b"SECAGG\1\3" + new.to_bytes()[8:-40]))
+    assert [Graph(each, range(10)).share_threshold for each in (stored, new)] == [1, 2]
+    assert stored.terms_fingerprint != new.terms_fingerprint

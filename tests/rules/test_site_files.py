@@ -1,0 +1,187 @@
+"""A site's configuration, tickets and run files."""
+
+import json
+import shutil
+
+import numpy as np
+import pytest
+from rules.federation import KEYS
+
+from secagg import (
+    Aggregator,
+    Identity,
+    Node,
+    PeerError,
+    PublicIdentity,
+    Rules,
+    StorageError,
+    Terms,
+    UsageError,
+)
+from secagg._node.guard import Task
+from secagg._node.site import Site
+
+BUDGET = {"epsilon": 3, "delta": 1e-5}
+
+
+def terms_for(site, **options):
+    return Terms([site.public, KEYS["b"].public, KEYS["c"].public], KEYS["hub"].public, **options)
+
+
+def join(site, ticket, session, number=1, **options):
+    collector = Aggregator(session, KEYS["hub"]).open_round(number, like=np.zeros(2), **options)
+    return site.admit(ticket, session, collector.request, Task())
+
+
+@pytest.fixture
+def path(tmp_path):
+    return tmp_path / "north.json"
+
+
+@pytest.fixture
+def site(path):
+    created = Site.create(path, "north")
+    return created.accept(terms_for(created))
+
+
+def test_a_new_site_joins_nothing_until_it_accepts_terms(path):
+    site = Site.create(path, "north", validation_ratio=0.2, budget=BUDGET)
+    terms = terms_for(site)
+    assert PublicIdentity.load(path.with_suffix(".pub")) == site.public
+    assert path.with_suffix(".key").stat().st_mode & 0o777 == 0o600
+    with pytest.raises(PeerError, match="no terms yet"):
+        site.node(site.issue_ticket(), terms.new_session())
+    with pytest.raises(UsageError, match="not on the roster"):
+        site.accept(terms_for(KEYS["a"]))
+    site.accept(terms)
+    site = Site.load(path)
+    rules = site.node(site.issue_ticket(), terms.new_session()).rules
+    assert (rules.terms, rules.validation_ratio) == (terms.fingerprint, 0.2)
+    assert rules.budget.ledger == site.state / "privacy.ledger"
+    with pytest.raises(PeerError, match="rules pin"):
+        site.node(site.issue_ticket(), terms_for(site, min_nodes=2).new_session())
+
+
+def test_setting_up_overwrites_nothing_and_leaves_no_half(path):
+    path.write_text("mine")
+    with pytest.raises(StorageError, match="exists already"):
+        Site.create(path, "north")
+    assert [each.read_text() for each in path.parent.iterdir()] == ["mine"]
+
+
+def test_a_name_never_becomes_a_path(path):
+    assert Site.create(path, "../St. Mary's").config.identity == path.with_suffix(".key")
+
+
+@pytest.mark.parametrize(
+    "setting",
+    [
+        {"terms": "abc"},
+        {"sums": "scaffold"},
+        {"validation_ratio": "0.2"},
+        {"max_failures": 0},
+        {"budget": {"epsilon": 3}},
+        {"budget": {**BUDGET, "unit": "patient"}},
+        {"budget": {**BUDGET, "folder": "x"}},
+        {"budget": BUDGET, "allow_plain": ["query"]},
+        {"threshold": "2/3"},
+        {"sum": []},
+        {"version": 3},
+        {"version": 1},
+    ],
+    ids=str,
+)
+def test_a_bad_setting_is_named_and_not_written(site, path, setting):
+    before = path.read_text()
+    with pytest.raises(UsageError, match=rf"north\.json.*{next(iter(setting))}"):
+        site.configure(**setting)
+    assert path.read_text() == before
+
+
+def test_a_version_1_file_keeps_its_policy_until_it_accepts_terms(path):
+    KEYS["a"].save(path.with_suffix(".key"))
+    path.write_text(json.dumps({"identity": "north.key", "state": "state", "threshold": "2/3"}))
+    site = Site.load(path)
+    assert site.rules is None
+    terms = terms_for(site, threshold=0.5)
+    with pytest.raises(PeerError, match="asks for threshold"):
+        site.node(site.issue_ticket(), terms.new_session())
+    with pytest.raises(PeerError, match="asks for max_weight"):
+        join(site, site.issue_ticket(), terms_for(site).new_session(), max_weight=5)
+    site = site.accept(terms)
+    assert site.node(site.issue_ticket(), terms.new_session()).rules == Rules(
+        terms=terms.fingerprint
+    )
+    assert sorted(json.loads(path.read_text())) == ["identity", "state", "terms", "version"]
+
+
+def test_a_run_file_holds_no_private_key(site, tmp_path):
+    session = terms_for(site).new_session()
+    join(site, site.issue_ticket(), session).joined.protect(np.ones(2))
+    by_hand = site.create_node(session)
+    secret = site.config.identity.read_bytes()[-96:-32]
+    assert len(files := list(site.state.glob("*.db"))) == 2
+    assert not any(part in f.read_bytes() for f in files for part in (secret[:32], secret[32:]))
+
+    assert Node.open(by_hand).name == site.open_node(session).name == "north"
+    moved = shutil.move(site.config.identity, tmp_path / "moved.key")
+    with pytest.raises(StorageError, match=r"north\.key"):
+        Node.open(by_hand)
+    assert Node.open(by_hand, Identity.load(moved)).name == "north"
+    with pytest.raises(UsageError, match="another identity"):
+        Node.open(by_hand, Identity.generate("north"))
+
+
+def test_a_ticket_makes_one_file_for_one_session(site):
+    terms, ticket = terms_for(site), site.issue_ticket()
+    session = terms.new_session()
+    join(site, ticket, session).joined.protect(np.ones(2))
+    with pytest.raises(PeerError, match="never sends a second"):
+        join(site, ticket, session)
+    with pytest.raises(PeerError, match="changed the session"):
+        site.node(ticket, terms.new_session())
+    (site.state / f"{ticket}.db").unlink()
+    for unknown in (ticket, "0" * 32, "../north", None):
+        with pytest.raises(PeerError, match="no file for this run"):
+            site.node(unknown, session)
+
+
+def test_changed_rules_hold_at_once_in_a_run(site):
+    session, ticket = terms_for(site).new_session(), site.issue_ticket()
+    join(site, ticket, session)
+    site = site.configure(budget=BUDGET)
+    with pytest.raises(PeerError, match="without noise"):
+        join(site, ticket, session)
+    with pytest.raises(PeerError, match="rules pin"):
+        site.accept(terms_for(site, min_nodes=2)).node(ticket)
+    with pytest.raises(PeerError, match="no terms yet"):
+        site.configure(terms=None).node(ticket)
+
+
+def test_a_lost_ledger_is_not_made_again(site, path):
+    site.configure(budget=BUDGET).rules.budget.ledger.unlink()
+    with pytest.raises(StorageError, match="would forget"):
+        Site.load(path)
+
+
+def test_the_log_and_the_failures_span_runs_and_keys(site):
+    tickets = [site.issue_ticket() for _ in range(2)]
+    join(site, tickets[0], terms_for(site).new_session()).joined.protect(np.ones(2))
+    join(site, tickets[1], terms_for(site).new_session()).fail()
+    renewed = site.rekey()
+    assert renewed.public != site.public
+    assert (renewed.rules.terms, renewed.failures) == (None, 1)
+    assert sorted(each.kind for each in renewed.log()) == ["failure", "upload"]
+    with pytest.raises(PeerError, match="changed its key"):
+        renewed.node(tickets[0])
+    renewed.reset_failures()
+    assert site.failures == 0
+
+
+def test_a_throwaway_site_keeps_its_key_and_takes_any_session(tmp_path):
+    site = Site.throwaway(tmp_path / "one", "one")
+    assert Site.throwaway(tmp_path / "one", "one").public == site.public
+    session = terms_for(site, min_nodes=2, threshold=0.5).new_session()
+    assert join(site, site.issue_ticket(), session, max_weight=5).joined.protect(np.ones(2))
+    with pytest.raises(UsageError, match="belongs to"):
+        Site.throwaway(tmp_path / "one", "two")
