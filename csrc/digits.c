@@ -14,7 +14,9 @@ secagg_status secagg_fold_digits(uint8_t *words, size_t size, size_t word_bytes)
     if (!is_valid(words, size, word_bytes)) return SECAGG_BAD_ARGUMENT;
     if (word_bytes == 4) return SECAGG_OK;
     const uint32_t signs = sign_bits(word_bytes);
-    for (size_t at = 0; at < size; at += 4) store32(words + at, (load32(words + at) ^ signs) - signs);
+    for (size_t at = 0; at < size; at += 4) {
+        store32(words + at, (load32(words + at) ^ signs) - signs);
+    }
     return SECAGG_OK;
 }
 
@@ -22,6 +24,8 @@ secagg_status secagg_unfold_digits(uint8_t *words, size_t size, size_t word_byte
     if (!is_valid(words, size, word_bytes)) return SECAGG_BAD_ARGUMENT;
     if (word_bytes == 4) return SECAGG_OK;
     const uint32_t signs = sign_bits(word_bytes);
-    for (size_t at = 0; at < size; at += 4) store32(words + at, (load32(words + at) + signs) ^ signs);
+    for (size_t at = 0; at < size; at += 4) {
+        store32(words + at, (load32(words + at) + signs) ^ signs);
+    }
     return SECAGG_OK;
 }

@@ -63,7 +63,8 @@ static secagg_status read_block(keystream *stream, uint8_t *to, size_t size, uin
     const uint128 start = ((uint128)number << 64) * AES_BYTES;
     secagg_status status = SECAGG_OK;
     for (size_t at = 0; status == SECAGG_OK && at < size; at += BLOCK_BYTES) {
-        status = secagg_keystream_read(stream, to + at, smaller(size - at, BLOCK_BYTES), start + at);
+        const size_t part = smaller(size - at, BLOCK_BYTES);
+        status = secagg_keystream_read(stream, to + at, part, start + at);
     }
     return status;
 }
@@ -132,7 +133,8 @@ static void combine(const pad_job *job, const lattice_block *block, uint64_t num
 static secagg_status make_blocks(const pad_job *job, task_queue *queue, lattice_block *block,
                                  keystream *public_stream, keystream *error_stream) {
     memset(block->a + DEGREE * RESIDUE_BYTES, 0, READ_AHEAD);
-    if (!job->pad->has_errors) memset(block->error_bits, 0x0f, sizeof block->error_bits); /* e = 0 */
+    /* With half of its bits set, an error is 0. */
+    if (!job->pad->has_errors) memset(block->error_bits, 0x0f, sizeof block->error_bits);
     for (size_t task; next_task(queue, &task);) {
         const uint64_t first = job->first_block + task * BLOCKS_PER_TASK;
         const uint64_t end = smaller(first + BLOCKS_PER_TASK, job->end_block);

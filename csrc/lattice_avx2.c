@@ -73,8 +73,10 @@ static void first_pass(lattice_block *block, const lattice_tables *tables) {
         const lattice_tile *tile = &tables->tiles[at / (4 * LANES)];
         __m256d pairs[4], x[4];
         FOUR_TIMES(i) pairs[i] = load_residues(block->a + RESIDUE_BYTES * (at + 2 * i));
-        x[0] = _mm256_unpacklo_pd(pairs[0], pairs[2]), x[1] = _mm256_unpackhi_pd(pairs[0], pairs[2]);
-        x[2] = _mm256_unpacklo_pd(pairs[1], pairs[3]), x[3] = _mm256_unpackhi_pd(pairs[1], pairs[3]);
+        x[0] = _mm256_unpacklo_pd(pairs[0], pairs[2]);
+        x[1] = _mm256_unpackhi_pd(pairs[0], pairs[2]);
+        x[2] = _mm256_unpacklo_pd(pairs[1], pairs[3]);
+        x[3] = _mm256_unpackhi_pd(pairs[1], pairs[3]);
         FOUR_TIMES(i) x[i] = multiply(x[i], _mm256_load_pd(tile->secret[i]));
         two_stages(x, (__m256d[]){_mm256_load_pd(tile->roots[0]), _mm256_load_pd(tile->roots[1]),
                                   _mm256_load_pd(tile->roots[2])});

@@ -35,7 +35,8 @@ static int64_t times_power(uint64_t factor, uint64_t base, unsigned exponent) {
 static void fill_roots(int64_t roots[DEGREE]) {
     roots[0] = times_power(1, 2, 64);
     for (unsigned bit = 1; bit < DEGREE; bit *= 2) {
-        const int64_t step = times_power((uint64_t)(roots[0] + Q), PSI, 2 * DEGREE - DEGREE / 2 / bit);
+        const unsigned exponent = 2 * DEGREE - DEGREE / 2 / bit;
+        const int64_t step = times_power((uint64_t)(roots[0] + Q), PSI, exponent);
         for (size_t k = 0; k < bit; k++) roots[bit + k] = center(multiply(roots[k], step));
     }
 }

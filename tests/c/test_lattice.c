@@ -80,10 +80,14 @@ static void expand(void) {
     }
     CHECK(spare > N); /* or the replacing would go untested */
     read_stream((uint8_t *)errors, sizeof errors, error_seed, BLOCK);
-    for (size_t i = 0; i < N; i++) errors[i] = (Q + (uint64_t)__builtin_popcountll(errors[i]) - 32) % Q;
+    for (size_t i = 0; i < N; i++) {
+        errors[i] = (Q + (uint64_t)__builtin_popcountll(errors[i]) - 32) % Q;
+    }
 }
 
-static uint32_t rounded(uint64_t value) { return (uint32_t)((((uint128)value << 33) + Q) / (2 * Q)); }
+static uint32_t rounded(uint64_t value) {
+    return (uint32_t)((((uint128)value << 33) + Q) / (2 * Q));
+}
 
 /* Checks both the node's pad of `secret` and the aggregator's, under both kernels. */
 static void check_secret(const uint128 *secret) {
@@ -162,7 +166,8 @@ static void any_rounding_mode(void) {
         CHECK(fesetround(modes[i]) == 0);
         nearest_to_ties();
         volatile float tiny = 0x1p-30f; /* fegetround may not read the register that SSE uses */
-        CHECK((1 + tiny > 1) == (modes[i] == FE_UPWARD) && (1 - tiny < 1) == (modes[i] != FE_UPWARD));
+        CHECK((1 + tiny > 1) == (modes[i] == FE_UPWARD));
+        CHECK((1 - tiny < 1) == (modes[i] != FE_UPWARD));
     }
     fesetround(FE_TONEAREST);
 }
