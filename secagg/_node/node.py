@@ -151,7 +151,7 @@ class Node(Unpicklable):
             raise _shares.refusal("this session has no threshold, and so no follow-ups")
 
         if header.kind == Kind.SIGNATURE_ASK:
-            graph.check_counted(_shares.check_survivors(graph, self._position, content))
+            _shares.check_survivors(graph, self._position, content)
             guard.check_list(record, content)
             signature = sign(self._identity, _shares.survivor_statement(header.digest, content))
             reply = header.reply(Kind.SIGNATURE_REPLY).seal(keys, AGGREGATOR, signature)
@@ -217,6 +217,11 @@ def admit(
     permit = Permit(node._file, parsed, task)
     joined = SecaggRound(node._identity, node.session, parsed, permit, base)
     return Admitted(joined, parsed, permit)
+
+
+def asked_of(node: Node, ask: Buffer) -> tuple[list[str], int]:
+    """For a second sum: the names of the round's tensors, and the size of the node's reply."""
+    return second_sum.preview(node._identity, node.session, ask)
 
 
 def _identity_for(file: NodeFile, given: Identity | None) -> Identity:
