@@ -9,7 +9,7 @@ from sklearn.datasets import load_digits
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from secagg import Aggregator, Identity, Node, Session
+from secagg import Aggregator, Identity, Node, Rules, Terms, drive
 from secagg.training import (
     TrainingArgs,
     TrainingCollector,
@@ -48,19 +48,24 @@ class Digits(TrainingPlan):
 def train(folder, *, secure):
     images, labels = load_digits(return_X_y=True)
     ids = {name: Identity.generate(name) for name in (*ROWS, "hub")}
-    session = Session([ids[name].public for name in ROWS], ids["hub"].public)
+    terms = Terms([ids[name].public for name in ROWS], ids["hub"].public)
+    rules = Rules(terms=terms.fingerprint, validation_ratio=0.2, sums=["scaffold"])
+    session = terms.new_session()
     hub = Aggregator(session, ids["hub"]) if secure else None
-    nodes = [
-        TrainingNode(
+    nodes = {}
+    for name, rows in ROWS.items():
+        party = Node.create(folder / f"{name}.db", session, ids[name], rules=rules)
+        nodes[name] = TrainingNode(
             name,
             (images[rows], labels[rows]),
             plans=[Digits],
             state=folder / name,
-            secagg=Node.create(folder / f"{name}.db", session, ids[name]),
-            policy="forced" if secure else "off",
+            **({"secagg": party} if secure else {"policy": "off"}),
         )
-        for name, rows in ROWS.items()
-    ]
+
+    def exchange(messages):  # A real transport would carry these bytes.
+        for name, message in messages.items():
+            yield name, nodes[name].handle(message)
 
     torch.manual_seed(0)
     plan = Digits()
@@ -70,10 +75,7 @@ def train(folder, *, secure):
             round=round, plan="Digits", parameters=parameters, aux=controls, args=ARGS
         )
         collector = TrainingCollector(request, hub, cohort=list(ROWS), state_ids=state_ids)
-        for node in nodes:  # A real transport would carry these two byte strings.
-            reply = node.run(collector.request_for(node.name).to_bytes())
-            collector.add(reply.to_bytes())
-        result = collector.finish()
+        result = drive(collector, exchange)
         parameters, state_ids = result.parameters, result.state_ids
         controls = {name: controls[name] + change for name, change in result.aux.items()}
         accuracy = result.metrics["local/accuracy"]

@@ -2,8 +2,7 @@ import pytest
 import torch
 from digits_plan import Digits, digits
 
-from secagg import Aggregator, Identity, Node, Session, drive
-from secagg._node.rules import Rules
+from secagg import Aggregator, Identity, Node, Rules, Session, drive
 from secagg.training import TrainingArgs, TrainingCollector, TrainingNode, TrainingRequest
 
 
