@@ -1,23 +1,28 @@
 """The aggregator's part of a round. A command that refuses a message changes no file."""
 
+import os
 from argparse import Namespace
 from collections import Counter
 from collections.abc import Collection
 from pathlib import Path
+from typing import Any
 
-from .. import Aggregator, Collector, Identity, Session
+from .. import Aggregator, Collector, Identity, Result, Session
+from .._base.checks import quoted
 from .._base.errors import PeerError, StorageError, UsageError
-from .._base.files import read_file, write_file
-from .arguments import Commands, Parser, add_command, range_options, whole
-from .checkpoints import Packing, check_destination, read_checkpoint
+from .._base.files import write_file
+from .arguments import Commands, Parser, add_command, whole
+from .checkpoints import Sink, read_checkpoint
 from .outputs import check_output, file_stem
-from .results import write_result
+from .results import check_result, write_result
+from .round_notes import RoundNotes, notes_path
+from .round_options import add_round_options, round_options
 from .terminal import progress, say, show
 
 
 def _add_aggregator(parser: Parser, collector: str) -> None:
     parser.add_file("--session", "the session")
-    parser.add_file("--identity", "the aggregator's .identity file")
+    parser.add_file("--identity", "the aggregator's .key file")
     parser.add_file("--collector", collector)
 
 
@@ -28,52 +33,61 @@ def _aggregator(arguments: Namespace) -> Aggregator:
 def declare_open(commands: Commands) -> None:
     parser = add_command(commands, "open", _open, "open a round: write its request")
     parser.add_argument("round", type=whole, help="the round's number")
-    parser.add_file("--like", "a checkpoint with the tensors to average")
+    start = parser.add_mutually_exclusive_group(required=True)
+    start.add_argument("--like", metavar="FILE", help="a checkpoint with the tensors to average")
+    start.add_argument(
+        "--base", metavar="FILE", help="with --bits or noise: the model that the nodes start from"
+    )
     _add_aggregator(parser, "where to keep the round's state, which is private")
     parser.add_argument("--tag", default="", help="tells apart several sums of one round")
     parser.add_argument(
         "--cohort", nargs="+", action="extend", metavar="NAME", help="who takes part (default: all)"
     )
     parser.add_argument("--model", metavar="FILE", help="bind the round to the model sent out")
-    parser.add_range()
+    add_round_options(parser)
     parser.add_key()
     parser.add_output("the request, for every node")
 
 
 def _open(arguments: Namespace) -> None:
-    inputs = [arguments.like, arguments.session, arguments.identity, arguments.model]
-    check_output(arguments.collector, force=arguments.force, inputs=inputs)
-    check_output(arguments.out, force=arguments.force, inputs=[*inputs, arguments.collector])
-    collector = _aggregator(arguments).open_round(
+    start, key, hub = arguments.base or arguments.like, arguments.key, _aggregator(arguments)
+    inputs = [start, arguments.session, arguments.identity, arguments.model, arguments.scales]
+    for path in (arguments.collector, notes_path(arguments.collector), arguments.out):
+        check_output(path, force=arguments.force, inputs=inputs)
+        inputs.append(path)
+    like, packing = read_checkpoint(start, key=key, values=bool(arguments.base))
+    collector = hub.open_round(
         arguments.round,
-        like=read_checkpoint(arguments.like, key=arguments.key).tensors,
+        like=like,
+        base=like if arguments.base else None,
         tag=arguments.tag,
         cohort=arguments.cohort,
-        model=read_checkpoint(arguments.model, key=arguments.key).tensors
-        if arguments.model
-        else None,
-        **range_options(arguments),
+        model=read_checkpoint(arguments.model, key=key).tensors if arguments.model else None,
+        **round_options(arguments, hub.session.scheme, start, like),
     )
     collector.save(arguments.collector, overwrite=arguments.force)
+    RoundNotes(arguments.base and os.path.abspath(start), key, packing).save(arguments.collector)
     write_file(arguments.out, collector.request, overwrite=arguments.force)
     say(f"wrote {arguments.out} (send it to the nodes) and {arguments.collector} (keep it private)")
-    show({"cohort": list(collector.cohort), "upload_bytes": collector.upload_size})
+    facts = {"cohort": list(collector.cohort), "upload_bytes": collector.upload_size}
+    show(facts | ({"noise_multiplier": collector.noise.multiplier} if collector.noise else {}))
 
 
-def _collect(arguments: Namespace) -> Collector:
-    collector = Collector.load(arguments.collector, _aggregator(arguments))
+def _add_messages(collector: Collector, paths: list[str]) -> None:
     with progress("adding") as report:
-        for done, path in enumerate(arguments.messages, 1):
+        for done, path in enumerate(paths, 1):
             try:
-                collector.add(read_file(path))
+                with open(path, "rb") as file:
+                    collector.add(file)
             except PeerError as error:
                 raise PeerError(f"{path}: {error}") from error
-            report(done, len(arguments.messages))
-    return collector
+            except OSError as error:
+                raise StorageError(f"cannot read {path}: {error.strerror}") from error
+            report(done, len(paths))
 
 
 def declare_follow_up(commands: Commands) -> None:
-    summary = "with a threshold: close a phase, and write the asks of the next"
+    summary = "with a threshold or --bits: close a phase, and write the asks of the next"
     parser = add_command(commands, "follow-up", _follow_up, summary)
     parser.add_argument("messages", nargs="*", metavar="MESSAGE", help="all uploads, or answers")
     _add_aggregator(parser, "the round's state, which this command updates")
@@ -84,9 +98,12 @@ def declare_follow_up(commands: Commands) -> None:
 def _follow_up(arguments: Namespace) -> None:
     if arguments.again and arguments.messages:
         raise UsageError("--again takes no messages")
-    collector = _collect(arguments)
+    collector = Collector.load(arguments.collector, _aggregator(arguments))
+    _add_messages(collector, arguments.messages)
     silent = () if arguments.again else tuple(collector.pending)
     asks = collector.pending_asks() if arguments.again else collector.follow_ups()
+    if not asks and collector.pending and not collector.needs_values:
+        raise UsageError(f"this round needs every node, and waits for {quoted(collector.pending)}")
     if not asks:
         raise UsageError("there is nothing to ask now; `secagg aggregate` finishes the round")
     folder = Path(arguments.out)
@@ -102,6 +119,8 @@ def _follow_up(arguments: Namespace) -> None:
     for name, ask in asks.items():
         write_file(paths[name], ask, overwrite=arguments.force)
         say(f"wrote {paths[name]} for {name}")
+    if collector.needs_values:
+        say("this is a second sum: every node asked must answer, with its --checkpoint")
     if silent:
         say(f"went on without: {', '.join(silent)}")
 
@@ -122,17 +141,36 @@ def declare_aggregate(commands: Commands) -> None:
         "messages", nargs="*", metavar="MESSAGE", help="the uploads, or the last phase's answers"
     )
     _add_aggregator(parser, "the round's state")
+    parser.add_argument("--base", metavar="FILE", help="the round's base, if it has moved")
+    parser.add_argument(
+        "--partial",
+        action="store_true",
+        help="if a node never answers a second sum, leave those tensors at the base",
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
-    parser.add_output("the mean, as .safetensors, .npz or .pt")
+    parser.add_output("the mean: .safetensors, .npz, .pt, or a folder for a Hugging Face model")
 
 
 def _aggregate(arguments: Namespace) -> None:
+    notes = RoundNotes.load(arguments.collector)
+    base_path, packing = arguments.base or notes.base, notes.packing
+    base: Any = None
+    if base_path:
+        base, packing = read_checkpoint(base_path, key=notes.key)
+    collector = Collector.load(arguments.collector, _aggregator(arguments), base=base)
     inputs = [*arguments.messages, arguments.session, arguments.identity, arguments.collector]
-    check_destination(arguments.out, Packing(), force=arguments.force, inputs=inputs)
-    collector = _collect(arguments)
-    if collector.follow_ups():
+    check_result(arguments, packing, [*inputs, base_path], is_sized=bool(collector.bits))
+    if collector.has_base and base is None:
+        raise UsageError("this round was opened with a base; pass that checkpoint as --base")
+    if arguments.partial and not collector.has_base:
+        raise UsageError("--partial leaves tensors at the base, and this round has none")
+    _add_messages(collector, arguments.messages)
+    if collector.follow_ups() and not (arguments.partial and collector.needs_values):
         raise UsageError("this round has a phase to go; give these messages to `secagg follow-up`")
-    with progress("unmasking") as report:
-        result = collector.finish(progress=report)
+
+    def finish(each: Sink) -> Result:
+        with progress("unmasking") as report:
+            return collector.finish(progress=report, partial=arguments.partial, each=each)
+
     outline = {name: (each.dtype, each.shape) for name, each in collector.encoding.items()}
-    write_result(result, outline, Packing(), arguments)
+    write_result(finish, outline, packing, arguments, has_base=bool(base), noise=collector.noise)

@@ -43,20 +43,13 @@ class Parser(argparse.ArgumentParser):
     def add_key(self) -> None:
         self.add_argument("--key", help="the entry of a .pt file that holds the state dict")
 
-    def add_privacy(self, epsilon: str) -> None:
+    def add_privacy(self, epsilon: str) -> Callable[..., object]:
+        """Returns the call that adds further options to their group."""
         add = self.add_argument_group("differential privacy").add_argument
         add("--epsilon", type=float, metavar="E", help=epsilon)
         add("--delta", type=float, metavar="D", help=f"with --epsilon (default: {_DELTA:g})")
         add("--unit", choices=get_args(Unit), help="what --epsilon protects (default: row)")
-
-    def add_range(self) -> None:
-        self.add_argument(
-            "--clip",
-            action="append",
-            metavar="[TENSOR=]LIMIT",
-            help="declare that no value is beyond LIMIT; with --max-weight it halves uploads",
-        )
-        self.add_argument("--max-weight", type=whole, metavar="N", help="the largest weight")
+        return add
 
 
 def add_command(
@@ -100,17 +93,3 @@ def weight(text: str) -> Fraction:
             if number >= 0:
                 return number
     raise argparse.ArgumentTypeError(f"{text!r} is not a number, 0 or more, like 120, 0.3 or 1/3")
-
-
-def range_options(arguments: argparse.Namespace) -> dict[str, Any]:
-    """Return the `clip` and `max_weight` of a round, from the options of `add_range`."""
-    limits = {}
-    for text in arguments.clip or ():
-        name, _, limit = text.rpartition("=")
-        try:
-            limits[name] = float(limit)
-        except ValueError:
-            raise UsageError(f"--clip takes LIMIT or TENSOR=LIMIT, not {text!r}") from None
-    if "" in limits and len(arguments.clip) > 1:
-        raise UsageError("give one --clip LIMIT for all tensors, or --clip TENSOR=LIMIT for each")
-    return {"clip": limits.get("", limits or None), "max_weight": arguments.max_weight}

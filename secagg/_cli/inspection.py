@@ -5,7 +5,7 @@ import os
 from argparse import Namespace
 
 from .._base.errors import StorageError
-from .._codec.kinds import PROTOCOL_MARK, TELLING_BYTES, Kind, identify
+from .._codec.kinds import TELLING_BYTES, Kind, identify
 from .._inspect import describe
 from .arguments import Commands, add_command
 from .checkpoints import is_checkpoint, read_checkpoint
@@ -38,11 +38,7 @@ def _start(path: str) -> bytes:
 
 def _facts(path: str, key: str | None) -> dict[str, object]:
     start = b"" if os.path.isdir(path) else _start(path)
-    found = identify(start)
-    if found and found[0] is not Kind.NODE_FILE and not start.startswith(PROTOCOL_MARK):
-        # These are told by their marks alone, since reading most of them takes torch.
-        return {"kind": found[0].label, "format_version": found[1], "bytes": os.path.getsize(path)}
-    if start.startswith(PROTOCOL_MARK) or not is_checkpoint(path):
+    if identify(start) or not is_checkpoint(path):
         return describe(path)
     tensors, packing = read_checkpoint(path, key=key, values=False)
     facts: dict[str, object] = {

@@ -1,45 +1,87 @@
-"""Writing a round's mean, and saying how exact the written values are."""
+"""Writing a round's mean one tensor at a time, and saying how exact the written values are."""
 
 import math
+import warnings
 from argparse import Namespace
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
-from .. import Result
+from .. import Noise, Result
 from .._native.vectors import FLOATS
 from .._values import tensors as _tensors
-from .._values import tree
-from .checkpoints import Contents, Packing, write_checkpoint
-from .terminal import show
+from .._values.tree import AUX_PREFIX
+from .checkpoints import Contents, Packing, Sink, check_destination, write_checkpoint
+from .outputs import check_output
+from .round_options import scales_path, write_scales
+from .terminal import show, warn
 
 Outline = Mapping[str, tuple[str, tuple[int, ...]]]
 
 
-def write_result(result: Result, outline: Outline, packing: Packing, arguments: Namespace) -> None:
-    casts: dict[str, float] = {}
+def check_result(
+    arguments: Namespace, packing: Packing, inputs: list[str | None], *, is_sized: bool
+) -> None:
+    check_destination(arguments.out, packing, force=arguments.force, inputs=inputs)
+    if is_sized:
+        check_output(scales_path(arguments.out), force=arguments.force, inputs=inputs)
 
-    def stream() -> Iterator[tuple[str, NDArray[Any]]]:
-        for name, tensor in tree.flatten(result.mean)[0].items():
+
+def write_result(
+    finish: Callable[[Sink], Result],
+    outline: Outline,
+    packing: Packing,
+    arguments: Namespace,
+    *,
+    has_base: bool,
+    noise: Noise | None,
+) -> None:
+    """`finish` hands each tensor of the mean to its argument. It may be called twice."""
+    casts: dict[str, float] = {}
+    results: list[Result] = []
+
+    def feed(sink: Sink) -> None:
+        def take(name: str, tensor: Any) -> None:
             info = _tensors.describe(name, tensor)
             values = np.asarray(_tensors.as_array(name, tensor, info), order="C")
             if info.dtype in FLOATS:
                 casts[name] = _cast_error(values, info.dtype)
-            yield name, _tensors.restore(values, info.dtype, "numpy")
-            del tensor, values  # before the next is made
+            sink(name, _tensors.restore(values, info.dtype, "numpy"))
 
-    write_checkpoint(arguments.out, Contents(outline, stream), packing, overwrite=arguments.force)
-    bounds = [result.error_bounds[name] + cast for name, cast in casts.items()]
+        results[:] = [finish(take)]
+
+    with warnings.catch_warnings(record=True) as caught:
+        warnings.simplefilter("always", RuntimeWarning)
+        if any(name.startswith(AUX_PREFIX) for name in outline):  # aux vars are no part of it
+            held: list[str] = []
+            finish(lambda name, _: held.append(name))
+            outline = {name: outline[name] for name in held}
+        write_checkpoint(arguments.out, Contents(outline, feed), packing, overwrite=arguments.force)
+    for message in dict.fromkeys(str(each.message) for each in caught):
+        warn(f"note: {message}")
+    (result,) = results
+    if result.scales or arguments.force:
+        write_scales(arguments.out, result.scales, of_changes=has_base)
+
+    summed = [name for name in casts if name not in result.skipped]
+    bound = _rounded_up(max((result.error_bounds[n] + casts[n] for n in summed), default=0.0))
     facts: dict[str, object] = {
         "wrote": arguments.out,
         "nodes": list(result.nodes),
         "total_weight": result.total_weight,
-        "error_bound": _rounded_up(max(bounds, default=0.0)),
+        "upload_bytes": result.upload_bytes,
     }
+    if noise:  # no bound holds for a mean with noise
+        facts |= {"noise_multiplier": noise.multiplier, "clip_norm": noise.clip_norm}
+    elif summed or not result.skipped:
+        facts["error_bound"] = bound
     if len(casts) < len(outline):
-        facts["integers"] = "rounded to the nearest"
+        facts["integers"] = "left at the base" if noise else "rounded to the nearest"
+    if result.skipped:
+        facts["skipped"] = list(result.skipped)
+        warn(f"note: {len(result.skipped)} tensors were left at the base, and are no mean")
     show(facts, as_json=arguments.json)
 
 

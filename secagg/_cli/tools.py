@@ -4,14 +4,15 @@ import platform
 from argparse import Namespace
 from pathlib import Path
 
-from .. import __version__, simulate
+from .. import Result, __version__, simulate
 from .._base.errors import UsageError
 from .._base.limits import MAX_NAME_BYTES
 from .._native.base import kernel_name, thread_count
-from .arguments import Commands, add_command, given, range_options, weight
-from .checkpoints import check_destination, named_as, read_checkpoint
-from .results import write_result
-from .terminal import progress, show
+from .arguments import Commands, add_command, weight
+from .checkpoints import Sink, named_as, read_checkpoint
+from .results import check_result, write_result
+from .round_options import add_round_options, is_sized, round_options
+from .terminal import progress, show, warn
 
 
 def declare_simulate(commands: Commands) -> None:
@@ -31,7 +32,10 @@ def declare_simulate(commands: Commands) -> None:
         help="one for each checkpoint, such as 120, 0.3 or 1/3 (default: all 1)",
     )
     parser.add_scheme()
-    parser.add_range()
+    parser.add_argument(
+        "--base", metavar="FILE", help="with --bits or noise: the model that all started from"
+    )
+    add_round_options(parser)
     parser.add_key()
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_output("the mean (default: mean, in the first checkpoint's format)", required=False)
@@ -45,35 +49,46 @@ def _simulate(arguments: Namespace) -> None:
     if len(weights) != len(paths):
         raise UsageError(f"{len(paths)} checkpoints need {len(paths)} weights, not {len(weights)}")
     checkpoints = [read_checkpoint(path, key=arguments.key) for path in paths]
-    like, packing = checkpoints[0]
-    # One file may know of a tie that another does not note.
-    ties = {name: first for each in checkpoints[::-1] for name, first in each.packing.ties.items()}
+    base = read_checkpoint(arguments.base, key=arguments.key) if arguments.base else None
+    first, packing = base or checkpoints[0]
     if arguments.out is None:
         suffix = Path(paths[0]).suffix.lower()
         suffix = suffix if suffix in (".npz", ".pt", ".pth") else ".safetensors"
         arguments.out = "mean" if packing.folder else f"mean{suffix}"
-    check_destination(arguments.out, packing, force=arguments.force, inputs=paths)
-    # A tied name travels too if any file holds values of its own under it.
-    apart = [
-        n for each in checkpoints for n in each.tensors if n in ties and n not in each.packing.ties
-    ]
-    like = named_as(like, ties, [*like, *apart])
+    scheme = arguments.scheme or "lom"
+    check_result(arguments, packing, [*paths, arguments.base], is_sized=is_sized(arguments, scheme))
+
+    # One file may know of a tie that another does not note. Where any holds values of its own
+    # under a tied name, that name travels too.
+    ties = {name: to for each in checkpoints for name, to in each.packing.ties.items()}
+    ties = {
+        name: to for name, to in ties.items() if name not in packing.ties.values()
+    } | packing.ties
+    apart = [n for c in checkpoints for n in c.tensors if n in ties and n not in c.packing.ties]
+    like = named_as(first, ties, [*first, *apart])
     updates = {}
     for number, (path, checkpoint) in enumerate(zip(paths, checkpoints, strict=True), 1):
         # Nodes take their files' names where they can, so that an error points at the file.
         fits = path.isprintable() and len(path.encode()) <= MAX_NAME_BYTES and path not in updates
-        updates[path if fits else f"checkpoint {number}"] = named_as(checkpoint.tensors, ties, like)
+        name = path if fits else f"checkpoint {number}"
+        updates[name] = named_as(checkpoint.tensors, checkpoint.packing.ties or ties, like)
+
+    options = round_options(arguments, scheme, arguments.base, like)
+    if "noise" in options and arguments.weights:
+        warn("note: in a round with noise every node has weight 1, so --weights is not used")
     with progress("averaging") as report:
-        result = simulate(
-            updates,
-            weights,
-            **given(arguments, "scheme"),
-            min_nodes=2,
-            progress=report,
-            **range_options(arguments),
-        )
+        options |= {"like": like, "base": base and like, "scheme": scheme, "min_nodes": 2}
+        result = simulate(updates, weights, progress=report, **options)
+
+    def finish(each: Sink) -> Result:
+        for name, tensor in result.mean.items():
+            each(name, tensor)
+        return result
+
     outline = {name: (tensor.dtype.name, tensor.shape) for name, tensor in like.items()}
-    write_result(result, outline, packing, arguments)
+    write_result(
+        finish, outline, packing, arguments, has_base=bool(base), noise=options.get("noise")
+    )
 
 
 def declare_info(commands: Commands) -> None:

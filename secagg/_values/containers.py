@@ -161,8 +161,11 @@ def _named_tuple(names: tuple[str, ...], values: list[Any]) -> Any:
 def _named_tuple_class(names: tuple[str, ...]) -> Any:
     name = names[0] if str.isidentifier(names[0]) else "Values"
     made: Any = namedtuple(name, names[1:], rename=True)  # type: ignore[misc]
-    made.__reduce__ = lambda self: (_named_tuple, (names, list(self)))  # no module holds the class
-    return made
+
+    def reduce(self: Any) -> Any:  # no module holds the class, so pickle could not find it
+        return _named_tuple, (names, list(self))
+
+    return type(name, (made,), {"__slots__": (), "__reduce__": reduce})
 
 
 def _from_values(maker: Callable[[list[Any]], Any], items: Items) -> Any:

@@ -3,7 +3,7 @@
 import hashlib
 import os
 import zipfile
-from collections.abc import Iterable, Iterator, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -15,12 +15,13 @@ from ..._base.errors import SecaggError, StorageError, UsageError
 from ..._base.files import check_writable, new_folder, new_stream
 from ..outputs import check_output
 from . import folder, npz_file, safetensors_file, torch_file
-from .checkpoint import Checkpoint, Contents, Packing, bare_names, named_as
+from .checkpoint import Checkpoint, Contents, Packing, Sink, bare_names, named_as
 
 __all__ = [
     "Checkpoint",
     "Contents",
     "Packing",
+    "Sink",
     "check_destination",
     "is_checkpoint",
     "named_as",
@@ -120,7 +121,11 @@ def _format(path: str, packing: Packing) -> str:
 
 def write_checkpoint(path: str, contents: Contents, packing: Packing, *, overwrite: bool) -> None:
     form, ties = _format(path, packing), _lasting_ties(contents, packing.ties)
-    once = _without(contents, ties)
+    names = {name: [] if name in ties else [name] for name in contents.outline}
+    if form == "npz":  # the one format without ties
+        for name, first in ties.items():
+            names[first].append(name)
+    once = _copies(contents, names)
     if form == "folder":
         is_empty = os.path.isdir(path) and not os.listdir(path)
         with new_folder(os.path.realpath(path), overwrite=overwrite or is_empty) as draft:
@@ -130,12 +135,9 @@ def write_checkpoint(path: str, contents: Contents, packing: Packing, *, overwri
         if form == "torch":
             torch_file.write(file, once, ties)
         elif form == "npz":
-            npz_file.write(file, _with(once, ties))
+            npz_file.write(file, once)
         else:
-            writer = safetensors_file.Writer(file, once.outline, ties)
-            for name, values in once.stream():
-                writer.add(name, values)
-                del values  # before the next is made
+            once.feed(safetensors_file.Writer(file, once.outline, ties).add)
 
 
 def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]:
@@ -143,10 +145,13 @@ def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]
     ties = {name: first for name, first in ties.items() if first in contents.outline}
     compared = {each for tie in ties.items() if tie[0] in contents.outline for each in tie}
     digests = {}
-    for name, values in contents.stream() if compared else ():
+
+    def note(name: str, values: NDArray[Any]) -> None:
         if name in compared:
             digests[name] = hashlib.sha256(values.reshape(-1).view(np.uint8).data).digest()
-        del values
+
+    if compared:
+        contents.feed(note)
     return {
         name: first
         for name, first in ties.items()
@@ -154,16 +159,14 @@ def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]
     }
 
 
-def _without(contents: Contents, ties: Mapping[str, str]) -> Contents:
-    outline = {name: entry for name, entry in contents.outline.items() if name not in ties}
-    return Contents(outline, lambda: filter(lambda pair: pair[0] in outline, contents.stream()))
+def _copies(contents: Contents, names: Mapping[str, list[str]]) -> Contents:
+    """The contents with each tensor under the names that are listed for it, which may be none."""
 
+    def feed(sink: Sink) -> None:
+        def copy(name: str, values: NDArray[Any]) -> None:
+            for each in names[name]:
+                sink(each, values)
 
-def _with(contents: Contents, ties: Mapping[str, str]) -> Contents:
-    def stream() -> Iterator[tuple[str, NDArray[Any]]]:
-        for name, values in contents.stream():
-            yield name, values
-            yield from ((other, values) for other, first in ties.items() if first == name)
+        contents.feed(copy)
 
-    tied = {name: contents.outline[first] for name, first in ties.items()}
-    return Contents({**contents.outline, **tied}, stream)
+    return Contents({each: contents.outline[n] for n in names for each in names[n]}, feed)

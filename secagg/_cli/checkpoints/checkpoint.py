@@ -37,11 +37,14 @@ class Checkpoint(NamedTuple):
     packing: Packing
 
 
+Sink = Callable[[str, NDArray[Any]], object]
+
+
 class Contents(NamedTuple):
-    """What is to be written. Each call of `stream` yields every tensor, one at a time."""
+    """What is to be written. Each call of `feed` hands every tensor to a sink, one at a time."""
 
     outline: Mapping[str, tuple[str, tuple[int, ...]]]  # dtypes and shapes
-    stream: Callable[[], Iterable[tuple[str, NDArray[Any]]]]
+    feed: Callable[[Sink], object]
 
 
 def bare_names(names: Collection[str]) -> list[str]:
@@ -87,7 +90,8 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
         if not hasattr(ml_dtypes, name):
             raise UsageError(f"tensors of {name} cannot be averaged; convert them to bfloat16")
-        return np.dtype(getattr(ml_dtypes, name))
+        kind: type[np.generic] = getattr(ml_dtypes, name)
+        return np.dtype(kind)
     return np.dtype(name)
 
 

@@ -31,7 +31,8 @@ def read(path: str, read_one: Callable[[str], Checkpoint]) -> Checkpoint:
     """`path` is the folder, or an index in it."""
     start = Path(path) if Path(path).is_file() else _weights_in(Path(path))
     listed = _read_index(start) if start.name.endswith(INDEX_SUFFIX) else {}
-    tensors, ties, shards = {}, {}, {}
+    tensors, shards = {}, {}
+    ties: dict[str, str] = {}
     for file in sorted(set(listed.values())) or [start.name]:
         shard = read_one(str(start.parent / file))
         ties |= shard.packing.ties
@@ -111,9 +112,7 @@ def write(folder: Path, contents: Contents, ties: Mapping[str, str], packing: Pa
             )
             for file_name, outline in shards.items()
         }
-        for name, values in contents.stream():
-            writers[files[name]].add(name, values)
-            del values  # before the next is made
+        contents.feed(lambda name, values: writers[files[name]].add(name, values))
     if len(shards) > 1 or _SHARD_NUMBER.search(default):
         size = sum(writer.size for writer in writers.values())
         index = {"metadata": {"total_size": size}, "weight_map": files}

@@ -67,6 +67,9 @@ def write(file: BinaryIO, contents: Contents) -> None:
             raise UsageError(f".npz confuses {name!r} with '{name}.npy'; write .safetensors")
     # Not np.savez, which would take a tensor named "file" for its own argument.
     with zipfile.ZipFile(file, "w") as archive:
-        for name, values in contents.stream():
+
+        def add(name: str, values: NDArray[Any]) -> None:
             with archive.open(f"{name}.npy", "w", force_zip64=True) as member:
                 np.lib.format.write_array(member, values, allow_pickle=False)
+
+        contents.feed(add)

@@ -134,11 +134,14 @@ def _state_dict(content: object, path: str, key: str | None, torch: Any) -> Mapp
 def write(file: BinaryIO, contents: Contents, ties: Mapping[str, str]) -> None:
     torch = import_torch("a .pt file")
     state = {}
-    for name, values in contents.stream():
+
+    def add(name: str, values: NDArray[Any]) -> None:
         info = _tensors.describe(name, values)
         bits = _tensors.as_array(name, values, info)
         writable = bits if bits.flags.writeable else bits.copy()
         state[name] = _tensors.restore(writable, info.dtype, "torch:cpu")
+
+    contents.feed(add)
     torch.save(state | {name: state[first] for name, first in ties.items()}, file)
 
 

@@ -1,0 +1,52 @@
+"""What `open` knew of the round's checkpoint, kept beside the collector for `aggregate`."""
+
+import json
+import os
+from dataclasses import asdict, dataclass, field
+
+from .._base.errors import StorageError
+from .._base.files import read_file, write_file
+from .checkpoints import Packing
+
+
+def notes_path(collector: str) -> str:
+    return f"{collector}.notes"
+
+
+@dataclass(frozen=True)
+class RoundNotes:
+    """A round with no base, no ties and no folder needs none, and gets no file."""
+
+    base: str | None = None
+    key: str | None = None
+    packing: Packing = field(default_factory=Packing)
+
+    def save(self, collector: str) -> None:
+        path = notes_path(collector)
+        if self != RoundNotes(key=self.key):
+            write_file(path, json.dumps(asdict(self)).encode(), private=True, overwrite=True)
+        elif os.path.isfile(path):
+            os.remove(path)  # an earlier round's
+
+    @classmethod
+    def load(cls, collector: str) -> "RoundNotes":
+        path = notes_path(collector)
+        if not os.path.exists(path):
+            return cls()
+        try:
+            match json.loads(read_file(path)):
+                case {
+                    "base": str() | None as base,
+                    "key": str() | None as key,
+                    "packing": {
+                        "ties": dict(),
+                        "folder": str() | None,
+                        "shards": dict(),
+                    } as packing,
+                }:
+                    return cls(base, key, Packing(**packing))
+        except (ValueError, TypeError, RecursionError):
+            pass
+        raise StorageError(
+            f"{path} is damaged; remove it, and pass the round's --base if it has one"
+        )
