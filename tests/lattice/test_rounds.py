@@ -8,7 +8,8 @@ from parties import Parties
 
 import secagg
 from secagg import Collector, Noise, SparseGraph
-from secagg._native.lattice import SECRET
+from secagg._native.lattice import SECRET, Pad
+from secagg._schemes.lattice import Lattice
 
 
 def state(seed):
@@ -157,3 +158,42 @@ def test_noise():
     result = secagg.simulate([change] * 4, scheme="lattice", noise=noise)
     assert abs(result.mean.mean() - 0.004) < 0.004
     assert 0.97 < result.mean.std() / (0.5 / 4) < 1.05
+
+
+@pytest.fixture
+def drawn(monkeypatch):
+    """Each bare secret that a node draws, with the seed of its `a`."""
+    draws, draw = [], Pad.draw
+
+    def record(secret, public_seed):
+        pad = draw(secret, public_seed)
+        draws.append((bytes(secret), public_seed))
+        return pad
+
+    monkeypatch.setattr(Pad, "draw", record)
+    return draws
+
+
+def test_a_second_sum_has_its_own_secrets_and_public_elements(tmp_path, drawn):
+    parties, scales = Parties(tmp_path, scheme="lattice"), {"a": 1e-6, "b": 0.1, "c": 1e4}
+    run(parties, parties.hub.open_round(1, like=state(0), scales=scales))
+    secrets, seeds = zip(*drawn, strict=True)
+    assert len(set(secrets)) == 6
+    assert [seeds.count(seed) for seed in dict.fromkeys(seeds)] == [3, 3]
+
+
+def test_an_eavesdropper_does_not_learn_the_sum_of_the_secrets(tmp_path, drawn, monkeypatch):
+    def sum_shows(round):
+        collector = parties.hub.open_round(round, like=values, scales={"w": 10})
+        uploads = [parties.upload(name, collector, values) for name in "abc"]
+        secrets = sum(int.from_bytes(secret[:16], "little") for secret, _ in drawn[-3:])
+        return any(
+            sum(int.from_bytes(upload[at : at + 16], "little") for upload in uploads) % 2**128
+            == secrets
+            for at in range(2000)
+        )
+
+    parties, values = Parties(tmp_path, scheme="lattice"), {"w": np.ones(300, np.float32)}
+    assert not sum_shows(1)
+    monkeypatch.setattr(Lattice, "masks_with_aggregator", False)
+    assert sum_shows(2)
