@@ -1,6 +1,8 @@
 """Options, buffers and statuses, as every call into libsecagg needs them."""
 
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager
 from typing import Any
 
 import numpy as np
@@ -17,6 +19,7 @@ __all__ = [
     "lib",
     "options",
     "pointer",
+    "secret_buffer",
     "seed_pointer",
     "wipe",
 ]
@@ -84,3 +87,16 @@ def allocate(size: int) -> tuple[bytes, memoryview]:
 
 def wipe(buffer: bytearray | memoryview) -> None:
     lib.secagg_wipe(pointer(buffer, len(buffer)), len(buffer))
+
+
+@contextmanager
+def secret_buffer(size: int) -> Iterator[memoryview]:
+    """Yield zeroed bytes, and wipe them afterwards."""
+    try:
+        buffer = memoryview(bytearray(size))
+    except MemoryError:
+        raise SecaggError(f"out of memory: this step needs {size:,} more bytes") from None
+    try:
+        yield buffer
+    finally:
+        wipe(buffer)

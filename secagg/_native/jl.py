@@ -1,28 +1,15 @@
 """Joye-Libert's arithmetic. Numbers lie end to end in buffers, as the header describes."""
 
-from collections.abc import Callable, Iterator
-from contextlib import contextmanager
+from collections.abc import Callable
 from typing import Any, NamedTuple
 
-from .._base.errors import PeerError, SecaggError
-from .base import Buffer, check, ffi, lib, options, pointer, thread_count, wipe
+from .._base.errors import PeerError
+from .base import Buffer, check, ffi, lib, options, pointer, thread_count
+from .base import secret_buffer as secret_buffer
 from .vectors import Run
 
 # About half a second of one thread, at 2,048 bits, where the pads share a base.
 _PADS_PER_STEP = 128
-
-
-@contextmanager
-def secret_buffer(size: int) -> Iterator[memoryview]:
-    """Yield zeroed bytes, and wipe them afterwards."""
-    try:
-        buffer = memoryview(bytearray(size))
-    except MemoryError:
-        raise SecaggError(f"out of memory: this step needs {size:,} more bytes") from None
-    try:
-        yield buffer
-    finally:
-        wipe(buffer)
 
 
 class Keys(NamedTuple):
