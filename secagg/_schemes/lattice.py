@@ -145,7 +145,7 @@ class Lattice:
         digits.fold(out, self._vector.narrow[0].word_bytes)
 
     def _first_coefficient(self, window: slice) -> int:
-        return (window.start - self._secret.stop) // COEFFICIENT_BYTES
+        return int(window.start - self._secret.stop) // COEFFICIENT_BYTES
 
 
 @contextmanager
