@@ -6,6 +6,7 @@ not what they mean to. It runs on made-up rows, so that a refusal tells nothing 
 
 import copy
 import logging
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -41,6 +42,7 @@ def probe(rows: RowGradients) -> None:
                 _check_state(rows, usable, snapshot)
                 alone = [each for each in tried if each is not None]
                 _check_coupling(alone, _attempt(rows, usable, snapshot))
+                _warn_unless_a_mean(rows, usable)
                 return
     finally:
         snapshot.restore()
@@ -120,6 +122,26 @@ def _check_coupling(alone: list[Gradient], together: Gradient | None) -> None:
             "the loss compares the rows of a batch, as Cox's and contrastive losses do, and a row "
             "alone has no gradient; differential privacy needs a loss of each row by itself"
         )
+
+
+@torch.no_grad()
+def _warn_unless_a_mean(rows: RowGradients, usable: list[Any]) -> None:
+    def loss(batch_rows: list[Any]) -> torch.Tensor:
+        with seeded(0, rows.device):
+            return rows.plan.training_step(rows.batch_of(copy.deepcopy(batch_rows)))
+
+    rows.plan.model.eval()  # The snapshot turns dropout on again.
+    with suppress(Exception):
+        together = loss(usable)
+        total = sum(float(loss([row] * rows.copies)) for row in usable)
+        tolerance = max(1e-2, 4 * torch.finfo(together.dtype).eps)
+        expected = total / len(usable), total / rows.copies
+        if all(abs(float(together) - each) > tolerance * abs(each) for each in expected):
+            log.warning(
+                "the plan's loss of a batch is not the mean of its rows' losses, on which "
+                "differential privacy trains: terms across rows, and class weights that the loss "
+                "divides by, have no effect"
+            )
 
 
 def _copies_for_a_real_row(rows: RowGradients, row: Any) -> int:

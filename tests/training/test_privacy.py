@@ -1,14 +1,18 @@
+import math
 import os
+from dataclasses import replace
 
 import numpy as np
 import pytest
 import torch
-from digits_plan import Digits, same
+from digits_plan import Digits, digits, same
 from scipy import stats
 from torch import nn
 from torch.utils.data import DataLoader, StackDataset, SubsetRandomSampler
 
-from secagg.training import DifferentialPrivacy
+from secagg import Budget, UsageError
+from secagg._node.accounting import Cost, epsilon_of
+from secagg.training import DifferentialPrivacy, JointPrivacy, TrainingArgs
 from secagg.training._privacy import gaussian
 
 PRIVACY = DifferentialPrivacy(noise_multiplier=1.0, max_grad_norm=1.0)
@@ -100,3 +104,82 @@ def test_a_node_can_insist_on_noise(sites):
         assert (reply.outcome, reply.step) == ("refused", "check_policy")
         assert "noise_multiplier=1 " in reply.reason
     assert federation.reply(federation.request(args={"privacy": PRIVACY})).ok
+
+
+def budgets(epsilon):
+    return lambda folder, name: {"budget": Budget(epsilon, 1e-5, folder / f"{name}.ledger")}
+
+
+def test_local_steps_are_debited_until_the_budget_is_spent(sites):
+    federation = sites(data=digits(dict.fromkeys("abc", 40)), rules=budgets(6))
+    privacy = replace(PRIVACY, delta=0.999)
+    args = {"privacy": privacy, "batch_size": 10, "num_updates": 3}
+    expected = [epsilon_of([Cost("local", 1, steps, 1 / 4)], 1e-5) for steps in (3, 6, 9)]
+    assert expected[1] < 6 < expected[2]
+    for round in 1, 2:  # No state's id is passed on, and the delta is the server's.
+        result = federation.round(federation.request(round, args=args))
+        assert result.epsilon == pytest.approx(expected[round - 1])
+    assert "past its budget" in federation.reply(federation.request(3, args=args)).reason
+    assert federation.a.secagg.rules.budget.spent == pytest.approx(expected[1])
+
+
+def test_without_a_budget_no_request_lowers_epsilon(sites):
+    def epsilon(privacy):
+        assert federation.a.run(federation.request(args={"privacy": privacy})).ok
+        return federation.a.last_round.metrics["privacy/epsilon"]
+
+    federation = sites(policy="off")
+    assert 0 < epsilon(PRIVACY) < epsilon(replace(PRIVACY, delta=0.999)) < math.inf
+    assert epsilon(None) == epsilon(PRIVACY) == math.inf
+
+
+def test_a_joint_step_is_the_mean_of_all_rows_clipped_gradients(sites):
+    federation = sites(data=digits({"a": 5, "b": 3, "c": 4}))
+    privacy = JointPrivacy(noise_multiplier=1e-4, max_grad_norm=0.5, max_rows=5)
+    request = federation.request(args={"privacy": privacy, "learning_rate": 1})
+    plan, expected = Digits(), 0
+    plan.load_shared_parameters(request.parameters)
+    for batch in DataLoader(digits({"all": 12})["all"]):
+        parts = torch.autograd.grad(plan.training_step(batch), plan.model.parameters())
+        norm = torch.cat([each.ravel() for each in parts]).norm()
+        expected = expected + parts[-1] * min(1, 0.5 / norm) / 12
+    got = federation.round(request).gradient["head.bias"]
+    torch.testing.assert_close(got.float(), expected, atol=1e-4, rtol=0)
+
+
+def test_a_joint_sample_is_credited(sites):
+    federation = sites(rules=budgets(6))
+    privacy = JointPrivacy(noise_multiplier=1, max_grad_norm=1, max_rows=100, sample_rate=0.1)
+    result = federation.round(federation.request(args={"privacy": privacy, "learning_rate": 1}))
+    assert result.epsilon == pytest.approx(epsilon_of([Cost("joint", 1, 1, 0.1)], 1e-5), rel=1e-3)
+
+
+@pytest.mark.parametrize("rules", [None, budgets(50)])
+def test_a_bias_from_all_the_rows_never_leaves(sites, rules):
+    class Primed(Digits):
+        def training_data(self, data):
+            self.model.head.bias.data = data.tensors[1].bincount().log()
+            return data
+
+    federation = sites(Primed, rules=rules)
+    reply = federation.reply(federation.request(args={"privacy": PRIVACY}))
+    assert "sets 'head.bias' while it reads the data" in reply.reason
+
+
+def test_held_out_rows_leave_nothing_in_a_private_update(sites):
+    class Adapting(Digits):
+        def predict(self, inputs):
+            self.model.body.bias += 1000 * inputs.mean()
+            return self.model(inputs)
+
+    federation = sites(Adapting, policy="off")
+    args = {"privacy": PRIVACY, "validation_ratio": 0.2}
+    assert federation.a.run(federation.request(args=args)).ok
+    assert federation.a.last_round.parameters["body.bias"].abs().max() < 10
+
+
+@pytest.mark.parametrize("args", [{"epochs": 2}, {"num_updates": 3}, {"fedprox_mu": 0.1}])
+def test_a_joint_round_has_no_length(args):
+    privacy = JointPrivacy(noise_multiplier=1, max_grad_norm=1, max_rows=5)
+    with pytest.raises(UsageError, match=f"leave {next(iter(args))} out"):
+        TrainingArgs(privacy=privacy, **args)

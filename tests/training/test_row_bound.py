@@ -308,6 +308,18 @@ def test_what_cannot_be_private_is_refused_with_its_cause(plan, cause):
         flat_sum(plan(), rows_of(4))
 
 
+@pytest.mark.parametrize("reduction", ["mean", "none", "sum"])
+def test_class_weights_that_a_single_row_loses_are_told(reduction, caplog):
+    def weighted(plan, x, y):
+        weight = torch.tensor([1.0, 9])
+        return F.cross_entropy(plan.model(x), y, weight, reduction=reduction).mean()
+
+    plan = plan_of(lambda: nn.Sequential(nn.Dropout(), linear()), weighted)
+    flat_sum(plan, rows_of(4))
+    assert ("not the mean" in caplog.text) == (reduction == "mean")
+    assert plan.model[0].training
+
+
 def test_more_rows_than_the_public_bound_are_refused():
     with pytest.raises(UsageError, match="max_rows=100"):
         flat_sum(plan_of(linear), rows_of(101))
