@@ -131,7 +131,8 @@ def _curve(cost: Cost, unit: Unit) -> Curve:
         multiplier *= math.sqrt(1 - ROUNDING_VARIANCE / (cost.shares * cost.deviation**2))
         gap += cost.values * ROUNDING_ERROR
     moments = np.array([_log_moment(order, multiplier, cost.sample_rate) for order in ORDERS])
-    return np.minimum(curve, (moments + FLOAT_ERROR + (2 * ORDERS - 1) * gap) / (ORDERS - 1))
+    sampled: Curve = (moments + FLOAT_ERROR + (2 * ORDERS - 1) * gap) / (ORDERS - 1)
+    return np.minimum(curve, sampled)
 
 
 def _gap_to_one_gaussian(shares: int, deviation: float) -> float:

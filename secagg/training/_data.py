@@ -42,10 +42,10 @@ def map_leaves(batch: Any, change: Callable[[Any], Any]) -> Any:
         return type(batch)(*items) if hasattr(batch, "_fields") else type(batch)(items)
     if not hasattr(batch, "to") and (is_dataclass(batch) or isinstance(batch, SimpleNamespace)):
         names = [each.name for each in fields(batch)] if is_dataclass(batch) else vars(batch)
-        changed = copy.copy(batch)
+        record = copy.copy(batch)
         for name in names:
-            object.__setattr__(changed, name, map_leaves(getattr(batch, name), change))
-        return changed
+            object.__setattr__(record, name, map_leaves(getattr(batch, name), change))
+        return record
     return change(batch)
 
 

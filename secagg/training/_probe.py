@@ -6,6 +6,7 @@ not what they mean to. It runs on made-up rows, so that a refusal tells nothing 
 
 import copy
 import logging
+import math
 from contextlib import suppress
 from functools import partial
 from typing import Any
@@ -117,7 +118,7 @@ def _check_state(rows: RowGradients, usable: list[Any], snapshot: Snapshot) -> N
 
 def _check_coupling(alone: list[Gradient], together: Gradient | None) -> None:
     size = 0.0 if together is None else _norm(together)
-    if 0 < size < float("inf") and not any(_norm(each) > 1e-5 * size for each in alone):
+    if 0 < size < math.inf and not any(_norm(each) > 1e-5 * size for each in alone):
         raise PlanError(
             "the loss compares the rows of a batch, as Cox's and contrastive losses do, and a row "
             "alone has no gradient; differential privacy needs a loss of each row by itself"
@@ -171,4 +172,4 @@ def _copies_for_a_real_row(rows: RowGradients, row: Any) -> int:
 
 
 def _norm(gradient: Gradient) -> float:
-    return float(sum(each.cpu().double().square().sum() for each in gradient.values())) ** 0.5
+    return math.sqrt(sum(float(each.cpu().double().square().sum()) for each in gradient.values()))

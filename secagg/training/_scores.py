@@ -224,8 +224,8 @@ def _roc_auc(
 def _log_probabilities(logits: NDArray[Any]) -> NDArray[Any]:
     """Or, for two classes, their odds, which keep their order where probabilities round to 1."""
     if logits.shape[1] == 2:
-        return logits - logits[:, ::-1]
-    return torch.from_numpy(logits).log_softmax(1).numpy()
+        return np.asarray(logits - logits[:, ::-1])
+    return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
 
 
 def _guesses(metric: Metric, scores: NDArray[Any], probabilities: bool) -> NDArray[Any]:

@@ -50,7 +50,7 @@ def secretly_seeded(device: torch.device | None = None) -> Iterator[None]:
             torch.mps.manual_seed(seed)
         words = np.frombuffer(os.urandom(2 * 624 * 4), np.uint32).reshape(2, 624)
         random.seed(os.urandom(32))
-        np.random.set_state(("MT19937", words[0], 624))
+        np.random.set_state(("MT19937", words[0], 624, 0, 0.0))
         state = torch.get_rng_state()
         state.view(torch.int64)[TWISTER_WORDS] = torch.from_numpy(words[1].astype(np.int64))
         torch.set_rng_state(state)

@@ -70,7 +70,7 @@ def predict_rows(plan: TrainingPlan, inputs: Any) -> torch.Tensor:
             batch = batch[0]
         batch = map_tensors(batch, lambda x: x.to(weight.dtype) if x.is_floating_point() else x)
         output = call_hook(plan, "predict", to_device(batch, weight.device))
-        outputs.append(torch.atleast_1d(output.cpu()))
+        outputs.append(_with_an_axis(output.cpu()))
     if not outputs:
         raise UsageError("inputs has no rows")
     return _joined(outputs)
@@ -192,7 +192,7 @@ class _BuiltInMetrics:
             if self._probabilities is None:
                 squashed = stack.enter_context(_Squashed())
             output = call_hook(self._plan, "predict", inputs)
-        output, target = (torch.atleast_1d(each.cpu().double()) for each in (output, target))
+        output, target = (_with_an_axis(each.cpu().double()) for each in (output, target))
         is_single = output.numel() == target.numel()
         if self._probabilities is None:
             self._probabilities = squashed.cover(output) if is_single else _sums_to_one(output)
@@ -239,7 +239,7 @@ class _Squashed(TorchFunctionMode):
     """
 
     def __init__(self) -> None:
-        super().__init__()  # type: ignore[no-untyped-call]
+        super().__init__()
         self._results: list[torch.Tensor] = []
 
     def __torch_function__(
@@ -258,6 +258,10 @@ class _Squashed(TorchFunctionMode):
 
 def _sums_to_one(output: torch.Tensor) -> bool:
     return output.ndim > 1 and bool(output.min() >= 0 and (output.sum(1) - 1).abs().max() <= 1e-2)
+
+
+def _with_an_axis(tensor: torch.Tensor) -> torch.Tensor:
+    return tensor if tensor.ndim else tensor[None]
 
 
 def _joined(batches: list[torch.Tensor]) -> torch.Tensor:

@@ -27,6 +27,10 @@ from secagg.training._privacy import JointStep
 from secagg.training._seeds import secretly_seeded, seeded
 from secagg.training._statistics import withholding_statistics
 
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:None of the inputs have requires_grad|`torch.jit.script"
+)
+
 Pair = namedtuple("Pair", "x y")
 
 
@@ -147,6 +151,10 @@ PLANS = {
         ),
     ),
     "own reference": holding,
+    "scripted": lambda: plan_of(lambda: torch.jit.script(linear())),
+    "weight norm": lambda: plan_of(
+        lambda: nn.Sequential(nn.utils.parametrizations.weight_norm(nn.Linear(4, 4)), linear())
+    ),
 }
 LAYOUTS = {
     "tuple": (default_collate, lambda batch: batch),
