@@ -44,8 +44,10 @@ class Stepper:
         self._steps = 0
         if kept:
             self._resume(kept)
+        self._is_corrected = False
         # Registered last, so that a plan's own hooks, which may clip, see the plain gradient.
-        optimizer.register_step_pre_hook(lambda *_: self._correct(counts=True))
+        if _takes_hooks(optimizer):
+            optimizer.register_step_pre_hook(self._correct_once)
 
     def step_on_loss(self, loss_of_batch: Callable[[], torch.Tensor]) -> float:
         """One step, and the loss before it."""
@@ -59,19 +61,14 @@ class Stepper:
             return loss.detach()
 
         loss = backward()
-        if _may_call_closure(optimizer):
-            optimizer.step(self._closure(loss, backward))
-        else:
-            optimizer.step()
-        self._advance()
+        self._step(*[self._closure(loss, backward)] if _may_call_closure(optimizer) else [])
         return loss.item()
 
     def step_on_gradient(self, gradient: Tensors) -> None:
         for name, parameter in self._model.named_parameters():
             given = name in gradient and parameter.requires_grad
             parameter.grad = gradient[name].to(parameter, copy=True) if given else None
-        self._optimizer.step()
-        self._advance()
+        self._step()
 
     def kept(self) -> dict[str, torch.Tensor]:
         """The optimizer's state and the schedule's place, as tensors only."""
@@ -101,6 +98,13 @@ class Stepper:
             group.update(values)
         self._optimizer.load_state_dict({"state": state, "param_groups": groups})
 
+    def _step(self, *closure: Any) -> None:
+        self._is_corrected = False
+        if not _takes_hooks(self._optimizer):
+            self._correct_once()
+        self._optimizer.step(*closure)
+        self._advance()
+
     def _advance(self) -> None:
         self._steps += 1
         if self._scheduler is not None:
@@ -123,6 +127,12 @@ class Stepper:
             return loss + sum(correction.loss() for correction in self._corrections)
 
         return closure
+
+    def _correct_once(self, *_: Any) -> None:
+        """Hooks run again when a subclass calls its parent's step."""
+        if not self._is_corrected:
+            self._correct(counts=True)
+        self._is_corrected = True
 
     def _correct(self, *, counts: bool) -> None:
         for correction in self._corrections:
@@ -163,6 +173,11 @@ def _may_call_closure(optimizer: Optimizer) -> bool:
     if _is_torchs(optimizer):
         return isinstance(optimizer, LBFGS)
     return "closure" in list(inspect.signature(type(optimizer).step).parameters)[1:2]
+
+
+def _takes_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper such as Lookahead often skips `Optimizer.__init__`, which sets them up."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
 
 
 def _is_torchs(optimizer: Optimizer) -> bool:
@@ -206,18 +221,24 @@ def _set_rate(optimizer: Optimizer, learning_rate: float) -> None:
 def _scale_schedule(optimizer: Optimizer, learning_rate: float) -> None:
     """Scale the rates during each step only, so that the schedule never sees it."""
     peak = max(float(each.get("max_lr", each["initial_lr"])) for each in optimizer.param_groups)
-    if not peak:
-        raise PlanError("learning_rate cannot scale a schedule that starts from a rate of 0")
+    if peak == learning_rate:
+        return
+    if not peak or not _takes_hooks(optimizer):
+        raise PlanError(
+            "learning_rate cannot scale the schedule of a wrapped optimizer, or one with a rate of "
+            "0; leave learning_rate out"
+        )
     scheduled: list[Any] = []
 
     def scale(*_: Any) -> None:
-        scheduled[:] = [group["lr"] for group in optimizer.param_groups]
-        for group in optimizer.param_groups:
-            group["lr"] = learning_rate * (group["lr"] / peak)
+        scheduled[:] = scheduled or [group["lr"] for group in optimizer.param_groups]
+        for group, rate in zip(optimizer.param_groups, scheduled, strict=True):
+            group["lr"] = learning_rate * (rate / peak)
 
     def restore(*_: Any) -> None:
-        for group, rate in zip(optimizer.param_groups, scheduled, strict=True):
+        for group, rate in zip(optimizer.param_groups, scheduled, strict=False):
             group["lr"] = rate
+        scheduled.clear()
 
     # Ahead of the plan's own hooks, which is where it steps a schedule of its own.
     for hook in optimizer.register_step_pre_hook(scale), optimizer.register_step_post_hook(restore):

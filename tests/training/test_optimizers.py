@@ -56,8 +56,26 @@ class SharpnessAware(optim.Optimizer):
 LINE_SEARCH = partial(optim.LBFGS, max_iter=4, line_search_fn="strong_wolfe")
 
 
+class Wrapper(optim.Optimizer):
+    def __init__(self, parameters):
+        self.inner = optim.SGD(parameters, lr=0.1)
+        self.param_groups, self.zero_grad = self.inner.param_groups, self.inner.zero_grad
+
+    def step(self, closure=None):
+        return self.inner.step(closure)
+
+
+class Subclass(optim.SGD):
+    def __init__(self, parameters):
+        optim.SGD([torch.ones(1)])  # Once one is made, the parent's step runs the hooks too.
+        super().__init__(parameters, lr=0.1)
+
+    def step(self, closure=None):
+        return super().step(closure)
+
+
 @pytest.mark.parametrize("mu", [0, 0.5])
-@pytest.mark.parametrize("optimizer", [LINE_SEARCH, SharpnessAware])
+@pytest.mark.parametrize("optimizer", [LINE_SEARCH, SharpnessAware, Wrapper, Subclass])
 def test_optimizers_with_closures_match_a_loop_by_hand(optimizer, mu):
     plan, twin = (plan_with(optimizer) for _ in range(2))
     plan.model.double(), twin.model.double()
