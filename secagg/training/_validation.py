@@ -23,7 +23,6 @@ from ._scores import Score, built_in_metric, score_cases, score_rows
 log = logging.getLogger("secagg.training")
 
 SQUASHING = ("sigmoid", "sigmoid_", "special_expit", "softmax", "special_softmax")
-REGRESSION_METRICS = ("mse", "mae")
 REMEMBERED = 64  # of their results: all of a large model's would fill the memory
 
 
