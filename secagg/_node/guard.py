@@ -33,6 +33,7 @@ from .rules import Rules
 # Why a step failed can depend on private values, so the server hears only this.
 FAILED = "the site failed; the cause is in its own log"
 METRICS = f"{AUX_PREFIX}metrics/"
+NOISE = "noise"  # as a name in `Rules.sums`
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -206,6 +207,12 @@ class Permit(Journal):
         if layout.noise is None:  # with noise every weight is 1, and all values fit
             _check_ranges(layout.encodings, layout.max_weight, rules.clip, rules.max_weight, False)
             _check_weighting(rules, layout.encodings)
+        elif rules.budget is None and NOISE not in rules.sums:
+            # Nothing would stop the server from making the noise negligible.
+            raise PeerError(
+                "a round with noise takes a mean without weights, which the node's rules allow "
+                f"only under a budget; give every site one, or add {NOISE!r} to its sums"
+            )
         if task.validation_ratio not in (None, rules.validation_ratio):
             raise PeerError(
                 f"the server asks for validation_ratio={task.validation_ratio}, but the node's "

@@ -20,7 +20,8 @@ class Rules:
         max_weight: the one limit that a round may declare for weights.
         validation_ratio: the share of its rows that the site holds out, in every request.
         sums: the names of the sums that it joins beyond the mean and the metrics, such as
-            "scaffold". Each is one more equation about the same updates.
+            "scaffold". Each is one more equation about the same updates. Without a budget, rounds
+            with `Noise` need the name "noise".
         max_failures: after this many failed steps it stops, until `Node.reset_failures`.
         budget: the most privacy that it spends. It then releases nothing without noise.
     """

@@ -28,6 +28,8 @@ from .site_config import POLICY, SiteConfig, read_settings
 # Operators' logging set-ups know a site's warnings by this name.
 log = logging.getLogger("secagg.integrations")
 
+_RUN_FILE = re.compile(r"(session-)?[0-9a-f]{32}\.db")
+
 
 class Site(Unpicklable):
     """Keeps nothing in memory between messages: all is in the state folder.
@@ -136,7 +138,8 @@ class Site(Unpicklable):
 
     def log(self) -> list[Release]:
         """All that has left the site, in every run whose file is still in the state folder."""
-        files = sorted(self.state.glob("*.db"), key=lambda path: path.stat().st_mtime_ns)
+        runs = (path for path in self.state.glob("*.db") if _RUN_FILE.fullmatch(path.name))
+        files = sorted(runs, key=lambda path: path.stat().st_mtime_ns)
         releases = [each for path in files for each in NodeFile.open(path).releases()]
         return sorted(releases, key=lambda release: release.time)
 

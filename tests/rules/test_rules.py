@@ -81,6 +81,15 @@ def test_an_unweighted_mean_of_the_model_is_refused(tmp_path):
         strict["a"].join(unweighted(strict))
 
 
+def test_negligible_noise_is_no_way_to_an_unweighted_mean(tmp_path):
+    faint = Noise(multiplier=1e-6, clip_norm=100)
+    allowing, strict = (Federation(tmp_path, rules=each) for each in ({"sums": ["noise"]}, {}))
+    plain_mean = np.mean([update_of(name) for name in "abc"], axis=0)
+    np.testing.assert_allclose(allowing.run(noise=faint).mean, plain_mean, atol=1e-3)
+    with pytest.raises(PeerError, match="only under a budget"):
+        strict.run(noise=faint)
+
+
 def test_a_plain_mean_of_aux_vars_must_be_a_metric_or_named(tmp_path):
     parties = Federation(tmp_path, rules={"sums": ["scaffold"]})
     pair = np.zeros(2)

@@ -168,7 +168,7 @@ def test_the_log_and_the_failures_span_runs_and_keys(site):
     tickets = [site.issue_ticket() for _ in range(2)]
     join(site, tickets[0], terms_for(site).new_session()).joined.protect(np.ones(2))
     join(site, tickets[1], terms_for(site).new_session()).fail()
-    renewed = site.rekey()
+    renewed = site.configure(budget=BUDGET | {"ledger": "north-state/ledger.db"}).rekey()
     assert renewed.public != site.public
     assert (renewed.rules.terms, renewed.failures) == (None, 1)
     assert sorted(each.kind for each in renewed.log()) == ["failure", "upload"]
