@@ -60,7 +60,7 @@ def build_upload(
         return Upload(values, 1)
     totals = _totals(request, metrics)
     # In pieces that a sized round sends exactly.
-    pieces = totals.split(SMALL // 3) if request.report else [totals]
+    pieces = torch.split(totals, SMALL // 3) if request.report else (totals,)
     named = {f"metrics/{i}" if i else "metrics": piece for i, piece in enumerate(pieces)}
     if not request.train:
         return Upload(values, 1, named)

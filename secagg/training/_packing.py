@@ -89,7 +89,9 @@ class Packing:
         """The model's tensors from a mean, or a sum, of what `pack` gave."""
         found = dict(total)
         for bundle, names in self._bundles(model).items():
-            parts = found[bundle].split([*(model[name].numel() for name in names), SMALL + 1])
+            parts = torch.split(
+                found[bundle], [*(model[name].numel() for name in names), SMALL + 1]
+            )
             for name, part in zip(names, parts, strict=False):
                 found[name] = part.reshape(model[name].shape).clone()
         for name in self.extreme:

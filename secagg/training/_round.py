@@ -296,6 +296,7 @@ class NodeRound:
             if is_mistake or isinstance(error, AbortError):
                 raise
             log.exception("%s: validating the %s model failed", self._own.name, model)
+            self._record.validation_error = error
             self._unscored(f"its validation failed: {reason(error)[:1000]}")
             return
         finally:
@@ -319,7 +320,8 @@ class NodeRound:
     def _tell_epsilon(self) -> None:
         rules, privacy = self._own.gate.rules, self._args.privacy
         budget = rules.budget if rules else None
-        epsilon = budget.spent if budget else self._own.spending.epsilon(privacy and privacy.delta)
+        delta = privacy.delta if privacy else None
+        epsilon = budget.spent if budget else self._own.spending.epsilon(delta)
         if epsilon is None:
             return
         if self._request.train:

@@ -34,6 +34,7 @@ class NodeRecord:
     metrics: dict[str, float] = field(default_factory=dict)
     seconds: dict[str, float] = field(default_factory=dict)
     error: BaseException | None = None
+    validation_error: BaseException | None = None
 
 
 class Attempt:

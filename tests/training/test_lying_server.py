@@ -256,3 +256,14 @@ def test_a_request_with_other_tickets_is_refused(sites):
     assert federation.reply(federation.request(), tickets=b"two").step == "join"
     assert federation.reply(federation.request()).step == "join"
     assert federation.reply(federation.request(), tickets=b"one").ok
+
+
+def test_what_rules_leave_open_a_step_count_that_grows_with_the_rows_is_a_second_weight(sites):
+    """The limit that docs/security.md states. Only noise closes it."""
+    data, rate = rows(a=100, b=100, c=30), 1e-6
+    federation = sites(Line, data=data, rules={})
+    one_step = federation.round(step(federation, 1)).parameters["weight"]
+    args = {"epochs": 1, "batch_size": 10, "learning_rate": rate, "metrics": "mse"}
+    epoch = federation.round(federation.request(2, parameters=ZERO, args=args)).parameters["weight"]
+    found = 230 * (epoch / rate - 10 * one_step) / 210
+    torch.testing.assert_close(found, gradient(data["c"]), rtol=2e-3, atol=0)

@@ -273,6 +273,7 @@ def test_a_report_counts_the_rows_and_nodes_that_were_scored(sites, secure):
     request = federation.request(args={"metrics": "one"}, train=False, report=True)
     result = federation.round(request, secure=secure)
     assert (result.scored_rows, result.scored_nodes) == ({"global/one": 12}, {"global/one": 2})
+    assert isinstance(federation.nodes["b"].last_round.validation_error, KeyError)
     assert result.unscored == {
         "a": "the node has no held-out rows",
         "b": "its validation failed: the details are in the node's log",
