@@ -1,6 +1,6 @@
 """The parties of one session, for tests that drive the protocol message by message."""
 
-from secagg import Aggregator, Identity, Node, Session
+from secagg import Aggregator, Identity, Node, Session, drive
 
 
 class Parties:
@@ -29,3 +29,30 @@ class Parties:
         while asks := collector.follow_ups():
             self.answer(collector, asks)
         return collector.finish()
+
+    def exchange(self, collector, updates, *, weights=None, aux=None, base=None, silent=()):
+        """For `drive`. A node in `silent` uploads, but answers no second sum."""
+
+        def carry(messages):
+            for name, message in messages.items():
+                if name not in updates or (name in silent and collector.needs_values):
+                    continue
+                node, own = self.node(name), {"aux": aux and aux[name]}
+                if message == collector.request:
+                    weight = weights[name] if weights else 1
+                    yield (
+                        name,
+                        node.join(message, base=base).protect(updates[name], weight=weight, **own),
+                    )
+                else:
+                    yield name, node.answer(message, values=updates[name], base=base, **own)
+
+        return carry
+
+    def run(self, number, updates, *, weights=None, aux=None, base=None, **options):
+        """One whole round. The nodes without an update drop out."""
+        first = next(iter(updates))
+        options.setdefault("like", updates[first])
+        collector = self.hub.open_round(number, aux_like=aux and aux[first], base=base, **options)
+        exchange = self.exchange(collector, updates, weights=weights, aux=aux, base=base)
+        return drive(collector, exchange)

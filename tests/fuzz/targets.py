@@ -2,10 +2,13 @@
 
 A target is a list of doors, and an input's first byte picks one. Most doors repair the checksum,
 signature or tag, as a peer with the right keys could, so that the bytes reach what lies behind.
+A door returns whether its input was accepted, and must accept its own seed.
 """
 
 import hashlib
+import io
 import json
+import math
 import shutil
 from collections.abc import Callable
 from contextlib import suppress
@@ -19,17 +22,21 @@ from secagg import (
     Collector,
     Identity,
     Node,
+    Noise,
     PeerError,
     PublicIdentity,
     SecaggError,
     Session,
     StorageError,
+    Terms,
     UsageError,
     _inspect,
     jl,
 )
 from secagg._native import gmac
 from secagg._native.vectors import STORAGE
+from secagg._node.site import Site
+from secagg._node.site_config import SiteConfig
 from secagg._protocol.header import HEADER_BYTES, Header
 from secagg._protocol.identity import sign
 from secagg._protocol.keys import RoundKeys
@@ -37,10 +44,9 @@ from secagg._protocol.roster import AGGREGATOR
 from secagg._protocol.session import roster_of
 from secagg._tables import read_table
 from secagg._values import tensors as _tensors
-from secagg.integrations import _server
-from secagg.integrations._envelope import bound_model
-from secagg.integrations._site import Site
-from secagg.integrations._site_config import SiteConfig
+from secagg.integrations._members import Member
+from secagg.integrations._site import join, reply_to
+from secagg.integrations._steps import bound_model
 
 CHECKSUM_BYTES, SIGNATURE_BYTES = 32, 64
 
@@ -55,7 +61,17 @@ def run(doors, data):
         doors[data[0] % len(doors)].enter(data[1:])
 
 
+def succeeds(error, call, *arguments):
+    try:
+        call(*arguments)
+    except error:
+        return False
+    return True
+
+
 def seeds(doors):
+    for index, door in enumerate(doors):
+        assert door.enter(door.seed), f"door {index} refuses its valid seed"
     return [bytes([index]) + door.seed for index, door in enumerate(doors)]
 
 
@@ -71,6 +87,8 @@ def files(scratch):
             _inspect.describe_bytes(data)
         with suppress(error):
             assert kind.from_bytes(data).to_bytes() == data
+            return True
+        return False
 
     def resume(stored, phase, data):
         with suppress(PeerError):
@@ -79,10 +97,12 @@ def files(scratch):
         try:
             collector = Collector.load(scratch / "collector", stored.hub)
         except StorageError:
-            return
+            return False
         with suppress(SecaggError):
             collector.pending_asks()
             _ = stored.finish(collector, phase).sum
+            return True
+        return False
 
     def open_node(stored, data):
         (scratch / "node").write_bytes(data)
@@ -91,7 +111,8 @@ def files(scratch):
             node = Node.open(scratch / "node")
             _ = node.join(stored.read("request"), model=MODEL).spent
             node.answer(stored.read("a.signature-ask"))
-            node.answer(stored.read("a.shares-ask"))
+            return bool(node.answer(stored.read("a.shares-ask")))
+        return False
 
     doors = [
         checksummed(partial(parse, kind, error), (V1 / name).read_bytes())
@@ -122,7 +143,7 @@ def requests(scratch):
         try:
             joined = node.join(request, model=MODEL)
         except PeerError:
-            return
+            return False
         if joined.upload_size < 2**20 and node.session.scheme == "lom":
             zeros = {
                 name: _tensors.restore(np.zeros(it.shape, STORAGE[it.dtype]), it.dtype, "numpy")
@@ -130,6 +151,7 @@ def requests(scratch):
             }
             assert len(joined.protect(zeros)) == joined.upload_size
             path.write_bytes(unused)
+        return True
 
     doors = []
     for stored in ROUNDS:
@@ -152,13 +174,11 @@ def messages(scratch):
             collector.add(message)
         except PeerError:
             assert b"".join(collector._state.file_parts()) == before
-            return
-        with suppress(SecaggError):
-            _ = stored.finish(collector, phase).sum
+            return False
+        return succeeds(SecaggError, lambda: stored.finish(collector, phase).sum)
 
     def answer(stored, stage, ask):
-        with suppress(PeerError):
-            stored.node_a(stage, scratch / "node").answer(ask)
+        return succeeds(PeerError, stored.node_a(stage, scratch / "node").answer, ask)
 
     def keys_of(stored, name, header):
         position = AGGREGATOR if name == "hub" else roster_of(stored.session).positions[name]
@@ -176,7 +196,7 @@ def messages(scratch):
             body = valid[:HEADER_BYTES] + data
             tags = bytearray(gmac.tags_size(len(body)))
             gmac.authenticate(memoryview(tags), body, key, header.nonce)
-            enter(body + tags)
+            return enter(body + tags)
 
         return Door(upload, valid[HEADER_BYTES : -gmac.tags_size(len(valid))])
 
@@ -194,6 +214,71 @@ def messages(scratch):
     return doors
 
 
+def sized(scratch):
+    """Requests of format 2, terms, second sums and their collector, and streams."""
+    stored, hub, values = BY_NAME["lom"], identity("hub"), np.ones(257, np.float32)
+    like = {"w": values, "tied": values, "steps": np.array(3)}
+    nodes = [stored.new_node(name, scratch) for name in stored.survivors]
+    path, saved = scratch / "a.node", scratch / "saved"
+    fresh = path.read_bytes()
+    collector = stored.hub.open_round(1, like=like, bits=8)
+    for node in nodes:
+        collector.add(node.join(collector.request).protect(like))
+    uploaded, asks = path.read_bytes(), collector.follow_ups()
+    replies = [node.answer(asks[node.name], values=like) for node in nodes]
+    for reply in replies[1:]:
+        collector.add(reply)
+    collector.save(saved)
+    header = Header.parse(memoryview(asks["a"]))
+    keys = RoundKeys(stored.session, hub, AGGREGATOR, header.digest)
+    ask = header.unseal(nodes[0]._keys(header.digest), AGGREGATOR, memoryview(asks["a"]))
+
+    def protect(body):
+        path.write_bytes(fresh)
+        try:
+            joined = nodes[0].join(body + sign(hub, body))
+        except (PeerError, UsageError):  # the second if it now names a base or a model
+            return False
+        if sum(math.prod(it.shape) for it in joined.encoding.values()) < 2**16:
+            ones = {
+                name: _tensors.restore(np.ones(it.shape, STORAGE[it.dtype]), it.dtype, "numpy")
+                for name, it in joined.encoding.items()
+            }
+            assert len(joined.protect(ones)) == joined.upload_size
+        return True
+
+    def answer(content):
+        path.write_bytes(uploaded)
+        return succeeds(
+            PeerError, lambda: nodes[0].answer(header.seal(keys, 0, content), values=like)
+        )
+
+    def finish(file, reply):
+        (scratch / "other").write_bytes(file)
+        with suppress(SecaggError):
+            resumed = Collector.load(scratch / "other", stored.hub)
+            resumed.add(io.BytesIO(reply))
+            return bool(resumed.finish().sum)
+        return False
+
+    def parse_terms(data):
+        return succeeds(PeerError, Terms.from_bytes, data)
+
+    requests = (
+        stored.hub.open_round(2, like=like, bits=16, scales={"w": 3.0}).request,
+        stored.hub.open_round(2, like=values, noise=Noise(1.0, 2.0, 9)).request,
+    )
+    roster = [identity(name).public for name in "abcdef"]
+    terms = Terms(roster, hub.public, colluders=1, groups=[list("abc"), list("def")])
+    return [
+        *(Door(protect, request[:-SIGNATURE_BYTES]) for request in requests),
+        Door(answer, ask),
+        Door(partial(finish, saved.read_bytes()), replies[0]),
+        checksummed(lambda file: finish(file, replies[0]), saved.read_bytes()),
+        checksummed(parse_terms, terms.to_bytes()),
+    ]
+
+
 def tables(scratch):
     def read(data, **options):
         (scratch / "table.csv").write_bytes(data)
@@ -203,6 +288,8 @@ def tables(scratch):
                 assert len(table.texts(name)) == len(table)
                 if table.is_numeric(name):
                     assert len(table.numbers(name)) == len(table)
+            return True
+        return False
 
     commas = 'id,age,note\n1,63.5,"a, ""b""\nc"\n2,NA,\n3,"1,200.5",x\n'
     semicolons = "Visites 2020\r\n\r\nid;âge;taux\r\n1;63,5;1.200,5\r\n2;?;12 %\r\nTotal;;3\r\n"
@@ -227,23 +314,23 @@ def training(scratch):
     state = min((stored.FOLDER / "states").iterdir())
 
     def check(request):
-        TrainingReply.from_bytes(node.check(request).to_bytes())
+        return TrainingReply.from_bytes(node.check(request).to_bytes()).ok
 
     def collect(reply):
         collector = TrainingCollector(stored.request(1), None, cohort=["a"])
         with suppress(SecaggError):
             collector.add(reply)
-            collector.finish()
+            return bool(collector.finish())
+        return False
 
     def load_state(data):
         (scratch / "states" / state.name).write_bytes(data)
-        with suppress(SecaggError):
-            node._states.load(state.stem, "Tiny")
+        return succeeds(SecaggError, node._states.load, state.stem, "Tiny")
 
     def resume(data):
         (scratch / "run" / "checkpoint.bin").write_bytes(data)
-        with suppress(SecaggError):
-            stored.experiment(scratch / "run").run(0, resume=True, progress=False)
+        experiment = stored.experiment(scratch / "run")
+        return succeeds(SecaggError, lambda: experiment.run(0, resume=True, progress=False))
 
     return [
         Door(check, stored.read("secure.request")),
@@ -254,14 +341,15 @@ def training(scratch):
     ]
 
 
-def envelopes(scratch):
+def parcels(scratch):
     """The fields of the runtime adapters' messages, and the messages of `secagg.jl`."""
     stored, config = BY_NAME["lom-threshold"], scratch / "site.json"
     settings = {"identity": str(V1 / "identities/a.identity"), "state": ".", "threshold": "2/3"}
     config.write_text(json.dumps(settings | {"roster": stored.session.roster_fingerprint}))
-    site = Site(config)
-    hello = site.reply({"step": b"hello"})
+    site = Site.load(config)
+    hello = reply_to(site, {"step": b"hello"})
     sent = {
+        "version": b"1",
         "session": stored.read("session"),
         "tickets": json.dumps({"a": hello["ticket"].decode()}).encode(),
         "metrics": b'["loss"]',
@@ -269,28 +357,23 @@ def envelopes(scratch):
         "ask": stored.read("a.signature-ask"),
     }
     sent["request"] = stored.hub.open_round(1, like=1.0, model=bound_model(sent, {})).request
-    site.join(sent, {})
+    join(site, sent, {}, {})
     hub_key = jl.Key.load(V1 / "jl-keys/0.key")
     first, second = ((V1 / f"jl-keys/{index}.message").read_bytes() for index in (1, 2))
 
     def receive(name, data):
-        with suppress(PeerError):
-            site.join(sent | {name: data}, {})
-        with suppress(PeerError):
-            site.reply(sent | {name: data})
+        succeeds(PeerError, reply_to, site, sent | {name: data})
+        return succeeds(PeerError, join, site, sent | {name: data}, {}, {})
 
     def greet(data):
-        with suppress(PeerError):
-            _server._member(hello | {"ticket": data})
+        return succeeds(PeerError, Member.from_hello, hello | {"ticket": data})
 
     def configure(data):
         (scratch / "other.json").write_bytes(data)
-        with suppress(UsageError):
-            SiteConfig.load(scratch / "other.json")
+        return succeeds(UsageError, SiteConfig.load, scratch / "other.json")
 
     def aggregate(message):
-        with suppress(PeerError):
-            jl.aggregate(hub_key, ROUND, [first, message])
+        return succeeds(PeerError, jl.aggregate, hub_key, ROUND, [first, message])
 
     more = {"sparse": {"corrupt": 0.1, "dropping": 0.2}, "clip": 8.0, "max_weight": 9}
     more |= {"identity": "~/key", "allow_plain": ["query"]}
@@ -302,4 +385,6 @@ def envelopes(scratch):
     ]
 
 
-TARGETS = {each.__name__: each for each in (files, requests, messages, tables, training, envelopes)}
+TARGETS = {
+    each.__name__: each for each in (files, requests, messages, sized, tables, training, parcels)
+}

@@ -31,7 +31,7 @@ def mutate(data, rng):
 def test_bad_bytes_raise_only_our_errors(name, tmp_path):
     doors, rng = targets.TARGETS[name](tmp_path), random.Random(name)
     for door in doors:
-        door.enter(door.seed)
+        assert door.enter(door.seed), f"door {doors.index(door)} refuses its valid seed"
         for _ in range(MUTANTS // len(doors)):
             door.enter(mutate(door.seed, rng))
 
@@ -42,8 +42,8 @@ def test_bad_bytes_raise_only_our_errors(name, tmp_path):
         ("tables", b"@,"),
         ("tables", b","),
         ("tables", b'"1"1\n2\n'),
-        ("envelopes", b'{"identity": "~no such user/key", "state": "."}'),
-        ("envelopes", b"[" * 100_000),
+        ("parcels", b'{"identity": "~no such user/key", "state": "."}'),
+        ("parcels", b"[" * 100_000),
     ],
     ids=lambda value: repr(value[:12]),
 )
