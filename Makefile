@@ -6,13 +6,13 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 NATIVE := CMakeLists.txt pyproject.toml bindings/generate.py $(wildcard csrc/*)
 
-.PHONY: demo test test-integrations test-c test-packaging lint bench
+.PHONY: demo test test-integrations test-c test-model test-packaging lint bench wheel reference
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
 
 test: .venv/test.done
-	$(BIN)/pytest -m "not runtime"
+	$(BIN)/pytest -n auto --dist loadfile -m "not runtime and not release"
 
 test-integrations: .venv/test.done .venv-fedbiomed/built.done
 	$(BIN)/pytest -m runtime tests/integrations --ignore-glob='*fedbiomed*'
@@ -21,8 +21,18 @@ test-integrations: .venv/test.done .venv-fedbiomed/built.done
 test-c:
 	tests/c/run
 
-test-packaging: .venv/pip.done
+test-model:
+	tests/model/run
+
+test-packaging: .venv/test.done
 	tests/packaging.sh
+	$(BIN)/pytest -m release tests/release
+
+wheel: .venv/pip.done
+	bindings/wheel.sh dist
+
+reference: .venv/test.done
+	$(BIN)/python docs/reference.py
 
 lint: .venv/lint.done
 	$(BIN)/ruff check
@@ -45,13 +55,14 @@ bench: .venv-bench/built.done
 
 .venv/test.done: .venv/pip.done $(NATIVE)
 	$(INSTALL) --group test --group runtimes --editable ".[federation,dp,tensorboard]"
-	touch $@
+	$(INSTALL) --no-deps --group test-peers
+	touch $@ .venv/demo.done
 
 .venv/lint.done: .venv/test.done
 	$(INSTALL) --group lint
 	touch $@
 
-.venv-fedbiomed/built.done: .venv/pip.done tests/integrations/fedbiomed-env.sh $(NATIVE)
+.venv-fedbiomed/built.done: .venv/test.done tests/integrations/fedbiomed-env.sh $(NATIVE)
 	tests/integrations/fedbiomed-env.sh .venv-fedbiomed
 	touch $@
 
@@ -61,5 +72,5 @@ bench: .venv-bench/built.done
 	$(PYTHON) -m venv .venv-bench
 	.venv-bench/bin/pip install --quiet "pip>=25.1"
 	.venv-bench/bin/pip install --quiet --no-deps --group bench-peers
-	.venv-bench/bin/pip install --quiet --no-warn-conflicts --group bench --editable .
+	.venv-bench/bin/pip install --quiet --no-warn-conflicts --group bench --editable ".[federation]"
 	touch $@

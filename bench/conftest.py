@@ -38,7 +38,11 @@ def race(benchmark):
                 best[name] = min(best[name], clock() - start)
                 del result, arguments
 
-        benchmark.pedantic(one_turn_each, rounds=rounds)
+        if benchmark.stats is None:
+            benchmark.pedantic(one_turn_each, rounds=rounds)
+        else:  # the fixture records one race a test
+            for _ in range(rounds):
+                one_turn_each()
         benchmark.extra_info.update(best)
         return best
 

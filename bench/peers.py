@@ -4,6 +4,7 @@ import copy
 import ctypes
 import ctypes.util
 import importlib
+import json
 import logging
 import os
 from unittest import mock
@@ -137,3 +138,18 @@ def tenseal_ckks(values):
         tenseal.ckks_vector(context, values[at : at + slots] * WEIGHT).serialize()
         for at in range(0, len(values), slots)
     ]
+
+
+def upload_bytes(upload):
+    """The size of what one of the calls above returns, in its tool's own serialisation."""
+    if isinstance(upload, dict):  # Flower
+        return sum(map(len, upload["masked_params"]))
+    if isinstance(upload, list) and isinstance(upload[0], bytes):  # TenSEAL
+        return sum(map(len, upload))
+    if isinstance(upload, list):  # Fed-BioMed
+        from fedbiomed.common.serializer import Serializer
+
+        return len(Serializer.dumps(upload))
+    from declearn.utils import json_pack
+
+    return len(json.dumps(upload, default=json_pack))

@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from secagg import Aggregator, Identity, Node, Session
+from secagg import Aggregator, Identity, Node, Session, drive
 
 NARROW = {"clip": 8, "max_weight": 1000}  # gives large float tensors 32-bit words
 WEIGHT = 500
@@ -39,7 +39,7 @@ class Parties:
         """A (setup, call) pair for `race`, which times one node's `protect` in a new round."""
         node = self.node(self.names[0])
         return (
-            lambda: node.join(self.open_round(values, **options).request),
+            lambda: node.join(self.open_round(values, **options).request, base=options.get("base")),
             lambda joined: joined.protect(values, weight=WEIGHT),
         )
 
@@ -54,12 +54,22 @@ class Parties:
 
         return setup, protect
 
+    def sized(self, values, bits=16):
+        """Options for a round after the first, in which `values` are a small change from a base."""
+        scales = {"values": len(self.names) * WEIGHT * 0.01}
+        return {"bits": bits, "base": values + update(values.size, 1) / 100, "scales": scales}
+
     def whole_round(self, values, dropping=0, **options):
         """Every node but the last `dropping` sends `values`."""
-        collector = self.open_round(values, **options)
-        for name in self.names[: len(self.names) - dropping]:
-            collector.add(self.node(name).join(collector.request).protect(values, weight=WEIGHT))
-        while asks := collector.follow_ups():
-            for name, ask in asks.items():
-                collector.add(self.node(name).answer(ask))
-        return collector.finish()
+        collector, base = self.open_round(values, **options), options.get("base")
+        gone = self.names[len(self.names) - dropping :]
+
+        def exchange(messages):
+            for name, message in messages.items():
+                if message != collector.request:
+                    yield name, self.node(name).answer(message, values=values, base=base)
+                elif name not in gone:
+                    joined = self.node(name).join(message, base=base)
+                    yield name, joined.protect(values, weight=WEIGHT)
+
+        return drive(collector, exchange)

@@ -16,7 +16,7 @@ def test_a_whole_round_against_flower(race, report, tmp_path):
         assert np.allclose(parties.whole_round(values, 4, **NARROW).mean, values, atol=1e-6)
 
     flower = peers.FlowerRound(20, values, dropping=4)
-    best = race(rounds=3, clock=time.process_time, ours=ours, flower=flower.run)
+    best = race(rounds=2, clock=time.process_time, ours=ours, flower=flower.run)
     report("20 nodes, 1M values, 4 drop: secagg", best["ours"], "CPU s")
     report("20 nodes, 1M values, 4 drop: Flower", best["flower"], "CPU s")
     report(
@@ -25,10 +25,11 @@ def test_a_whole_round_against_flower(race, report, tmp_path):
 
 
 def test_protect_with_a_threshold(race, report, threads, tmp_path):
-    threads(2)
+    threads(1)
     values = update(10_000_000)
     best = race(
-        rounds=40,
+        rounds=20,
+        clock=time.process_time,
         plain=Parties(tmp_path, 10).protecting(values, **NARROW),
         threshold=Parties(tmp_path, 10, threshold=2 / 3).protecting(values, **NARROW),
     )

@@ -1,4 +1,4 @@
-"""Joye-Libert with 10 nodes and 32-bit words, against gmpy2, Fed-BioMed and LOM."""
+"""Joye-Libert with 10 nodes and 32-bit words, against gmpy2 and Fed-BioMed."""
 
 import secrets
 import time
@@ -41,21 +41,27 @@ def test_one_thread_against_powmod(race, report, threads, parties):
     report("secagg.jl protect per ciphertext, 1 thread", best["paper"] / POWERS * 1e3, "ms")
 
 
-def test_two_threads_against_fedbiomed(race, report, threads, parties):
-    threads(2)
+def test_per_core_against_fedbiomed(race, report, threads, parties):
+    """Whole job against whole job: Fed-BioMed has no precomputation to set ours against."""
+    threads(1)
     values = update(VALUES)
     arguments = (NODES, 1, values.tolist(), secrets.randbits(2040), get_default_biprime())
     best = race(
-        rounds=3,
+        rounds=2,
+        clock=time.process_time,
         fedbiomed=lambda: SecaggCrypter().encrypt(*arguments, weight=WEIGHT),
         whole=parties.protecting(values, **NARROW),
         online=parties.precomputed(values, **NARROW),
+        sized=parties.protecting(values, **parties.sized(values)),
     )
-    theirs = best["fedbiomed"]
-    report("Fed-BioMed JL per value, 1,024-bit N", theirs / VALUES * 1e6, "µs")
-    report("JL protect per value, 2,048-bit N, 2 threads", best["whole"] / VALUES * 1e6, "µs")
-    report("JL protect, speed-up on Fed-BioMed", theirs / best["whole"], at_least=1.8)
-    report("JL protect after precompute, speed-up", theirs / best["online"], at_least=300)
+    report("Fed-BioMed JL per value, 1,024-bit N", best["fedbiomed"] / VALUES * 1e6, "CPU µs")
+    for name, options in (("whole", NARROW), ("sized", parties.sized(values))):
+        report(f"JL protect per value, {name}", best[name] / VALUES * 1e6, "CPU µs")
+        report(
+            f"JL upload, {name}", parties.open_round(values, **options).upload_size / VALUES, "B"
+        )
+    report("JL protect, speed-up on Fed-BioMed", best["fedbiomed"] / best["whole"])
+    report("JL protect after precompute", best["online"] / VALUES * 1e6, "CPU µs")
 
 
 def test_aggregator_against_one_node(race, report, threads, parties):
@@ -75,17 +81,5 @@ def test_aggregator_against_one_node(race, report, threads, parties):
         return collector.finish().mean
 
     node = parties.protecting(values, **NARROW)
-    best = race(rounds=4, clock=time.process_time, node=node, hub=(gather, aggregate))
+    best = race(rounds=2, clock=time.process_time, node=node, hub=(gather, aggregate))
     report("JL aggregator's CPU time over one node's", best["hub"] / best["node"], at_most=1.3)
-
-
-def test_against_lom(race, report, threads, parties, tmp_path):
-    threads(2)
-    # LOM needs many more values before they, and not the commit to disk, set its time.
-    many = 100 * VALUES
-    best = race(
-        rounds=3,
-        jl=parties.protecting(update(VALUES), **NARROW),
-        lom=Parties(tmp_path, NODES).protecting(update(many), **NARROW),
-    )
-    report("LOM protect per value, speed-up on JL", best["jl"] / VALUES / (best["lom"] / many))

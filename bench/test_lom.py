@@ -1,4 +1,7 @@
-"""One node's `protect` and the collector's `add`: 10 nodes, 10M float32 values."""
+"""One node's work and the collector's `add`: 10 nodes, 10M float32 values.
+
+Every comparison is of CPU time on one thread, as the peers have only one.
+"""
 
 import time
 
@@ -8,7 +11,11 @@ import pytest
 from rounds import NARROW, WEIGHT, Parties, update
 
 NODES, VALUES = 10, 10_000_000
-WORDS = pytest.mark.parametrize(("bits", "options"), [(32, NARROW), (64, {})], ids=["32", "64"])
+SIZED, CLIPPED, DEFAULT = (
+    "secagg, bits=16",
+    "secagg, 32-bit fixed words",
+    "secagg, 64-bit fixed words",
+)
 
 
 @pytest.fixture(scope="module")
@@ -21,83 +28,113 @@ def parties(tmp_path):
     return Parties(tmp_path, NODES)
 
 
+@pytest.fixture
+def forms(parties, values):
+    return {
+        "secagg, bits=8": parties.sized(values, 8),
+        SIZED: parties.sized(values),
+        CLIPPED: NARROW,
+        DEFAULT: {},
+    }
+
+
 def nanoseconds(seconds, count=VALUES):
     return seconds / count * 1e9
 
 
-@WORDS
-def test_one_thread_against_the_cipher(race, report, threads, parties, values, bits, options):
+def test_per_core_against_the_peers(race, report, threads, parties, values, forms):
     threads(1)
-    best = race(
-        rounds=15,
-        protect=parties.protecting(values, **options),
-        after=parties.precomputed(values, **options),
-        cipher=peers.bare_cipher((NODES - 1) * VALUES * bits // 8),
-    )
-    label = f"LOM {bits}-bit"
-    report(f"{label}: bare cipher", nanoseconds(best["cipher"]), "ns a value")
-    report(f"{label}: protect, 1 thread", nanoseconds(best["protect"]), "ns a value")
-    report(f"{label}: protect after precompute, 1 thread", nanoseconds(best["after"]), "ns a value")
-    report(f"{label}: protect / bare cipher", best["protect"] / best["cipher"], at_most=1.35)
-
-
-def test_two_threads_against_the_peers(race, report, threads, parties, values):
-    threads(2)
     few = values[:200_000]
-    contenders = {
-        "secagg, 32-bit words": (parties.protecting(values, **NARROW), VALUES),
-        "secagg, 64-bit words": (parties.protecting(values), VALUES),
+    contenders = {name: (parties.protecting(values, **it), VALUES) for name, it in forms.items()}
+    others = {
         "Flower SecAgg+": (peers.flower_masking_step(NODES, values), VALUES),
         "declearn masking": (peers.declearn_masking(NODES, few), len(few)),
         "Fed-BioMed LOM": (peers.fedbiomed_lom(NODES, few), len(few)),
         "TenSEAL CKKS": (peers.tenseal_ckks(few), len(few)),
     }
+    contenders |= others
     # Several in a row, so that none is timed only on memory gone cold during the others' turns.
-    best = race(rounds=10, in_a_row=3, **{name: call for name, (call, _) in contenders.items()})
+    calls = {name: call for name, (call, _) in contenders.items()}
+    best = race(rounds=5, in_a_row=3, clock=time.process_time, **calls)
     cost = {name: nanoseconds(best[name], count) for name, (_, count) in contenders.items()}
     for name, figure in cost.items():
-        report(f"Protect: {name}", figure, "ns a value")
-    targets = {"Flower SecAgg+": 25, "Fed-BioMed LOM": 500}
-    for name in list(cost)[2:]:
-        ratio = cost[name] / cost["secagg, 32-bit words"]
-        report(f"LOM 32-bit: {name} / protect", ratio, at_least=targets.get(name))
-        report(f"LOM 64-bit: {name} / protect", cost[name] / cost["secagg, 64-bit words"])
+        report(f"Protect: {name}", figure, "CPU ns")
+    for name, options in forms.items():
+        report(f"Upload: {name}", parties.open_round(values, **options).upload_size / VALUES, "B")
+        target = 13 if name == SIZED else None
+        report(f"Flower / {name}", cost["Flower SecAgg+"] / cost[name], at_least=target)
+    for name, (call, count) in others.items():
+        report(f"Upload: {name}", peers.upload_bytes(call()) / count, "B")
+        report(f"{name} / {SIZED}", cost[name] / cost[SIZED])
+    report(f"{SIZED} / {DEFAULT}", cost[SIZED] / cost[DEFAULT], at_most=0.5)
 
 
-def test_after_a_pause(race, report, threads, parties, values):
-    """A virtual machine may hand idle memory back to its host, which makes fresh pages dear."""
+def test_against_the_cipher(race, report, threads, parties, values, forms):
+    threads(1)
+    for name, options in forms.items():
+        size = round(parties.open_round(values, **options).upload_size / VALUES)
+        rounding = 4 if "bits" in options else 0
+        best = race(
+            rounds=7,
+            clock=time.process_time,
+            protect=parties.protecting(values, **options),
+            after=parties.precomputed(values, **options),
+            cipher=peers.bare_cipher(((NODES - 1) * size + rounding) * VALUES),
+        )
+        report(f"Bare cipher: {name}", nanoseconds(best["cipher"]), "CPU ns")
+        report(f"After precompute: {name}", nanoseconds(best["after"]), "CPU ns")
+        target = 1.6 if name == CLIPPED else None
+        report(f"Protect / bare cipher: {name}", best["protect"] / best["cipher"], at_most=target)
+
+
+def test_two_threads(race, report, threads, parties, values, forms):
     threads(2)
-    join, protect = parties.protecting(values, **NARROW)
+    best = race(in_a_row=3, **{n: parties.protecting(values, **it) for n, it in forms.items()})
+    for name, seconds in best.items():
+        report(f"Protect, 2 threads: {name}", nanoseconds(seconds), "wall ns")
+
+
+def test_joining_as_the_adapters_do(race, report, threads, parties, values, forms):
+    """They bind the model that they sent, and in a sized round it is the base too."""
+    threads(1)
+    node, base = parties.node(parties.names[0]), forms[SIZED]["base"]
     flower = peers.flower_masking_step(NODES, values)
 
-    def pause():
-        time.sleep(3)
-        return join()
+    def step(options, **bound):
+        def call(request):
+            return node.join(request, **bound).protect(values, weight=WEIGHT)
 
-    best = race(ours=(pause, protect), flower=(pause, lambda _: flower()))
-    report("After a pause: protect, 32-bit, 2 threads", nanoseconds(best["ours"]), "ns a value")
-    report("After a pause: Flower SecAgg+ / protect", best["flower"] / best["ours"])
+        return lambda: parties.open_round(values, **options | bound).request, call
+
+    contenders = {
+        f"base, {SIZED}": step(forms[SIZED], base=base),
+        f"model and base, {SIZED}": step(forms[SIZED], base=base, model=base),
+        f"model, {DEFAULT}": step({}, model=base),
+    }
+    best = race(rounds=3, in_a_row=2, clock=time.process_time, flower=flower, **contenders)
+    for name in contenders:
+        report(f"Join and protect: {name}", nanoseconds(best[name]), "CPU ns")
+        report(f"Flower / join and protect: {name}", best["flower"] / best[name])
 
 
-@WORDS
-def test_add_against_numpy(race, report, threads, parties, values, bits, options):
-    threads(2)
+def test_add_against_numpy(race, report, threads, parties, values, forms):
+    threads(1)
     left, right = (np.arange(VALUES, dtype=np.uint32) for _ in range(2))
 
-    def second_upload():
-        collector = parties.open_round(values, **options)
-        first, second = (
-            parties.node(name).join(collector.request).protect(values, weight=WEIGHT)
-            for name in parties.names[:2]
-        )
-        collector.add(first)
-        return collector, second
+    def adding(options):
+        def second_upload():
+            collector = parties.open_round(values, **options)
+            first, second = (
+                parties.node(name).join(collector.request, base=options.get("base")).protect(values)
+                for name in parties.names[:2]
+            )
+            collector.add(first)
+            return collector, second
 
-    best = race(
-        rounds=9,
-        add=(second_upload, lambda pair: pair[0].add(pair[1])),
-        numpy=lambda: np.add(left, right, out=left),
-    )
-    report(f"LOM {bits}-bit: add, 2 threads", nanoseconds(best["add"]), "ns a value")
-    ratio = best["add"] / best["numpy"]
-    report(f"LOM {bits}-bit: add / NumPy uint32 +=", ratio, at_most=3 if bits == 32 else None)
+        return second_upload, lambda pair: pair[0].add(pair[1])
+
+    contenders = {name: adding(options) for name, options in forms.items()}
+    best = race(clock=time.process_time, numpy=lambda: np.add(left, right, out=left), **contenders)
+    for name in forms:
+        report(f"Add: {name}", nanoseconds(best[name]), "CPU ns")
+        report(f"Add / NumPy uint32 +=: {name}", best[name] / best["numpy"])

@@ -3,6 +3,7 @@
 import ctypes
 import gc
 import re
+import time
 from contextlib import contextmanager
 from pathlib import Path
 
@@ -33,20 +34,23 @@ def extra_memory(peaks):
     peaks.append(megabytes("VmHWM") - before)
 
 
-@pytest.mark.parametrize("nodes", [3, 10, 100])
+@pytest.mark.parametrize("nodes", [3, 10])
 @pytest.mark.parametrize("model", MODELS)
-def test_a_whole_round(race, report, tmp_path, model, nodes):
+def test_a_whole_round(race, report, threads, tmp_path, model, nodes):
+    threads(1)
     values, parties = MODELS[model](), Parties(tmp_path, nodes)
     for name in parties.names:
         parties.node(name)
-    rounds = 1 if nodes == 100 and model != "1,000 values" else 5
-    best = race(rounds=rounds, whole=lambda: parties.whole_round(values, **NARROW))
-    report(f"Whole round, {model}, {nodes} nodes in turn", best["whole"] * 1e3, "ms")
+    best = race(
+        rounds=2, clock=time.process_time, whole=lambda: parties.whole_round(values, **NARROW)
+    )
+    report(f"Whole round, {model}, {nodes} nodes in turn", best["whole"] * 1e3, "CPU ms")
 
 
 def test_ten_times_the_values(race, report, tmp_path):
     parties, small, large = Parties(tmp_path, 10), update(10_000_000), update(100_000_000)
     best = race(
+        rounds=2,
         small=lambda: parties.whole_round(small, **NARROW),
         large=lambda: parties.whole_round(large, **NARROW),
     )

@@ -44,23 +44,25 @@ def main():
     torch.set_num_threads(1)  # The network is too small to gain from more.
     data = split_digits()
     results = {}
-    for label, scheme in (("plain", "plain"), ("secure", "lom")):
+    for label, options in (("plain", {"scheme": "plain"}), ("secure", {"bits": 16})):
         print(f"Training on {len(data)} nodes for {ROUNDS} rounds: {label} averaging", flush=True)
-        results[label] = Experiment(Digits, data, scheme=scheme).run(ROUNDS)
+        results[label] = Experiment(Digits, data, **options).run(ROUNDS)
     secure, plain = results["secure"].table[1:], results["plain"].table[1:]
 
-    print(f"\n{'accuracy on held-out rows':<40}{'secure':>10}{'plain':>10}")
-    for round in (1, 2, 5, 10, ROUNDS):
-        pair = secure["accuracy"][round], plain["accuracy"][round]
-        print(f"{f'  after round {round}':<40}{pair[0]:>10.3f}{pair[1]:>10.3f}")
-
-    print(f"\n{'cost of a round':<40}{'secure':>10}{'plain':>10}{'extra':>10}")
+    print(f"\n{'cost of a round':<40}{'bits=16':>10}{'plain':>10}{'extra':>10}")
     for label, column, scale in (
-        ("aggregating, all parties (ms)", "aggregation_seconds", 1e3),
         ("upload per node (kB)", "upload_bytes", 1e-3 / len(data)),
+        ("aggregating, all parties (ms)", "aggregation_seconds", 1e3),
     ):
         ours, theirs = secure[column].mean() * scale, plain[column].mean() * scale
         print(f"  {label:<38}{ours:>10.1f}{theirs:>10.1f}{ours - theirs:>+10.1f}")
+
+    print(f"\n{'accuracy on held-out rows':<40}{'bits=16':>10}{'plain':>10}")
+    for round in (1, 2, 5, 10, ROUNDS):
+        pair = secure["accuracy"][round], plain["accuracy"][round]
+        print(f"{f'  after round {round}':<40}{pair[0]:>10.3f}{pair[1]:>10.3f}")
+    if pair[0] < max(pair[1] - 0.01, 0.95):
+        raise SystemExit("The secure run learnt less than it should; please report this.")
     print("\nIn the secure run the aggregator saw sums only: no node's weights, size or accuracy.")
 
 

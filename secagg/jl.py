@@ -17,8 +17,7 @@ from ._base.limits import MAX_INTEGER
 from ._codec import wire
 from ._codec.kinds import Kind
 from ._native import vectors
-from ._native.base import Buffer, allocate
-from ._native.jl import secret_buffer
+from ._native.base import Buffer, allocate, secret_buffer
 from ._native.vectors import Run, Source
 from ._schemes.jl.cipher import VectorCipher
 from ._schemes.jl.keys import Key, dealt_part, generate_keys

@@ -1,12 +1,13 @@
 #!/usr/bin/env bash
-# Installs secagg from a wheel, the sdist and a git URL (the last commit), each into a new
-# environment outside the checkout, and runs the main job there with NumPy alone and with torch.
+# Installs secagg from a wheel built from the sdist, from the self-contained wheel and from a git URL
+# (the last commit), each into a new environment outside the checkout, and runs the main job there:
+# alone, with torch, and with the oldest releases that pyproject.toml allows.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
 versions=(3.10 3.11 3.12 3.13)
-main=3.11 # builds the wheel, and is the one that gets torch
-torch=torch==2.13.0
+# It builds the wheel, and borrows the torch of the checkout's environment.
+main=$("$root/.venv/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
 
 work=$(mktemp -d)
 trap 'rm -rf "$work"' EXIT
@@ -56,17 +57,19 @@ run_job() {
   echo "ok after ${SECONDS}s: $1, $2"
 }
 
+# check_install NAME VERSION SOURCE JOBS [options of pip]
 check_install() {
-  local version=$2 source=$3 env=$1-python$2
-  "${python[$version]}" -m venv --without-pip "$env"
-  pip_in "$env" --no-compile "$source"
-  run_job "$env" numpy
-  if [[ $version == "$main" ]]; then
-    # One copy of torch serves them all. It comes last on the path, and holds no secagg.
-    echo "$work/torch" >"$env/lib/python$version/site-packages/torch.pth"
-    pip_in "$env" --no-index "secagg[torch]" # passes only if the extra is satisfied as it is
-    run_job "$env" torch
-  fi
+  local env=$1-python$2 source=$3 job
+  "${python[$2]}" -m venv --without-pip "$env"
+  pip_in "$env" --no-compile "$source" "${@:5}"
+  for job in $4; do
+    if [[ $job == torch || $job == federation ]]; then
+      "$root/tests/share-torch.sh" "$env"
+      # The wheel again, which is installed already: this only adds the extra's libraries.
+      pip_in "$env" --no-compile "${wheel}[${job/federation/federation,tensorboard}]" "${@:5}"
+    fi
+    run_job "$env" "$job"
+  done
   rm -rf "$env"
 }
 
@@ -76,16 +79,21 @@ for version in "${versions[@]}"; do
 done
 
 quietly "${python[$main]}" -m venv tools
-quietly tools/bin/python -m pip install --no-compile "pip>=22.3" build abi3audit
-quietly tools/bin/python -m build --sdist --wheel --outdir dist "$root"
-wheel=$(echo "$work"/dist/*.whl)
+quietly tools/bin/python -m pip install --no-compile "pip>=22.3" abi3audit
+quietly env PYTHON="${python[$main]}" "$root/bindings/wheel.sh" "$work/dist"
+wheel=$(echo "$work"/dist/*-linux_*.whl)
+bundled=$(echo "$work"/dist/*manylinux*.whl)
 [[ $wheel == *-cp310-abi3-* ]] || fail "$wheel is not an abi3 wheel for Python 3.10 and later"
 quietly tools/bin/abi3audit --strict "$wheel"
-quietly tools/bin/python -m pip install --no-compile --target torch "$torch"
 
 for version in "${versions[@]}"; do
-  check_install wheel "$version" "$wheel"
+  check_install bundled "$version" "$bundled" "numpy bundled"
 done
-check_install sdist "$main" "$work"/dist/*.tar.gz
+# Torch's own lower bound is left out: the registry has its old releases only with CUDA, at 3 GB.
+sed -n '/^dependencies/,/^\[project.scripts/p' "$root/pyproject.toml" |
+  grep -oE '"[a-z_-]+>=[0-9.]+"' | tr -d '"' | sed 's/>=/==/' | grep -v '^torch' >oldest.txt
+grep -q '^numpy==' oldest.txt || fail "found no lower bounds in pyproject.toml"
+check_install oldest "$main" "$wheel" "numpy federation" -c oldest.txt
 url=$(tools/bin/python -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")
-check_install git "$main" "git+$url"
+check_install git "$main" "git+$url" numpy
+check_install wheel "$main" "$wheel" torch

@@ -1,8 +1,10 @@
-"""The main job, as packaging.sh runs it in each new environment: `packaging_job.py numpy|torch`."""
+"""The main job, as packaging.sh runs it in each new environment: `packaging_job.py JOB`."""
 
 import importlib.util
+import re
 import subprocess
 import sys
+from importlib import import_module, metadata
 from pathlib import Path
 
 import ml_dtypes
@@ -28,7 +30,7 @@ def average_files(names):
 
 def with_numpy():
     assert importlib.util.find_spec("torch") is None
-    for scheme in ("lom", "jl"):
+    for scheme in ("lom", "jl", "lattice"):
         updates = [{"w": np.full(5000, value, np.float32)} for value in VALUES]
         assert (secagg.simulate(updates, WEIGHTS, scheme=scheme).mean["w"] == MEAN).all()
 
@@ -63,9 +65,51 @@ def with_torch():
     assert (models[0].weight == MEAN).all()
 
 
+def with_federation():
+    with_torch()
+    import torch
+    from safetensors.torch import load, save
+
+    from secagg.training import TensorBoardReceiver
+
+    half = torch.ones(3, dtype=torch.bfloat16)
+    assert torch.equal(load(save({"w": half}))["w"], half)
+    TensorBoardReceiver("board")
+    import_module("torch.utils.tensorboard")
+
+    import openpyxl
+
+    book = openpyxl.Workbook()
+    book.active.append(["site", "x", "y"])
+    for row in range(180):
+        book.active.append(["abc"[row % 3], row % 20 / 7, int(row % 20 > 9)])
+    book.save("rows.xlsx")
+    done = command("train", "rows.xlsx", "--site", "site", "--label", "y", "--rounds", 2)
+    assert done.returncode == 0, done.stderr
+
+
+def with_bundled_libraries():
+    maps = Path("/proc/self/maps").read_text().splitlines()
+    for library in ("libcrypto", "libgmp"):
+        assert any(f"secagg.libs/{library}" in line for line in maps), library
+    module = import_module("secagg._libsecagg").__file__
+    needed = subprocess.run(["ldd", module], capture_output=True, text=True, check=True).stdout
+    assert not re.search(r"lib(crypto|gmp)\.so", needed), needed
+    licences = {file.name: file for file in metadata.files("secagg") if "licenses" in file.parts}
+    assert "LESSER GENERAL PUBLIC LICENSE" in licences["GMP.txt"].read_text()
+    assert "Apache License" in licences["OpenSSL.txt"].read_text()
+
+
+JOBS = {
+    "numpy": with_numpy,
+    "torch": with_torch,
+    "federation": with_federation,
+    "bundled": with_bundled_libraries,
+}
+
 if __name__ == "__main__":
     package = Path(secagg.__file__).resolve().parent
     assert package.is_relative_to(Path(sys.prefix).resolve()), package
     assert (package / "py.typed").is_file()
     assert secagg.__version__ in command("info").stdout
-    {"numpy": with_numpy, "torch": with_torch}[sys.argv[1]]()
+    JOBS[sys.argv[1]]()

@@ -1,4 +1,4 @@
-"""The rounds in fixtures/v1: what went into them, and access to their files and messages."""
+"""The rounds in fixtures/: what went into them, and access to their files and messages."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -10,6 +10,7 @@ import numpy as np
 from secagg import Aggregator, Collector, Identity, Node, Session, SparseGraph
 
 V1 = Path(__file__).parent / "fixtures" / "v1"
+V2 = V1.with_name("v2")
 NAMES = "abcdefghij"
 ROUND, TAG = 7, "étape"
 MODEL = {"w": np.arange(6, dtype=np.float32).reshape(2, 3), "code": b"plan"}
@@ -36,6 +37,15 @@ def every_dtype(level):
 def every_width(level):
     ramp = np.arange(4097, dtype=np.float32) / 8192 - 0.25
     return {"narrow": ramp * level, "wide": ramp * -level, **small(level)}
+
+
+def sized_base():
+    ramp = np.arange(257, dtype=np.float32) / 256
+    return {"known": ramp, "new": -ramp, "small": np.float32([0.5, -3]), "tied": ramp}
+
+
+def sized_update(level):
+    return {name: values * np.float32(1 + level / 8) for name, values in sized_base().items()}
 
 
 def identity(name):

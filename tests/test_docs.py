@@ -6,6 +6,7 @@ A block that cannot run here has `<!-- not run: reason -->` on the line above it
 
 import os
 import re
+import runpy
 import subprocess
 import sys
 import textwrap
@@ -55,3 +56,14 @@ def test_links_resolve(page):
         if anchor:
             headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_reference_is_that_of_todays_docstrings():
+    pytest.importorskip("flwr")
+    reference = runpy.run_path(ROOT / "docs/reference.py")
+    assert reference["PAGE"].read_text() == reference["page"](), "run: make reference"
+
+
+def test_the_readme_leads_to_every_page():
+    readme = (ROOT / "README.md").read_text()
+    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

@@ -90,7 +90,8 @@ def test_no_module_reaches_into_anothers_private_names():
                 yield node.id
 
     defined = {module: set(names(tree)) for module, tree in TREES.items()}
-    ours = set().union(*defined.values())
+    # A named tuple's interface and a tensor's count of writes are named like this too.
+    ours = set().union(*defined.values()) - {"_fields", "_make", "_version"}
     reaches = [
         f"{module}:{node.lineno} {node.attr}"
         for module, tree in TREES.items()

@@ -1,6 +1,5 @@
 """The model that a round's changes are measured from."""
 
-import os
 from collections.abc import Mapping
 from typing import Any
 
@@ -10,13 +9,11 @@ from numpy.typing import NDArray
 from .._base.checks import quoted
 from .._base.errors import UsageError
 from .._codec import wire
-from .._native import gmac, hashing
-from .._native.base import Buffer
-from .._native.vectors import SEED_BYTES
+from .._native import hashing
 from . import tensors, tree
 from .layout import Declared
 
-_NONCE = bytes(12)
+_PAGE_BYTES = 4096
 
 
 class Base:
@@ -31,7 +28,7 @@ class Base:
         self._infos = {name: tensors.describe(name, leaf) for name, leaf in leaves.items()}
         self._arrays = {n: tensors.as_array(n, leaves[n], info) for n, info in self._infos.items()}
         self._digests = {
-            name: wire.sha256(hashing.chunk_digests([_bytes_of(array)]))
+            name: wire.sha256(hashing.chunk_digests([_bytes_of(array).data]))
             for name, array in self._arrays.items()
         }
         entries = (
@@ -42,8 +39,7 @@ class Base:
             for name, info in sorted(self._infos.items())
         )
         self.digest = b"" if model is None else wire.sha256(b"secagg base", *entries)
-        self._key = os.urandom(SEED_BYTES)
-        self._tags = self._current_tags()
+        self._first_checksums = self._checksums()
 
     def __contains__(self, name: str) -> bool:
         return name in self._arrays
@@ -72,21 +68,23 @@ class Base:
 
     def check_unchanged(self, since: str) -> None:
         """A model that is trained in place takes its base along, and its change would be zero."""
-        current = self._current_tags()
-        if changed := [name for name, tags in self._tags.items() if current[name] != tags]:
+        now = self._checksums()
+        if changed := [name for name, first in self._first_checksums.items() if now[name] != first]:
             raise UsageError(
                 f"the base has changed since {since}, in {quoted(changed, 3)}; pass as base= a "
                 "copy that training does not touch, such as copy.deepcopy(model.state_dict())"
             )
 
-    def _current_tags(self) -> dict[str, bytearray]:
-        """GMAC is several times quicker than the digest. No tag leaves, so one nonce will do."""
-        found = {}
-        for name, array in self._arrays.items():
-            found[name] = tags = bytearray(gmac.tags_size(array.nbytes))
-            gmac.authenticate(memoryview(tags), _bytes_of(array), self._key, _NONCE)
-        return found
+    def _checksums(self) -> dict[str, bytes]:
+        return {name: _checksum(_bytes_of(array)) for name, array in self._arrays.items()}
 
 
-def _bytes_of(array: NDArray[Any]) -> Buffer:
-    return array.ravel().view(np.uint8).data
+def _checksum(data: NDArray[np.uint8]) -> bytes:
+    """It has only to catch an accident, so it runs at the speed of memory: sums of 4 kB pages."""
+    whole = data.size - data.size % _PAGE_BYTES
+    sums = data[:whole].view(np.uint64).reshape(-1, _PAGE_BYTES // 8).sum(axis=1)
+    return wire.sha256(sums.tobytes(), data[whole:].data)
+
+
+def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+    return array.ravel().view(np.uint8)

@@ -64,7 +64,7 @@ def test_a_second_sum(tmp_path):
     for name in "ab":
         collector.add(parties.upload(name, collector, VALUES))
     ask, node = collector.follow_ups()["a"], parties.node("a")
-    replies = (interrupted(lambda: node.answer(ask, values=VALUES), at) for at in count())  # noqa: B023
+    replies = (interrupted(lambda: node.answer(ask, values=VALUES), at) for at in count())
     stops, reply = next((stops, reply) for stops, reply in enumerate(replies) if reply)
     assert stops > 50
     assert collector.add(reply) == "a"

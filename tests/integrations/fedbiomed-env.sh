@@ -7,6 +7,7 @@ env=${1:?usage: fedbiomed-env.sh DIR}
 root=$(cd "$(dirname "$0")/../.." && pwd)
 
 [ -x "$env/bin/pip" ] || "${PYTHON:-python3}" -m venv "$env"
+"$root/tests/share-torch.sh" "$env"
 # Its full list of dependencies takes several GB. These are what a researcher and a node need
 # for tables, at its own pins.
 "$env/bin/pip" install -q --no-deps fedbiomed==6.4.1

@@ -136,7 +136,7 @@ def test_bad_messages_are_refused_by_name(keys):
         "node 3 used a key": jl.protect(jl.generate_keys(3)[1][2], 1, [1, 2]),
         "node 3: a ciphertext is outside": last[:HEADER_BYTES] + model.to_bytes([jl.RSA_2048], 512),
         "cut short": last[:-1],
-        "not a message": b"",
+        "no secagg Joye-Libert message": b"",
     }
     for reason, message in bad.items():
         with pytest.raises(PeerError, match=reason):

@@ -347,5 +347,5 @@ def test_fixed_words_warn_when_they_are_too_coarse(parties):
     sparse = np.where(np.arange(50_000) % 97, 0, normal(1, 0.02, 50_000)).astype("f4")
     with warnings.catch_warnings():
         warnings.simplefilter("error")
-        parties.run(2, dict.fromkeys("abc", {"w": sparse, "bias": np.zeros(9, "f4")}))
+        parties.run(2, {node: {"w": sparse, "bias": np.zeros(9, "f4")} for node in "abc"})
         parties.run(3, dict.fromkeys("abc", second_moments), bits=16)

@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
-from ..._native.base import Buffer
-from ..._native.jl import Group, Keys, secret_buffer
+from ..._native.base import Buffer, secret_buffer
+from ..._native.jl import Group, Keys
 from ..._native.vectors import Run
 from ..scheme import Progress
 

@@ -7,8 +7,8 @@ from itertools import accumulate
 import numpy as np
 
 from ..._native import digits, vectors
-from ..._native.base import Buffer, allocate, wipe
-from ..._native.jl import draw_keys, secret_buffer
+from ..._native.base import Buffer, allocate, secret_buffer, wipe
+from ..._native.jl import draw_keys
 from ..._native.vectors import Mask, Run
 from ..lom import unmasked
 from ..scheme import Opened, Progress

@@ -1,0 +1,146 @@
+"""Sized rounds on real models: bytes, accuracy, and a whole round against plain averaging."""
+
+import runpy
+import time
+from pathlib import Path
+
+import numpy as np
+import pytest
+import torch
+from huggingface_hub import hf_hub_download
+from rounds import WEIGHT, Parties, update
+from safetensors import numpy as numpy_files
+from safetensors import torch as torch_files
+
+from secagg import Collector
+from secagg.federation import Experiment
+
+SECONDS_A_BYTE = 8 / 100e6
+SEEDS = range(5)
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return numpy_files.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+
+
+def two_rounds(parties, trained, base):
+    first = parties.whole_round(trained, base=base, bits=16)
+    return first, parties.whole_round(trained, base=base, bits=16, scales=first.scales)
+
+
+def moved(model):
+    return {
+        name: it + update(it.size).reshape(it.shape) / 100 if it.dtype.kind == "f" else it + 1
+        for name, it in model.items()
+    }
+
+
+def test_resnets_bytes(report, tmp_path, resnet):
+    count = sum(it.size for it in resnet.values())
+    results = two_rounds(Parties(tmp_path, 10), moved(resnet), resnet)
+    for label, result in zip(("first", "later"), results, strict=True):
+        report(f"ResNet-18, bits=16, {label} round", result.upload_bytes / count, "B", at_most=2.05)
+
+
+def test_distilgpt2s_bytes(report, tmp_path):
+    from peft import LoraConfig, get_peft_model, get_peft_model_state_dict
+    from transformers import AutoModelForCausalLM
+
+    def ratios(label, model, state_of, plain):
+        base = {name: it.clone() for name, it in state_of(model).items()}
+        with torch.no_grad():
+            for parameter in filter(lambda each: each.requires_grad, model.parameters()):
+                parameter.add_(torch.randn_like(parameter), alpha=0.01)
+        results = two_rounds(Parties(tmp_path, 3), state_of(model), base)
+        report(f"{label}: plain checkpoint", plain / 1e6, "MB")
+        most = max(result.upload_bytes for result in results)
+        report(f"{label}: upload at bits=16 / plain", most / plain, at_most=1.05)
+
+    model = AutoModelForCausalLM.from_pretrained("distilbert/distilgpt2").bfloat16()
+    model.save_pretrained(tmp_path / "plain")
+    plain = (tmp_path / "plain/model.safetensors").stat().st_size
+    ratios("distilgpt2, bfloat16", model, lambda it: it.state_dict(), plain)
+    model = get_peft_model(
+        model, LoraConfig(r=8, target_modules=["c_attn"], fan_in_fan_out=True)
+    ).half()
+    plain = len(torch_files.save(get_peft_model_state_dict(model)))
+    ratios("LoRA adapters, float16", model, get_peft_model_state_dict, plain)
+
+
+def test_a_frozen_tensor(report, tmp_path):
+    parties, values, frozen = Parties(tmp_path, 3), update(1000), update(10_000_000)
+    alone = two_rounds(parties, {"w": values}, {"w": -values})
+    beside = two_rounds(parties, {"w": values, "f": frozen}, {"w": -values, "f": frozen})
+    extra = max(b.upload_bytes - a.upload_bytes for a, b in zip(alone, beside, strict=True))
+    report("A frozen tensor of 10M values", extra, "B", at_most=100)
+
+
+def test_a_whole_round_against_plain_averaging(race, report, threads, tmp_path, resnet):
+    """All parties' CPU time, and all bytes both ways over one line: the server's."""
+    threads(1)
+    parties, trained = Parties(tmp_path, 10), moved(resnet)
+    first, later = two_rounds(parties, trained, resnet)
+    model_bytes = len(numpy_files.save(resnet))
+
+    def plain():
+        totals = {name: np.zeros(it.shape, np.float32) for name, it in resnet.items()}
+        for _ in parties.names:
+            for name, it in numpy_files.load(numpy_files.save(trained)).items():
+                totals[name] += np.float32(WEIGHT) * it
+        return {name: it / np.float32(10 * WEIGHT) for name, it in totals.items()}
+
+    best = race(
+        rounds=3,
+        clock=time.process_time,
+        plain=plain,
+        first=lambda: parties.whole_round(trained, base=resnet, bits=16),
+        later=lambda: parties.whole_round(trained, base=resnet, bits=16, scales=first.scales),
+    )
+    request = len(parties.open_round(resnet, bits=16).request)
+    sent = {
+        "plain": model_bytes,
+        "first": first.upload_bytes + 3 * request,
+        "later": later.upload_bytes + request,
+    }
+    total = {name: best[name] + 10 * (sent[name] + model_bytes) * SECONDS_A_BYTE for name in best}
+    for name in best:
+        report(f"ResNet-18, 10 nodes, {name}: CPU", best[name], "s")
+        report(f"ResNet-18, 10 nodes, {name}: CPU and 100 Mbit/s", total[name], "s")
+    report(
+        "ResNet-18, 10 nodes: bits=16 / plain",
+        max(total["first"], total["later"]) / total["plain"],
+        at_most=1,
+    )
+
+
+def test_the_demos_accuracy(report, monkeypatch):
+    demo = runpy.run_path(Path(__file__).parents[1] / "examples/demo.py")
+    data, summed_again, follow_ups = demo["split_digits"](), set(), Collector.follow_ups
+    torch.set_num_threads(1)
+
+    def watched(collector):
+        asks = follow_ups(collector)
+        if collector.needs_values and collector.round > 1:
+            summed_again.add(collector.request)
+        return asks
+
+    def accuracy(**options):
+        runs = (
+            Experiment(demo["Digits"], data, seed=seed, **options).run(
+                demo["ROUNDS"], progress=False
+            )
+            for seed in SEEDS
+        )
+        return 100 * np.mean([run.table["accuracy"].iloc[-1] for run in runs])
+
+    monkeypatch.setattr(Collector, "follow_ups", watched)
+    plain = accuracy(scheme="plain")
+    report("Demo, five seeds: plain", plain, "%")
+    for bits in (16, 8):
+        summed_again.clear()
+        secure = accuracy(bits=bits)
+        report(f"Demo, five seeds: bits={bits}", secure, "%")
+        report(f"Demo: bits={bits} off plain", abs(secure - plain), "points", at_most=0.5)
+        share = len(summed_again) / (len(SEEDS) * (demo["ROUNDS"] - 1))
+        report(f"Demo: bits={bits}, later rounds with a second sum", share, "", at_most=0.1)
