@@ -57,7 +57,7 @@ class Kind(Enum):
     TRAINING_REQUEST = _Entry(b"SATRNREQ", (1, 2))
     TRAINING_REPLY = _Entry(b"SATRNREP", (1, 2))
     TRAINING_UPLOAD = _Entry(b"SATRNUPL")
-    TRAINING_STATE = _Entry(b"SATRNSTA", (1, 2))
+    TRAINING_STATE = _Entry(b"SATRNSTA")
     KEPT_UPDATE = _Entry(b"SATRNKPT", (2,))
     SUM_REQUEST = _Entry(b"SATRNSUM", (2,))
     EXPERIMENT_CHECKPOINT = _Entry(b"SAEXPCKP", (1, 2))

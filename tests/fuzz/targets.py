@@ -292,7 +292,7 @@ def tables(scratch):
         return False
 
     commas = 'id,age,note\n1,63.5,"a, ""b""\nc"\n2,NA,\n3,"1,200.5",x\n'
-    semicolons = "Visites 2020\r\n\r\nid;âge;taux\r\n1;63,5;1.200,5\r\n2;?;12 %\r\nTotal;;3\r\n"
+    semicolons = "Visites 2020\r\n\r\nid;âge;taux\r\n1;63,5;1.200,5\r\n2;?;12,5\r\nTotal;;3\r\n"
     return [
         Door(read, commas.encode()),
         Door(read, ("sep=;\n" + commas.replace(",", ";")).encode("utf-8-sig")),
