@@ -77,6 +77,15 @@ def test_a_metric_has_the_mean_that_it_has_in_the_clear(folder, score):
     np.testing.assert_allclose(mean, expected, rtol=1e-12)
 
 
+@pytest.mark.parametrize(("score", "saved"), [(0.5, 2 * 255 * 16), ([0.5, 1.5], 0)])
+def test_later_rounds_leave_room_for_a_list_only_if_there_is_one(folder, caplog, score, saved):
+    grid = LocalGrid(folder, replying(lambda model, site: (model, {"score": score})))
+    result = secure(folder, train_metrics=["score"]).start(grid, record(MODEL), 2)
+    assert result.train_metrics_clientapp[2]["score"] == score
+    first, second = (int(n.replace(",", "")) for n in re.findall(r"([\d,]+) bytes", caplog.text))
+    assert first - second == saved
+
+
 @pytest.mark.parametrize("value", [np.inf, -1e30])
 def test_a_diverged_metric_is_nan_and_costs_no_update(folder, value):
     handle = replying(lambda model, site: (update(model, site), {"a": value / site, "b": 2.0}))

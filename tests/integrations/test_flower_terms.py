@@ -248,7 +248,7 @@ def test_options_that_cannot_work_are_refused_at_once(tmp_path, options, reason)
 
 
 def test_a_site_refuses_noise_that_is_meant_for_clipped_rows(tmp_path):
-    make_ruled_sites(tmp_path)
+    make_ruled_sites(tmp_path, {"sums": ["noise"]})
     grid, strategy = LocalGrid(tmp_path, raises), under_terms(tmp_path, noise=Noise(1, 1))
     server = strategy._server
     server._rounds = replace(server._rounds, noise=Noise(1, 1, max_rows=10))

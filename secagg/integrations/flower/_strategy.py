@@ -36,6 +36,7 @@ _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate
 class _Sent:
     """A round between its configure call and its aggregate call."""
 
+    tag: str
     round: OpenRound[int]
     model: dict[str, NDArray[np.generic]]
     buffers: set[str]
@@ -116,6 +117,7 @@ class SecaggStrategy(Strategy):
         self._server: Server[int] = Server(identity, session, rounds, terms=terms, roster=roster)
         self._buffers = name_list("buffers", buffers)
         self._skips, self._vouched, self._timeout = skip_failed_rounds, needs_only_mean, timeout
+        self._without_lists: set[str] = set()
         self._scales = Scales()
         self._run_config = b""
         self._sent: dict[str, _Sent] = {}
@@ -255,10 +257,10 @@ class SecaggStrategy(Strategy):
             task=task_of(first, self._run_config),
             group=first.metadata.group_id,
             metrics=self._metrics[tag],
-            metric_length=MAX_LENGTH,
+            metric_length=1 if tag in self._without_lists else MAX_LENGTH,
             scales=self._scales.before(model) if model and self._server.is_sized else None,
         )
-        self._sent[tag] = _Sent(opened, model, buffers, first, grid)
+        self._sent[tag] = _Sent(tag, opened, model, buffers, first, grid)
         request = {**opened.request, "weighted_by_key": self._weighted_by_key.encode()}
         content = RecordDict({**first.content, **to_content(request)})
         return [_like(first, content, node_id) for node_id in opened.cohort]
@@ -267,6 +269,11 @@ class SecaggStrategy(Strategy):
         exchange = partial(self._exchange, sent.grid, sent.message)
         outcome = sent.round.finish(parcels_of(replies), exchange)
         log(INFO, "%s", outcome.summary)
+        # Room for a list takes 8 kB, so ask for it only until the metrics prove single numbers.
+        if all(isinstance(outcome.metrics.get(name), float) for name in self._metrics[sent.tag]):
+            self._without_lists.add(sent.tag)
+        else:
+            self._without_lists.discard(sent.tag)
         return outcome
 
     def _reply(self, sent: _Sent, outcome: Outcome) -> Message:
