@@ -5,7 +5,7 @@ import torch
 from model import Net
 
 flare.init()
-number = int(flare.get_site_name().removeprefix("site-"))
+number = 1 + sum(flare.get_site_name().encode()) % 4
 torch.manual_seed(number)
 features = torch.randn(32 * number, 80)
 labels = (features[:, :8].sum(dim=1) > 0).long()

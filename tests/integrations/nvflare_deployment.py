@@ -45,16 +45,28 @@ class Deployment:
         self.kits = folder / "kits/federation/prod_00"
         for party in [SERVER, *sites]:
             self._harden(self.kits / party / "local", classes, is_site=party != SERVER)
+        self.parties = {}
+        self.start(sites)
 
     def secagg_folder(self, party):
         return self.kits / party / "local/secagg"
 
-    def start(self, party):
-        # start.sh runs the same script as a daemon, which would start a killed party again.
-        return self._start(party, [self.kits / party / "startup/sub_start.sh", "--once"])
+    def start(self, sites):
+        """Start the server and `sites`, and wait until they have met."""
+        server = self._start_party(SERVER)
+        server.wait_until(lambda: "Server started" in server.output)
+        for site in sites:
+            self._start_party(site)
+        server.wait_until(lambda: f"Total clients: {len(sites)}" in server.output)
 
     def python(self, *arguments):
         return self._start("python", [sys.executable, *arguments])
+
+    def _start_party(self, party):
+        # start.sh runs the same script as a daemon, which would start a killed party again.
+        command = [self.kits / party / "startup/sub_start.sh", "--once"]
+        self.parties[party] = self._start(party, command)
+        return self.parties[party]
 
     def _harden(self, local, classes, *, is_site):
         (local / "secagg").mkdir()
@@ -62,6 +74,8 @@ class Deployment:
         resources = json.loads(default.replace("/tmp/nvflare", str(self.folder / "storage")))
         hardened = documented("class_allow_list")
         resources["class_allow_list"] += [*hardened.pop("class_allow_list"), *classes]
+        if not is_site:
+            resources["servers"][0]["heart_beat_timeout"] = 45  # to notice a killed site soon
         (local / "resources.json").write_text(json.dumps(resources | hardened))
         if is_site:
             (local / "privacy.json").write_text(json.dumps(documented("scopes")))
@@ -75,5 +89,6 @@ class Deployment:
             cwd=self.folder,
             modules=self._modules,
             SECAGG_TEST_RUNTIME="nvflare",
+            SHARED_FOLDER=str(self.folder),
         )
         return self._stack.enter_context(process)

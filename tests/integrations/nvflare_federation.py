@@ -56,16 +56,16 @@ def script(site, task, params_type=ParamsType.FULL):
 class Federation:
     """Runs a task on a site as NVFlare's runner does: site's filters, job's filters, executor."""
 
-    def __init__(self, root, make=lambda folder: make_sites(folder, threshold="2/3")):
+    def __init__(self, root, make=lambda folder: make_sites(folder, threshold="2/3"), names=NAMES):
         for name in ("startup", "local"):
             (root / name).mkdir()
         self.keys = root / "local/secagg"
-        self.sites = make(self.keys)
+        self.names, self.sites = names, make(self.keys)
         (root / "local/privacy.json").write_text(json.dumps(PRIVACY))
         workspace = Workspace(str(root), "site")
         self.scope = create_privacy_manager(workspace, names_only=False).default_scope
         engine = SimpleNamespace(get_workspace=lambda: workspace)
-        self.contexts = {name: FLContextManager(engine, name, "job") for name in [*NAMES, "server"]}
+        self.contexts = {name: FLContextManager(engine, name, "job") for name in [*names, "server"]}
         self.script, self.job_filters, self.replies, self.tasks = script, True, [], []
         self.server_filter, self.executor = None, SecaggExecutor()
 
@@ -129,9 +129,10 @@ class Federation:
                 ".BaseModelController.broadcast_model",
                 staticmethod(broadcast),
             )
-            controller.sample_clients = lambda count=None: NAMES
-            clients = [SimpleNamespace(name=name) for name in NAMES]
+            controller.sample_clients = lambda count=None: self.names
+            clients = [SimpleNamespace(name=name) for name in self.names]
             controller.engine = SimpleNamespace(get_clients=lambda: clients, get_cell=lambda: None)
+            controller.get_client_disconnect_time = lambda name: None
             controller.get_num_standing_tasks = lambda: 0
             controller.fire_event = lambda *event: None
             controller.run()

@@ -216,6 +216,15 @@ def test_a_bfloat16_torch_model_goes_through_a_second_sum(tmp_path):
     assert torch.equal(model.params["w"], torch.full((999,), 2).bfloat16())
 
 
+def test_tensors_that_are_tied_on_the_server_travel_once(tmp_path):
+    federation = Federation(tmp_path, make_ruled_sites)
+    federation.script = replying(lambda params, _: {name: params[name] + 1 for name in params})
+    model = federation.train(terms="terms", bits=16, model={"in": LARGE["w"], "out": LARGE["w"]})
+    for name in ("in", "out"):
+        np.testing.assert_allclose(model.params[name], LARGE["w"] + 1, atol=1e-3)
+    assert len(federation.replies[-1]["DXO"]["data"]["secagg"]["answer"]) < 3 * LARGE["w"].size
+
+
 def site_4_breaks(site, task):
     if site == "site-4":
         return make_reply(ReturnCode.EXECUTION_EXCEPTION)

@@ -1,0 +1,87 @@
+"""Studies over Flower: `GridSites` in the ServerApp, and `StudyApp` as the ClientApp."""
+
+import time
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from logging import WARNING
+from pathlib import Path
+from typing import Any
+
+from flwr.app import Context, Message, MessageType
+from flwr.clientapp import ClientApp
+from flwr.common import log
+from flwr.serverapp import Grid
+
+from ..._base.checks import real
+from ..._base.files import PathLike
+from ..._codec.parcel import checked, field
+from ...federation import RemoteSites, StudySite
+from .._site import reason_for_server
+from .._steps import KEY
+from .._study import for_study, study_parcel
+from ._mod import config_path
+from ._records import from_content, parcels_of, refusal, to_content
+
+__all__ = ["GridSites", "StudyApp"]
+
+
+class GridSites(RemoteSites):
+    """The SuperNodes of `grid`, as an `Experiment`'s sites.
+
+    Args:
+        identity: the server's private key file.
+        roster: the sites' public key files.
+        timeout: the wait, in seconds, for each exchange. A slower site counts as dropped.
+        wait: the longest wait, in seconds, for the whole roster to connect at the start.
+    """
+
+    def __init__(
+        self,
+        grid: Grid,
+        *,
+        identity: PathLike,
+        roster: Sequence[PathLike],
+        timeout: float = 3600,
+        wait: float = 600,
+    ) -> None:
+        self._grid, self._timeout = grid, real("timeout", timeout, above=True)
+        super().__init__(self._carry, identity=identity, roster=roster, addresses=grid.get_node_ids)
+        deadline = time.monotonic() + real("wait", wait)
+        while (present := len(list(grid.get_node_ids()))) < len(roster):
+            if time.monotonic() >= deadline:
+                log(WARNING, "secagg: starting with %d of %d sites connected", present, len(roster))
+                break
+            time.sleep(1)
+
+    def _carry(self, messages: Mapping[Any, bytes]) -> Iterator[tuple[int, bytes | str]]:
+        connected = set(self._grid.get_node_ids())
+        outgoing = [
+            Message(to_content(study_parcel(message)), node, f"{MessageType.QUERY}.{KEY}")
+            for node, message in messages.items()
+            if node in connected
+        ]
+        if outgoing:
+            replies = self._grid.send_and_receive(outgoing, timeout=self._timeout)
+            yield from for_study(parcels_of(replies))
+
+
+class StudyApp(ClientApp):
+    """A ClientApp that serves a study, and nothing else.
+
+    Args:
+        open_site: takes the path of the site's configuration file, which the SuperNode names with
+            `--node-config "secagg='/path/site.json'"`, and Flower's context. It is called for
+            every message, so leave reading the data to the plan.
+    """
+
+    def __init__(self, open_site: Callable[[Path, Context], StudySite]) -> None:
+        super().__init__()
+
+        @self.query(KEY)
+        def serve(message: Message, context: Context) -> Message:
+            # Flower sends an exception's text to the server, so none may escape.
+            try:
+                task = field(checked(from_content(message.content)), "message")
+                reply = open_site(Path(config_path(context)), context).handle(task)
+            except Exception as error:
+                return refusal(message, reason_for_server(error))
+            return Message(to_content(study_parcel(reply)), reply_to=message)

@@ -1,0 +1,136 @@
+"""Studies over NVFlare: a controller and an executor to subclass, and a recipe that joins them."""
+
+import math
+import threading
+from abc import ABC, abstractmethod
+from collections.abc import Iterator, Mapping, Sequence
+from pathlib import Path
+from typing import Any
+
+from nvflare.apis.executor import Executor
+from nvflare.apis.fl_context import FLContext
+from nvflare.apis.shareable import Shareable
+from nvflare.apis.signal import Signal
+from nvflare.app_common.workflows.model_controller import ModelController
+from nvflare.job_config.api import FedJob
+from nvflare.recipe.spec import Recipe
+
+from ..._base.checks import instance, name_list, real
+from ..._codec.parcel import checked, field
+from ...federation import RemoteSites, StudySite
+from .._site import reason_for_server
+from .._study import for_study, study_parcel
+from ._carrier import exchange
+from ._site_parts import cleared, config_path, take_parcel
+from ._tasks import STEP_TASK, own_folder
+
+__all__ = ["StudyController", "StudyExecutor", "StudyRecipe"]
+
+
+class StudyController(ModelController, ABC):  # type: ignore[misc]
+    """The server's workflow. Subclass it, and write `run_study`.
+
+    Args:
+        roster: the sites' public key files. Paths start at the server's `local/secagg`.
+        identity: the server's private key file.
+        timeout: the wait, in seconds, for each exchange. A slower site counts as dropped.
+    """
+
+    def __init__(
+        self,
+        *,
+        roster: Sequence[str],
+        identity: str = "server.key",
+        timeout: float = 3600,
+    ) -> None:
+        super().__init__(persistor_id="", ignore_result_error=True, task_check_period=0.1)
+        # NVFlare writes the attributes that are named as the arguments into the job.
+        self._roster, self._identity = name_list("roster", roster), str(identity)
+        self._timeout = real("timeout", timeout, above=True)
+
+    @abstractmethod
+    def run_study(self, sites: RemoteSites, folder: Path) -> None:
+        """Run an `Experiment` on `sites`.
+
+        `folder` is the server's `local/secagg`. It outlasts the job, so a study that writes its
+        checkpoints there can resume in a later job.
+        """
+
+    def run(self) -> None:
+        folder = own_folder(self.fl_ctx)
+        sites = RemoteSites(
+            self._carry,
+            identity=folder / self._identity,
+            roster=[folder / path for path in self._roster],
+            addresses=self._connected,
+        )
+        self.run_study(sites, folder)
+
+    def _connected(self) -> list[str]:
+        names = [client.name for client in self.engine.get_clients()]
+        return [name for name in names if not self.get_client_disconnect_time(name)]
+
+    def _carry(self, messages: Mapping[Any, bytes]) -> Iterator[tuple[str, bytes | str]]:
+        connected = set(self._connected())
+        parcels = {site: study_parcel(m) for site, m in messages.items() if site in connected}
+        return for_study(exchange(self, parcels, math.ceil(self._timeout)))
+
+
+class StudyExecutor(Executor, ABC):  # type: ignore[misc]
+    """Serves a study's tasks on a site. Subclass it, and write `open_site`.
+
+    Give the subclass no arguments, since a job's come from the server.
+    """
+
+    @abstractmethod
+    def open_site(self, config: Path, fl_ctx: FLContext) -> StudySite:
+        """Return the site, whose configuration file is `config`. It is called for every message."""
+
+    def execute(
+        self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
+    ) -> Shareable:
+        done = threading.Event()
+        try:
+            message = field(checked(take_parcel(shareable)), "message")
+            site = self.open_site(config_path(fl_ctx), fl_ctx)
+            threading.Thread(target=_abort_on, args=(abort_signal, site, done), daemon=True).start()
+            return cleared(study_parcel(site.handle(message)), fl_ctx)
+        except Exception as error:
+            return cleared(reason_for_server(error), fl_ctx)
+        finally:
+            done.set()
+
+
+class StudyRecipe(Recipe):  # type: ignore[misc]
+    """A job of one study.
+
+    Args:
+        controller: runs on the server.
+        executor: runs on every site.
+        min_clients: how many sites NVFlare needs to start the job, and to keep it going.
+        installed: the modules or packages that every party has installed, such as those of the
+            two classes. The job brings all other code with it, which a hardened site refuses.
+    """
+
+    def __init__(
+        self,
+        controller: StudyController,
+        executor: StudyExecutor,
+        *,
+        min_clients: int,
+        name: str = "study",
+        installed: Sequence[str] = (),
+    ) -> None:
+        instance("controller", controller, StudyController)
+        instance("executor", executor, StudyExecutor)
+        job = FedJob(name=name, min_clients=min_clients)
+        job.set_app_packages(["secagg", *name_list("installed", installed)])
+        job.to_server(controller)
+        job.to_clients(executor, tasks=[STEP_TASK])
+        super().__init__(job)
+
+
+def _abort_on(signal: Signal, site: StudySite, done: threading.Event) -> None:
+    while not done.wait(0.1):
+        if signal.triggered:
+            site.abort()
