@@ -119,7 +119,8 @@ class NodeFile:
             _version(database, path)
             row = database.execute("SELECT * FROM node").fetchone()
         try:
-            identity, session, rules, key_file = (*row, None, None)[:4]
+            identity, session, *added = row
+            rules, key_file = added or (None, None)
             kind, _ = expect(identity, Kind.IDENTITY, Kind.PUBLIC_IDENTITY)
             return cls(
                 as_path(path),
