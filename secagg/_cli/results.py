@@ -66,6 +66,7 @@ def write_result(
         write_scales(arguments.out, result.scales, of_changes=has_base)
 
     summed = [name for name in casts if name not in result.skipped]
+    casts |= {name: 0.0 for name in summed if result.scales.get(name) == 0}  # still the base
     bound = _rounded_up(max((result.error_bounds[n] + casts[n] for n in summed), default=0.0))
     facts: dict[str, object] = {
         "wrote": arguments.out,

@@ -8,11 +8,14 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._values import tensors
+from .._values.decoder import DIVISION_ERROR
 from .._values.encoding import TensorEncoding
 from .._values.result import Result
 from .fitting import Fit, choose_fit, is_unchanged
 from .inputs import Tree, column_of
 from .weights import Weights
+
+_WIDE_STEP = 2.0**-64  # of 128-bit words
 
 
 class Fitting:
@@ -22,7 +25,7 @@ class Fitting:
         self.like, self.weights = like, weights
         self.libraries = {n: tensors.describe(n, leaf).library for n, leaf in like.leaves.items()}
         self.fits: dict[str, Fit] = {}
-        self.unchanged: dict[str, NDArray[Any]] = {}
+        self.unchanged: dict[str, tuple[NDArray[Any], float]] = {}  # and the words' rounding
         self.peaks: dict[str, float] = {}
 
     def fit(
@@ -64,7 +67,7 @@ class Fitting:
                 self.like.replace(name, sent)
                 base.replace(name, np.zeros_like(sent))
             elif is_float and is_fixed and not encoding.clip and is_unchanged(column):
-                self.unchanged[name] = column.arrays[0]
+                self.unchanged[name] = column.arrays[0], nodes * 2.0**-encoding.fraction_bits
 
     def undo(self, result: Result) -> Result:
         """The result in the caller's terms, which is `result` itself if they are the same."""
@@ -74,15 +77,15 @@ class Fitting:
             info = tensors.describe(name, leaf)
             if fit := self.fits.get(name):
                 values, dtype = fit.mean(tensors.as_array(name, leaf, info)), fit.dtype
-                if name in bounds:
-                    bounds[name] = fit.bound(bounds[name])
+                if fit.exponents is not None:
+                    # A round of fixed words gives no bounds for its aux vars.
+                    peak = tensors.largest_finite(np.asarray(leaf), info.dtype)
+                    own = len(result.nodes) * _WIDE_STEP + peak * DIVISION_ERROR
+                    bounds[name] = fit.bound(bounds.get(name, own))
             elif name in self.unchanged and _is_rounded(
-                tensors.as_array(name, leaf, info),
-                self.unchanged[name],
-                info.dtype,
-                bounds.get(name, 0.0),
+                tensors.as_array(name, leaf, info), *self.unchanged[name], info.dtype
             ):
-                values, dtype, changed = self.unchanged[name].copy(), info.dtype, True
+                values, dtype, changed = self.unchanged[name][0].copy(), info.dtype, True
             else:
                 continue
             means.replace(name, tensors.restore(values, dtype, self.libraries[name]))
@@ -92,11 +95,12 @@ class Fitting:
         return FittedResult(result, means, bounds, self) if changed else result
 
 
-def _is_rounded(mean: NDArray[Any], value: NDArray[Any], dtype: str, bound: float) -> bool:
+def _is_rounded(mean: NDArray[Any], value: NDArray[Any], rounding: float, dtype: str) -> bool:
     """Whether `mean` is `value` but for the words' rounding. Nothing else may be covered up."""
     differs = mean != value
     got, wanted = (tensors.as_float64(each[differs], dtype) for each in (mean, value))
-    return bool(got.size) and bool((np.abs(got - wanted) <= 2 * bound).all())
+    most = rounding + 2 * DIVISION_ERROR * np.abs(wanted)
+    return bool(got.size) and bool((np.abs(got - wanted) <= most).all())
 
 
 class FittedResult(Result):

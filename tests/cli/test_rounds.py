@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from secagg import Aggregator, Identity, Session
+from secagg import Aggregator, Identity, SecaggRound, Session
 
 HUB = "--session trial.session --identity hub.identity --collector round.collector"
 VALUES = {"a": 1.0, "b": 2.0, "c": 4.0, "d": 8.0}
@@ -126,6 +126,28 @@ def test_a_full_disk_does_not_spend_the_round(secagg, monkeypatch):
         patch.setattr(os, "posix_fallocate", no_room, raising=False)
         assert "No space left" in secagg.fails(protect("a"))
     secagg(protect("a"))
+
+
+def test_a_disk_that_cannot_set_room_aside_still_takes_an_upload(secagg, monkeypatch):
+    def not_offered(*_):
+        raise OSError(errno.EINVAL, os.strerror(errno.EINVAL))
+
+    set_up(secagg)
+    monkeypatch.setattr(os, "posix_fallocate", not_offered, raising=False)
+    for name in VALUES:
+        secagg(protect(name))
+    secagg(f"aggregate {UPLOADS} {HUB} -o mean.npz")
+
+
+def test_an_upload_that_is_cut_short_is_reported_as_lost(secagg, monkeypatch):
+    def interrupted(self, values, *, into, **_):
+        into.write(b"the first bytes")
+        raise KeyboardInterrupt
+
+    set_up(secagg)
+    monkeypatch.setattr(SecaggRound, "protect", interrupted)
+    assert "interrupted; the message is lost" in secagg.fails(protect("a"))
+    assert not [*Path().glob("*upload")]
 
 
 def test_an_upload_whose_name_is_taken_at_the_last_moment_is_rescued(secagg, monkeypatch):

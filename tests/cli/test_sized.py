@@ -41,10 +41,9 @@ def train(base, size=1e-2):
 
 def upload(secagg, number, base, options="--bits 16", suffix=".safetensors"):
     secagg(f"open {number} --base {base} {options} {HUB} -o r --force")
+    same = f"--request r --base {base} --force"
     for name in "abd":
-        secagg(
-            f"protect {name}{suffix} --node {name}.node --request r --base {base} -o {name}.m --force"
-        )
+        secagg(f"protect {name}{suffix} --node {name}.node {same} -o {name}.m")
 
 
 def answer(name, base, suffix=".safetensors"):
@@ -86,6 +85,13 @@ def test_only_the_first_round_needs_a_second_sum(secagg, policy, options, asks, 
         assert summary["upload_bytes"] < 50_000 * size * 1.1
         for name, mean in load_file(out).items():
             assert np.abs(mean - wanted[name]).max() <= summary["error_bound"] < 3e-3
+
+
+def test_a_frozen_tensor_does_not_widen_the_printed_bound(secagg):
+    frozen = {"frozen": np.full(300, 1000, "f2")}
+    for name, value in (("base", 0), ("a", 1), ("b", 2)):
+        save_file(frozen | {"w": np.full(300, value, "f2")}, name)
+    assert json.loads(secagg("simulate a b --base base --bits 16 --json"))["error_bound"] < 1e-3
 
 
 def test_a_node_that_vanishes_before_a_second_sum(secagg):

@@ -108,6 +108,7 @@ def test_aux_vars_are_fitted_too_and_the_result_pickles():
     result = pickle.loads(pickle.dumps(simulate([1.0, 2.0, 3.0], [0.5, 0.3, 0.2], aux=aux)))
     np.testing.assert_allclose(result.aux["v"], 3e-10, rtol=1e-6)
     assert (result.aux["loss"], result.mean, result.sum) == (1e-25, 1.7, 1.7)
+    assert result.error_bounds["aux/v"] < 1e-22
     assert (result.total_weight, len(result.nodes)) == (1, 3)
 
 
