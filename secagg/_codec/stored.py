@@ -27,10 +27,12 @@ class Stored(ABC):
         return self._kind.versions[0]
 
     def to_bytes(self) -> bytes:
+        """The same bytes that `save` writes."""
         return wire.with_checksum(self._kind.prefix(self._version()) + self._fields())
 
     @classmethod
     def from_bytes(cls: type[S], data: Buffer) -> S:
+        """Read what `to_bytes` gave. Damaged bytes raise `PeerError`."""
         reader = wire.open_checksummed(data, cls._kind)
         with reader.validating():
             parsed = cls._read(reader)
@@ -44,4 +46,5 @@ class Stored(ABC):
 
     @classmethod
     def load(cls: type[S], path: PathLike) -> S:
+        """Read what `save` wrote."""
         return wire.load(path, cls.from_bytes)

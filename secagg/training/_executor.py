@@ -32,6 +32,8 @@ Output = TrainingReply | bytes | None
 
 
 class ReturnCode(str, Enum):
+    """How a task of the `Executor` ended."""
+
     OK = "ok"
     UNKNOWN_TASK = "unknown_task"
     BAD_REQUEST = "bad_request"

@@ -26,6 +26,8 @@ _SCHEMA = f"""
 
 @dataclass(frozen=True)
 class RegisteredPlan:
+    """One entry of a `PlanRegistry`: a plan's source, and whether the operator has approved it."""
+
     hash: str
     name: str
     status: Literal["pending", "approved", "rejected"]

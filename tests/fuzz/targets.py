@@ -341,6 +341,16 @@ def training(scratch):
     ]
 
 
+def studies(scratch):
+    """The messages that a study's sites get: training requests of version 2, and later sums."""
+    from training.test_messages import NEW_REQUEST, SUM
+
+    def parse(kind, data):
+        return succeeds(PeerError, kind.from_bytes, data)
+
+    return [Door(partial(parse, type(valid)), valid.to_bytes()) for valid in (NEW_REQUEST, SUM)]
+
+
 def parcels(scratch):
     """The fields of the runtime adapters' messages, and the messages of `secagg.jl`."""
     stored, config = BY_NAME["lom-threshold"], scratch / "site.json"
@@ -386,5 +396,6 @@ def parcels(scratch):
 
 
 TARGETS = {
-    each.__name__: each for each in (files, requests, messages, sized, tables, training, parcels)
+    each.__name__: each
+    for each in (files, requests, messages, sized, tables, training, studies, parcels)
 }

@@ -51,6 +51,7 @@ class Key:
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> "Key":
+        """Read what `to_bytes` gave."""
         if not isinstance(data, Buffer):
             raise UsageError(f"expected the bytes of a key, not {type(data).__name__}")
         try:
@@ -69,6 +70,7 @@ class Key:
 
     @classmethod
     def load(cls, path: PathLike) -> "Key":
+        """Read what `save` wrote."""
         data = read_file(path)
         try:
             return cls.from_bytes(data)
