@@ -3,6 +3,7 @@
 import itertools
 import os
 import random
+import re
 import resource
 import signal
 import sqlite3
@@ -10,6 +11,7 @@ import sys
 import time
 from collections import Counter
 from contextlib import closing, contextmanager, suppress
+from pathlib import Path
 
 import pytest
 from hard import children
@@ -172,6 +174,19 @@ def test_a_file_of_format_1_is_migrated_by_its_first_change_and_forgets_nothing(
     assert node.answer(STORED.read("a.signature-ask")) == STORED.read("a.signature-reply")
     assert node.answer(STORED.read("a.shares-ask"))
     assert [(each.kind, each.round) for each in node.log()] == [("upload", 8), ("shares", 7)]
+
+
+def test_a_new_file_has_the_documented_schema(tmp_path):
+    def columns(database):
+        query = "SELECT t.name, c.* FROM sqlite_master t LEFT JOIN pragma_table_info(t.name) c"
+        return database.execute(query).fetchall()
+
+    STORED.new_node("a", tmp_path)
+    page = (Path(__file__).parents[2] / "docs/format-sites.md").read_text()
+    with closing(sqlite3.connect(":memory:")) as told:
+        told.executescript("".join(re.findall("(?s)```sql\n(.*?)```", page)))
+        with closing(sqlite3.connect(tmp_path / "a.node")) as made:
+            assert columns(made) == columns(told)
 
 
 def test_every_commit_asks_for_a_full_sync(tmp_path, monkeypatch):
