@@ -4,7 +4,7 @@ from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
 
 from .._native import digits, vectors
-from .._native.base import Buffer, allocate, wipe
+from .._native.base import Buffer, allocate, secret_buffer, wipe
 from .._native.lattice import COEFFICIENT_BYTES, SECRET, Pad
 from .._native.vectors import Mask, Run
 from .lom import unmasked
@@ -70,7 +70,7 @@ class Lattice:
                     progress(done, len(self.windows))
             return
         words.write(payload[: self._vector.narrow_start], 0, accumulate=True)
-        with _scratch(self._padded) as buffer:
+        with secret_buffer(_longest(self._padded)) as buffer:
             for window in self._padded:
                 part = buffer[: window.stop - window.start]
                 self._write_digits(part, words, window)
@@ -81,7 +81,7 @@ class Lattice:
         self, words: Words, masks: Sequence[Mask], progress: Progress
     ) -> Iterator[memoryview]:
         with (
-            _scratch(self.windows) as buffer,
+            secret_buffer(_longest(self.windows)) as buffer,
             closing(self._fill(buffer, words, masks, reuse=True)) as parts,
         ):
             for done, part in enumerate(parts, start=1):
@@ -158,10 +158,5 @@ def _wiped_on_failure(payload: memoryview) -> Iterator[None]:
         raise
 
 
-@contextmanager
-def _scratch(parts: Sequence[slice]) -> Iterator[memoryview]:
-    buffer = allocate(max((part.stop - part.start for part in parts), default=0))[1]
-    try:
-        yield buffer
-    finally:
-        wipe(buffer)
+def _longest(parts: Sequence[slice]) -> int:
+    return int(max((part.stop - part.start for part in parts), default=0))
