@@ -32,7 +32,7 @@ class Incoming:
             message = b"".join(map(wire.as_bytes, message))
         # A memory map has `read` too, but is best used in place.
         is_stream = hasattr(message, "read") and not hasattr(message, "madvise")
-        self._stream = message if is_stream else None
+        self._stream: Any = message if is_stream else None
         self._view = wire.as_bytes(read_up_to(message, HEADER_BYTES) if is_stream else message)
         self.header = Header.parse(self._view, *PHASE_OF_REPLY)
 

@@ -29,43 +29,11 @@ from .phases import PHASE_OF_REPLY, Phase
 from .recovery import Recovery
 
 
-class Rule(NamedTuple):
-    happens: Callable[["Tally"], bool]
-    """Asked once the phase before has enough."""
-    asked: Callable[["Tally"], Collection[int]]
-    has_enough: Callable[["Tally"], bool]
-
-
-# In order. After the last that happens, the round is closed.
-RULES = {
-    Phase.UPLOADS: Rule(
-        happens=lambda tally: True,
-        asked=lambda tally: tally.members,
-        has_enough=lambda tally: tally.could_unmask(tally.counted()),
-    ),
-    Phase.SIGNATURES: Rule(
-        happens=lambda tally: tally.graph.survives_dropouts,
-        asked=lambda tally: tally.recovery.survivors,
-        has_enough=lambda tally: tally.recovery.suffices(
-            tally.recovery.convinced(tally.signatures)
-        ),
-    ),
-    Phase.SHARES: Rule(
-        happens=lambda tally: tally.graph.survives_dropouts,
-        asked=lambda tally: tally.convinced,
-        has_enough=lambda tally: tally.recovery.suffices(tally.shares),
-    ),
-    Phase.SECOND_SUM: Rule(
-        happens=lambda tally: bool(tally.request.layout.sized and tally.first_sum().outgrown),
-        asked=lambda tally: tally.second_sum.counted,
-        has_enough=lambda tally: len(tally.second_replies) == len(tally.second_sum.counted),
-    ),
-}
-_ORDER = [*RULES, Phase.CLOSED]
-
-
 class Tally:
-    """Not for several threads at once. Each call that raises leaves it as it was."""
+    """It follows `RULES`, below.
+
+    Not for several threads at once. Each call that raises leaves it as it was.
+    """
 
     def __init__(
         self,
@@ -310,6 +278,41 @@ class Tally:
                 "go on to a new round"
             )
         return WordSums(format.layout, format.scheme.open(self.state.totals[key], masks, progress))
+
+
+class Rule(NamedTuple):
+    happens: Callable[[Tally], bool]
+    """Asked once the phase before has enough."""
+    asked: Callable[[Tally], Collection[int]]
+    has_enough: Callable[[Tally], bool]
+
+
+# In order. After the last that happens, the round is closed.
+RULES = {
+    Phase.UPLOADS: Rule(
+        happens=lambda tally: True,
+        asked=lambda tally: tally.members,
+        has_enough=lambda tally: tally.could_unmask(tally.counted()),
+    ),
+    Phase.SIGNATURES: Rule(
+        happens=lambda tally: tally.graph.survives_dropouts,
+        asked=lambda tally: tally.recovery.survivors,
+        has_enough=lambda tally: tally.recovery.suffices(
+            tally.recovery.convinced(tally.signatures)
+        ),
+    ),
+    Phase.SHARES: Rule(
+        happens=lambda tally: tally.graph.survives_dropouts,
+        asked=lambda tally: tally.convinced,
+        has_enough=lambda tally: tally.recovery.suffices(tally.shares),
+    ),
+    Phase.SECOND_SUM: Rule(
+        happens=lambda tally: bool(tally.request.layout.sized and tally.first_sum().outgrown),
+        asked=lambda tally: tally.second_sum.counted,
+        has_enough=lambda tally: len(tally.second_replies) == len(tally.second_sum.counted),
+    ),
+}
+_ORDER = [*RULES, Phase.CLOSED]
 
 
 def _describe(header: Header) -> str:

@@ -147,7 +147,8 @@ class Sender:
         tagger = Tagger(self._key, header.nonce)
         payload = self._format.scheme.stream(words, masks, progress)
         # The first part is made before the round is spent: under Joye-Libert it is all the work.
-        for part in chain([header.to_bytes() + next(payload)], payload):
+        first: list[Buffer] = [header.to_bytes() + next(payload)]
+        for part in chain(first, payload):
             tagger.update(part)
             yield part
         tagger.update(shares)

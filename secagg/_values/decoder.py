@@ -137,8 +137,9 @@ class Decoder:
             return vectors.decode(words, run_of(sums.layout.encodings[name]), "int64", 0, 1)[0]
         except RangeError:
             halves = np.frombuffer(words, [("low", "<u8"), ("high", "<i8")])
-            wide: NDArray[Any] = halves["high"].astype(object) * 2**64
-            return wide + halves["low"].astype(object)
+            high, low = (halves[half].astype(object) for half in ("high", "low"))
+            wide: NDArray[Any] = high * 2**64 + low
+            return wide
 
     def _source(self, name: str) -> tuple[WordSums | None, TensorEncoding]:
         """The sum that holds a tensor's words, if any does, and their encoding."""

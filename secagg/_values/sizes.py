@@ -12,10 +12,10 @@ from .._base.errors import UsageError
 BITS = (8, 16, 32)
 UNSIZED_VALUES = 256  # the size of a tensor this small would tell too much about its values
 SIZE_BYTES = 64
-_UNIT_BITS = 256
+_UNITS = 1 << 256  # in a size of 1
 # Any float32 times any weight is under 2^193. With this bound, 2^17 sizes add up to under 2^248.
 MAX_SIZE = 2.0**230
-MIN_RANGE, MAX_RANGE = 2.0**-_UNIT_BITS, 2.0**250
+MIN_RANGE, MAX_RANGE = 1 / _UNITS, 2.0**250
 MARGIN = 2  # a tensor's scale may grow this much from one round to the next without a second sum
 
 
@@ -25,17 +25,17 @@ def blurred_size(largest: float, weight: int) -> int:
     The factor fills every lower bit. Otherwise an exact sum of a large and a small size could be
     split into its terms.
     """
-    size = math.ceil(Fraction(largest) * weight * 2**_UNIT_BITS)
+    size = math.ceil(Fraction(largest) * weight * _UNITS)
     return size + secrets.randbelow(-(-size // 8) or 1)
 
 
 def exceeds(size: int, range_: float) -> bool:
-    return size > Fraction(range_) * 2**_UNIT_BITS
+    return size > Fraction(range_) * _UNITS
 
 
 def as_scale(size: int) -> float:
     """Rounded up, so that it serves as a range that the size does not exceed."""
-    scale = size / 2**_UNIT_BITS
+    scale = size / _UNITS
     return math.nextafter(scale, math.inf) if exceeds(size, scale) else scale
 
 
