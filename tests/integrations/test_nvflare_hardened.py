@@ -1,0 +1,106 @@
+"""The examples on NVFlare from provisioned kits, with the hardened settings of its page."""
+
+import shutil
+import subprocess
+import sys
+from contextlib import ExitStack
+from pathlib import Path
+
+import pytest
+
+pytestmark = pytest.mark.runtime
+pytest.importorskip("nvflare")
+torch = pytest.importorskip("torch")
+
+from integrations import example_study  # noqa: E402
+from integrations.nvflare_deployment import ADMIN, SERVER, Deployment  # noqa: E402
+from integrations.processes import EXAMPLES  # noqa: E402
+from integrations.sites import NAMES  # noqa: E402
+
+# The page's job. Its script is installed only after the export, as if on the sites alone.
+SUBMIT = """
+import os, shutil, sys
+from nvflare.fuel.flare_api.flare_api import new_secure_session
+from secagg.integrations.nvflare import SecaggRecipe
+
+admin, kit, reviewed, installed = sys.argv[1:]
+SecaggRecipe(
+    model={"class_path": "model.Net"}, train_script=installed, min_clients=4, num_rounds=1,
+    terms="federation.terms", bits=16, metrics=["accuracy"],
+).export("jobs")
+shutil.copy(reviewed, installed)
+session = new_secure_session(admin, kit, timeout=120)
+try:
+    job = session.submit_job(os.path.abspath("jobs/fedavg"))
+    session.monitor_job(job, poll_interval=1)
+    print("status", session.get_job_meta(job)["status"])
+    shutil.copytree(session.download_job_result(job), "result")
+finally:
+    session.close()
+"""
+
+
+SUBMIT_HELD = """
+import sys
+import held_study, on_nvflare
+from nvflare.recipe import ProdEnv
+from secagg.integrations.nvflare.study import StudyRecipe
+
+hub, clinic = held_study.Hub(roster=on_nvflare.ROSTER), held_study.Clinic()
+recipe = StudyRecipe(hub, clinic, min_clients=3, installed=["held_study"])
+recipe.add_server_config({"dead_client_grace_period": 1, "dead_client_check_lead_time": 1})
+recipe.execute(ProdEnv(sys.argv[2], login_timeout=120, username=sys.argv[1])).get_result()
+"""
+SITES = ["north", "south", "east", "west"]
+
+
+@pytest.fixture(scope="module")
+def federation(tmp_path_factory):
+    modules = [EXAMPLES / "nvflare", example_study.FOLDER, Path(__file__).with_name("faults")]
+    classes = ["on_nvflare.Hub", "on_nvflare.Clinic", "held_study.Hub", "held_study.Clinic"]
+    with ExitStack() as stack:
+        folder = tmp_path_factory.mktemp("nvflare")
+        yield Deployment(folder, stack, SITES, modules=modules, classes=classes)
+
+
+def hand_out(federation, keys):
+    for party in federation.parties:
+        shutil.rmtree(federation.secagg_folder(party))
+        shutil.copytree(keys, federation.secagg_folder(party))
+
+
+def test_the_pages_job_runs(federation, tmp_path):
+    keys = tmp_path / "keys"
+    subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
+    for name, site in zip(NAMES, SITES, strict=True):
+        (keys / f"{name}.json").rename(keys / f"{site}.json")
+    hand_out(federation, keys)
+    scripts = EXAMPLES / "nvflare/train.py", tmp_path / "train.py"
+    job = federation.python("-c", SUBMIT, ADMIN, federation.kits / ADMIN, *scripts)
+    job.wait()
+    assert "status FINISHED:COMPLETED" in job.output, federation.parties[SERVER].output
+    saved = torch.load(next((federation.folder / "result").rglob("FL_global_model.pt")))
+    assert saved["meta_props"]["nr_aggregated"] == 4
+    assert saved["model"]["1.num_batches_tracked"] > 0
+
+
+def test_the_study_outlives_a_site_and_its_server_and_agrees_with_one_process(federation, tmp_path):
+    study, folder = example_study.load("study"), federation.folder
+    study.set_up(tmp_path / "keys")
+    hand_out(federation, tmp_path / "keys")
+    job = federation.python("-c", SUBMIT_HELD, ADMIN, federation.kits / ADMIN)
+
+    job.wait_until((folder / "west-is-held").exists)
+    federation.parties["west"].kill()
+    expected = example_study.model_in_one_process(study, tmp_path / "alone", 1)
+    example_study.assert_same_model(folder / "after-1", expected)
+
+    job.wait_until((folder / "north-is-held").exists)
+    for process in [job, *federation.parties.values()]:
+        process.kill()
+    federation.start(SITES[:3])
+    launcher = example_study.FOLDER / "on_nvflare.py"
+    federation.python(launcher, federation.kits / ADMIN, "--user", ADMIN).wait()
+    expected = example_study.model_in_one_process(study, tmp_path / "alone", 3, absent=["west"])
+    last = federation.secagg_folder(SERVER) / "run/last.safetensors"
+    example_study.assert_same_model(last, expected)
