@@ -3,6 +3,7 @@
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
 
 from .. import PublicIdentity, Session
 from .._base.checks import instance, name_list, text
@@ -36,9 +37,7 @@ class SiteTask:
             if fields["step"] not in (HELLO, WORK):
                 raise UsageError("it asks for an unknown step")
             tickets = {name: _ticket(each) for name, each in fields["tickets"].items()}
-            return cls(
-                fields["step"], Session.from_bytes(session) if session else None, tickets, payload
-            )
+            return cls(fields["step"], _session(session) if session else None, tickets, payload)
 
 
 @dataclass(frozen=True)
@@ -93,6 +92,11 @@ def _opened(reply: object) -> tuple[dict[str, object], bytes]:
     if "error" in fields:
         raise PeerError(_printable(str(fields["error"])))
     return fields, payload
+
+
+@lru_cache(maxsize=1)  # In one process, every site gets the same one in every message.
+def _session(encoded: bytes) -> Session:
+    return Session.from_bytes(encoded)
 
 
 def _ticket(value: object) -> str:

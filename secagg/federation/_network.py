@@ -90,6 +90,11 @@ class Network:
     def end_round(self, counted: Iterable[str]) -> None:
         self._attendance.counted(counted)
 
+    def absent(self) -> frozenset[str]:
+        """The sites that cannot take part now, with the rest of their groups."""
+        there = self._policy.whole_groups(self._attendance.present)
+        return frozenset(self._sites.names).difference(there)
+
     def open(
         self,
         request: TrainingRequest,
@@ -112,7 +117,7 @@ class Network:
     def function_name(self, function: NodeFunction, tag: str) -> str:
         return remote_name(function, tag)
 
-    def absentees(self) -> frozenset[str]:
+    def dropouts(self) -> frozenset[str]:
         """The nodes that are made to miss this round's training."""
         return frozenset()
 
@@ -140,11 +145,12 @@ class Network:
             with self.aggregating():
                 return drive(collector, exchange)
         except DropoutError:
-            if refusals.keys() < tickets.keys():
+            willing = self._policy.whole_groups(n for n in self._sites.names if n not in refusals)
+            if not refusals or self._policy.accepts(willing, self._aggregator):
                 raise
-        # No later round would fare better.
+        # No later round would fare better, and each try would cost the others' privacy budgets.
         reasons = "".join(f"\n{name}: {reason}" for name, reason in refusals.items())
-        raise PeerError(f"every site refuses the study's request:{reasons}")
+        raise PeerError(f"too many sites refuse for the study to go on:{reasons}")
 
     def report_skipped(self, number: int, error: DropoutError) -> None:
         log.warning("round %d is skipped: %s", number, error)

@@ -175,7 +175,13 @@ class Run:
     def _context(self, number: int, history: History) -> RoundContext:
         state, recipe = self._state, self._recipe
         return RoundContext(
-            number, recipe.nodes, history, dict(state.seconds), recipe.seed, dict(state.cohorts)
+            number,
+            recipe.nodes,
+            history,
+            dict(state.seconds),
+            recipe.seed,
+            dict(state.cohorts),
+            self._network.absent(),
         )
 
     def _round(

@@ -77,7 +77,9 @@ class Scorer:
                 else "hold rows out with args.validation_ratio or the plan's validation_data"
             )
             reasons = "; ".join(dict.fromkeys(result.unscored.values()))
-            raise UsageError(f"no node can measure {self.metric!r} ({reasons}); {way_out}")
+            raise UsageError(
+                f"no node can measure {self.metric!r}: {reasons}. If rows are lacking, {way_out}"
+            )
         if math.isnan(scores.get(self.metric, 0.0)):
             raise RangeError(
                 f"the untrained model's {self.metric!r} is NaN or too large to sum on some node; "

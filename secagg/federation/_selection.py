@@ -22,7 +22,7 @@ class Everyone:
 
 @dataclass(frozen=True)
 class Fastest:
-    """Everyone until `count` nodes have been timed; then the fastest, by their last round."""
+    """Everyone until `count` nodes have been timed; then the fastest that are there."""
 
     count: int
 
@@ -30,9 +30,10 @@ class Fastest:
         whole("count", self.count, 1)
 
     def __call__(self, context: RoundContext) -> Sequence[str]:
-        if len(context.seconds) < self.count:
+        timed = context.seconds.keys() - context.absent
+        if len(timed) < self.count:
             return context.nodes
-        return sorted(context.seconds, key=lambda node: (context.seconds[node], node))[: self.count]
+        return sorted(timed, key=lambda node: (context.seconds[node], node))[: self.count]
 
 
 @dataclass(frozen=True)

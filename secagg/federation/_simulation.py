@@ -87,7 +87,7 @@ class SimulatedNetwork(Network):
         self._round, self._dropped = number, frozenset(names).difference(staying)
         super().begin_round(number)
 
-    def absentees(self) -> frozenset[str]:
+    def dropouts(self) -> frozenset[str]:
         return self._dropped
 
     def function_name(self, function: NodeFunction, tag: str) -> str:

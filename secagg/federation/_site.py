@@ -1,14 +1,15 @@
 """A site's side of a study: bytes in, bytes out, and nothing in memory between messages."""
 
-import logging
 import threading
+import traceback
 from collections.abc import Callable, Iterable
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._base.errors import PeerError
+from .._base.errors import PeerError, StorageError
 from .._base.files import PathLike
 from .._node.site import Site
 from ..training import (
@@ -21,8 +22,6 @@ from ..training import (
 )
 from ._functions import NodeFunction, functions_by_name
 from ._messages import HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
-
-log = logging.getLogger("secagg.federation")
 
 
 class StudySite:
@@ -120,4 +119,8 @@ class SiteLearner(Learner):
         else:
             party = self._site.node(task.tickets.get(self._site.name, ""), task.session)
             self.node = self._new_node(secagg=party, tickets=bound_tickets(task.tickets))
-        return self.node.handle(task.payload, abort=abort)
+        reply = self.node.handle(task.payload, abort=abort)
+        if (error := self.node.last_round.error) is not None:
+            with suppress(StorageError):
+                self._site.keep_private("".join(traceback.format_exception(error)))
+        return reply

@@ -52,7 +52,7 @@ class SiteSteps:
         self._opened = opened = network.open(
             request, self._cohort, self._state.state_ids, **options
         )
-        trained = network.run(opened.collector, opened.tickets, network.absentees())
+        trained = network.run(opened.collector, opened.tickets, network.dropouts())
         if is_joint:
             self._plan.load_shared_parameters(request.parameters)
             kept = detached(self.optimizer_state)

@@ -4,6 +4,7 @@ import logging
 import runpy
 import sys
 import time
+from dataclasses import replace
 from pathlib import Path
 
 import nibabel
@@ -117,6 +118,14 @@ def test_one_dropout_takes_its_group_out(tmp_path):
         Experiment(Digits, data, selection=FixedGroups([list("abc")]), **terms).run(1)
 
 
+def test_the_fastest_sites_are_chosen_among_those_that_are_there(tmp_path):
+    def fastest(context):
+        return Fastest(3)(replace(context, seconds=dict(zip("abcd", range(4), strict=True))))
+
+    sites = Sites(tmp_path).remote(addresses=lambda: "bcd")
+    assert Experiment(Digits, sites, selection=fastest).run(1).table["nodes"][1] == 3
+
+
 def test_times_are_real(tmp_path):
     class Slow(Digits):
         def training_data(self, data):
@@ -216,9 +225,13 @@ def test_a_mistake_in_the_set_up_is_named_before_any_training(tmp_path, options,
     assert not sites.trained()
 
 
-def test_a_strategy_that_every_site_refuses_ends_the_study(tmp_path):
-    sites = Sites(tmp_path, rules=RULES | {"sums": []})
-    with pytest.raises(PeerError, match=r"(?s)every site refuses.*scaffold"):
+def test_refusals_end_the_study_only_if_too_few_sites_remain(tmp_path):
+    sites = Sites(tmp_path)
+    sites.configure("a", sums=[])
+    result = Experiment(Digits, sites.remote(), strategy="scaffold").run(3)
+    assert result.table["nodes"].tolist() == [0, 0, 0, 3]
+    sites.configure("b", sums=[])
+    with pytest.raises(PeerError, match=r"(?s)too many sites refuse.*scaffold"):
         Experiment(Digits, sites.remote(), strategy="scaffold").run(5)
 
 
@@ -240,6 +253,7 @@ def test_a_sites_failure_tells_the_server_nothing_of_its_data(tmp_path, caplog):
     told = [each.getMessage() for each in caplog.records if each.name != "secagg.training"]
     assert any("from b" in line for line in told)
     assert not any("patient" in line for line in told)
+    assert "patient 17" in (tmp_path / "b/last-failure.txt").read_text()
 
 
 def recorded(sites, wanted):

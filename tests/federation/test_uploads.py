@@ -111,7 +111,7 @@ def test_sites_with_a_budget_train_without_a_score_until_it_is_spent(tmp_path):
     assert 0.99 < result.epsilon <= 1
     assert math.isnan(result.score)
     assert same(result.best_parameters, result.parameters)
-    with pytest.raises(PeerError, match=r"(?s)every site refuses.*budget"):
+    with pytest.raises(PeerError, match=r"(?s)too many sites refuse.*budget"):
         experiment().run(3, resume=True)
 
 
