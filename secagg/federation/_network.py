@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from .. import Aggregator, Session, drive
 from .._aggregator.driver import Collecting
 from .._base.checks import quoted
-from .._base.errors import DropoutError, PeerError, UsageError
+from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, identify
 from ..training import TrainingCollector, TrainingReply, TrainingRequest
 from ._clock import Costs, Timing
@@ -54,7 +54,7 @@ class Network:
 
     def _start_session(self) -> None:
         session: Session | None = self._policy.new_session(self._sites)
-        self._aggregator = session and Aggregator(session, self._sites.identity)
+        self._aggregator = None if session is None else Aggregator(session, self._sites.identity)
         self._attendance = Attendance(self._sites, session)
 
     def connect(self, number: int, functions: Sequence[str]) -> None:
@@ -152,6 +152,10 @@ class Network:
         reasons = "".join(f"\n{name}: {reason}" for name, reason in refusals.items())
         raise PeerError(f"too many sites refuse for the study to go on:{reasons}")
 
+    def validation_error(self, name: str) -> BaseException | None:
+        """What a site's last validation raised. A remote site keeps that to itself."""
+        return None
+
     def report_skipped(self, number: int, error: DropoutError) -> None:
         log.warning("round %d is skipped: %s", number, error)
 
@@ -202,6 +206,10 @@ class Network:
 
     def _failed(self, name: str, error: PeerError) -> None:
         self._attendance.failed(name, str(error))
+
+
+def in_words(error: BaseException) -> str:
+    return str(error) if isinstance(error, SecaggError) else f"{type(error).__name__}: {error}"
 
 
 def remote_name(function: NodeFunction, tag: str) -> str:

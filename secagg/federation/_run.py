@@ -14,6 +14,7 @@ from .. import Noise
 from .._base.errors import DropoutError, RangeError, UsageError
 from ..training import TrainingArgs, TrainingPlan, TrainingRequest
 from ..training._api import (
+    Parameters,
     derive_seed,
     detached,
     layout_mismatch,
@@ -68,7 +69,9 @@ class Run:
     ) -> None:
         self._recipe, self._plan, self._scorer = recipe, plan, scorer
         self._state, self._network = state, network
-        self._model, self._trainable = plan.shared_parameters(), tuple(shared_trainable(plan))
+        self._trainable = tuple(shared_trainable(plan))
+        shared = plan.shared_parameters()  # A plan's own version of it may return a plain dict.
+        self._model = shared if isinstance(shared, Parameters) else Parameters(shared)
 
     def rehearse(self, number: int) -> list[str]:
         """The node functions that the strategy calls for, learnt before any site has trained."""

@@ -6,9 +6,9 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .._base.errors import DropoutError, RangeError, UsageError
-from ..training import TrainingPlan, TrainingRequest, TrainingResult
+from ..training import TrainingPlan, TrainingRequest
 from ..training._api import has_hook, metric_direction
-from ._network import Network
+from ._network import Network, in_words
 
 log = logging.getLogger("secagg.federation")
 
@@ -53,9 +53,20 @@ class Scorer:
             log.warning("round %d has no score: %s", request.round, error)
             return {}, {"scored_nodes": 0, "scored_rows": 0}
         scores = {name.removeprefix("global/"): value for name, value in result.metrics.items()}
+        errors = {n: raised for n in result.unscored if (raised := network.validation_error(n))}
+        reasons = result.unscored | {node: in_words(each) for node, each in errors.items()}
         if not request.round and not self._private:
-            self._check_first(scores, result)
-        for node, reason in result.unscored.items():
+            # A score may be undefined for an untrained model, as precision is: that is no fault.
+            if set(reasons) >= set(result.nodes):
+                raise self._unmeasurable(reasons, bool(errors)) from next(
+                    iter(errors.values()), None
+                )
+            if math.isnan(scores.get(self.metric, 0.0)):
+                raise RangeError(
+                    f"the untrained model's {self.metric!r} is NaN or too large to sum on some "
+                    "node; look for missing values in the data, or scale the targets down"
+                )
+        for node, reason in reasons.items():
             self._say_once(f"node {node!r} is left out of the validation score: {reason}")
         if math.isnan(scores.get(self.metric, 0.0)):
             log.warning("round %d: %r is NaN or too large on some node", request.round, self.metric)
@@ -67,24 +78,15 @@ class Scorer:
             "scored_rows": result.scored_rows.get(key, 0),
         }
 
-    def _check_first(self, scores: Mapping[str, float], result: TrainingResult) -> None:
-        # A score may be undefined for an untrained model, as precision is, and that is no fault.
-        if set(result.unscored) >= set(result.nodes):
-            way_out = (
-                "have the plan's validation_data return some rows (for a partition file, mark "
-                "them 'val' in a TrainOrVal column), or drop that hook to split by validation_ratio"
-                if self._has_own_rows
-                else "hold rows out with args.validation_ratio or the plan's validation_data"
-            )
-            reasons = "; ".join(dict.fromkeys(result.unscored.values()))
-            raise UsageError(
-                f"no node can measure {self.metric!r}: {reasons}. If rows are lacking, {way_out}"
-            )
-        if math.isnan(scores.get(self.metric, 0.0)):
-            raise RangeError(
-                f"the untrained model's {self.metric!r} is NaN or too large to sum on some node; "
-                "look for missing values in the data, or scale the targets down"
-            )
+    def _unmeasurable(self, reasons: Mapping[str, str], has_failed: bool) -> UsageError:
+        fact = f"no node can measure {self.metric!r}: {'; '.join(dict.fromkeys(reasons.values()))}"
+        way_out = (
+            "have the plan's validation_data return some (in a partition file, mark them 'val' in "
+            "a TrainOrVal column), or drop that hook and let the rows be split"
+            if self._has_own_rows
+            else "hold some out with args.validation_ratio or the plan's validation_data"
+        )
+        return UsageError(fact if has_failed else f"{fact}. If rows are lacking, {way_out}")
 
     def _say_once(self, warning: str) -> None:
         if warning not in self._said:

@@ -13,14 +13,14 @@ import numpy as np
 import torch
 
 from .. import Identity
-from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
+from .._base.errors import DropoutError, PeerError, UsageError
 from .._codec.kinds import Kind, identify
 from .._node.site import Site
 from ..training import MetricsStream, TrainingPlan
 from ..training._api import AGGREGATION_STEPS, derive_seed
 from ._clock import VALIDATION_COST, NodeProfile, Timing
 from ._functions import BUILT_IN, NodeFunction
-from ._network import Network, StoppedError
+from ._network import Network, StoppedError, in_words
 from ._policy import PLAIN, Policy
 from ._remote import RemoteSites
 from ._scratch import scratch_folder
@@ -63,6 +63,7 @@ class SimulatedNetwork(Network):
         self._simulation, self._functions = simulation, dict(BUILT_IN)
         self._round, self._dropped = 0, frozenset[str]()
         self._kind: Kind | None = None
+        self._validation_errors: dict[str, BaseException | None] = {}
         with ExitStack() as self._session_files, ExitStack() as files:
             self._states = states or files.enter_context(scratch_folder())
             super().__init__(self._new_sites(policy), policy)
@@ -100,6 +101,9 @@ class SimulatedNetwork(Network):
     def end_round(self, counted: Iterable[str]) -> None:
         for name in self._functions.keys() - BUILT_IN.keys():
             del self._functions[name]
+
+    def validation_error(self, name: str) -> BaseException | None:
+        return self._validation_errors.get(name)
 
     def report_skipped(self, number: int, error: DropoutError) -> None:
         log.info("round %d is lost: too few nodes replied", number)
@@ -140,6 +144,8 @@ class SimulatedNetwork(Network):
             self._kind = (identify(message) or (None,))[0]
             yield from super()._exchange([name], {name: message}, tickets)
             record = self._learners[name].node.last_round
+            if self._kind is Kind.TRAINING_REQUEST:
+                self._validation_errors[name] = record.validation_error
             spent = sum(record.seconds.get(step, 0.0) for step in AGGREGATION_STEPS)
             self.costs.aggregation_seconds += spent
             self.costs.work[name].samples += (
@@ -150,10 +156,9 @@ class SimulatedNetwork(Network):
         cause = self._learners[name].node.last_round.error or error
         if self._kind is Kind.SUM_REQUEST and cause is not error:
             raise cause  # as the strategy's own function raised it
-        kind = "" if isinstance(cause, SecaggError) else f"{type(cause).__name__}: "
         where = error.where if isinstance(error, StoppedError) else ""
         raise UsageError(
-            f"node {name!r} failed in round {self._round}{where}: {kind}{cause}"
+            f"node {name!r} failed in round {self._round}{where}: {in_words(cause)}"
         ) from cause
 
 

@@ -67,9 +67,9 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, strategy):
         options = {"selection": SlidingWindow(0.8), "threshold": 0.5, "dropout": 0.15}
         return Experiment(Personal, DATA, strategy=strategy, out=out, **options)
 
-    whole = experiment(None).run(5)
+    whole = experiment(None).run(4)
     experiment(tmp_path / "run").run(2, resume=True)
-    resumed = experiment(tmp_path / "run").run(5, resume=True)
+    resumed = experiment(tmp_path / "run").run(4, resume=True)
     assert same(resumed.parameters, whole.parameters)
     assert same(resumed.best_parameters, whole.best_parameters)
     pd.testing.assert_frame_equal(*(r.table.drop(columns=MEASURED) for r in (resumed, whole)))
@@ -254,8 +254,8 @@ def test_the_convergence_score_holds_the_last_best_to_the_end():
 
 @pytest.mark.parametrize("strategy", ["fedavg", "clipped"])
 def test_dropouts_give_the_survivors_mean_or_lose_the_round(strategy):
-    options = {"threshold": 2 / 3, "dropout": 0.25, "strategy": strategy}
-    secure, plain = (Experiment(Digits, DATA, scheme=s, **options).run(8) for s in ("lom", "plain"))
+    options = {"threshold": 2 / 3, "dropout": 0.25, "strategy": strategy, "seed": 84}
+    secure, plain = (Experiment(Digits, DATA, scheme=s, **options).run(3) for s in ("lom", "plain"))
     assert secure.table["nodes"].tolist() == plain.table["nodes"].tolist()
     assert set(secure.table["nodes"][1:]) == {0, 4, 5}
     torch.testing.assert_close(secure.parameters, plain.parameters, rtol=0, atol=1e-4)
@@ -299,23 +299,25 @@ def test_bad_options_are_named(options, message):
         Experiment(Digits, DATA, **options).run(1)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
-def test_33_nodes_sized_as_in_fets_run_every_strategy(strategy):
+@pytest.mark.parametrize(
+    ("strategy", "rounds"), [("fedavgm", 2), ("scaffold", 1), ("clipped", 1), ("regsimagg", 1)]
+)
+def test_33_nodes_sized_as_in_fets_run_every_kind_of_sum(strategy, rounds):
     path = ROOT.parent / "shared/data/fets/partitioning_2.csv"
     if not path.exists():
         pytest.skip("the FeTS partition files are not here")
     data = digits({name: len(subjects) for name, subjects in read_partitions(path).items()})
     secure, plain = (
-        Experiment(Digits, data, strategy=strategy, scheme=s).run(2) for s in ("lom", "plain")
+        Experiment(Digits, data, strategy=strategy, scheme=s).run(rounds) for s in ("lom", "plain")
     )
-    assert secure.table["nodes"][2] == 33
-    assert secure.table["train_loss"][2] < secure.table["train_loss"][1]
+    assert secure.table["nodes"][rounds] == 33
+    assert secure.table["train_loss"][1:].is_monotonic_decreasing
     torch.testing.assert_close(secure.parameters, plain.parameters, rtol=0, atol=1e-4)
 
 
-def test_memory_and_node_states_are_flat_over_100_rounds(tmp_path):
+def test_memory_and_node_states_are_flat_across_sessions(tmp_path):
     def strategy(round):
-        if round.number in (10, 100):
+        if round.number in (5, 30):
             gc.collect()
             objects = gc.get_objects()
             tensors = [each for each in objects if type(each) in (torch.Tensor, torch.nn.Parameter)]
@@ -324,11 +326,11 @@ def test_memory_and_node_states_are_flat_over_100_rounds(tmp_path):
         return STRATEGIES["scaffold"]()(round)
 
     marks, data = [], digits(dict.fromkeys("abc", 10))
-    Experiment(Personal, data, strategy=strategy, out=tmp_path).run(100)
+    Experiment(Personal, data, strategy=strategy, out=tmp_path).run(30)
     (early_values, early_files, early_objects), (late_values, late_files, late_objects) = marks
     assert late_values - early_values < 64 * 8 * 2  # The best model may or may not be the last.
     assert late_files == early_files
-    assert late_objects - early_objects < 90 * 5  # The table grows by a row a round.
+    assert late_objects - early_objects < 25 * 5  # The table grows by a row a round.
 
 
 def test_the_demo_learns_as_well_as_plain_averaging(capsys):

@@ -60,6 +60,17 @@ def test_a_site_that_is_not_scored_is_named_once_and_counted_out(caplog, scheme,
     table = scored_by(Patchy, "accuracy", scheme=scheme).table
     assert table[["nodes", "scored_nodes", "scored_rows"]].loc[2].tolist() == [3, 2, 14]
     assert caplog.text.count("node 'b' is left out of the validation score") == 1
+    assert ("ZeroDivisionError" in caplog.text) == (fault == "raises")
+
+
+def test_a_fault_in_every_validation_is_raised_with_its_cause():
+    class Faulty(Digits):
+        def predict(self, inputs):
+            return {}["typo"]
+
+    with pytest.raises(UsageError, match=r"'accuracy': KeyError: 'typo'$") as caught:
+        scored_by(Faulty, "accuracy")
+    assert isinstance(caught.value.__cause__, KeyError)
 
 
 def test_rows_where_a_metric_is_undefined_are_left_out_and_counted():

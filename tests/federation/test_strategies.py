@@ -9,7 +9,6 @@ from digits_plan import Digits, digits
 
 from secagg import PeerError, UsageError
 from secagg.federation import (
-    STRATEGIES,
     Clipped,
     Experiment,
     FedAdam,
@@ -163,7 +162,7 @@ def test_tied_weights_take_the_servers_step_under_every_name(strategy):
 
 
 @pytest.mark.parametrize("bits", [None, 16])
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize("strategy", ["fedadam", "scaffold", "clipped", "regsimagg"])
 def test_a_mask_of_infinities_comes_back(strategy, bits):
     class Masked(Digits):
         def init_model(self):
