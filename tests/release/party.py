@@ -1,4 +1,4 @@
-"""Any party of a round, in whichever release is on the path. It uses only the first release's names.
+"""Any party of a round, in whichever release is on the path. It uses the first release's names.
 
 Each line of input is a JSON list: a function's name and its arguments. Bytes travel as hex.
 """
