@@ -6,7 +6,7 @@ round goes through it. So the ledger is debited, and the log written, before a b
 """
 
 import math
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass
 from pathlib import Path
@@ -45,6 +45,7 @@ class Task:
         validation_ratio: the request's, if rows are split by one.
         states: for each node of the cohort, the `request_id` of the state that it continues.
         sums: the sums beyond the mean and the metrics that ride in this upload.
+        plain_means: the tensors that are to get a plain mean, by name. The others are weighted.
         later_sum: the name of a later sum over a kept update.
         after: the `request_id` of the request that trained that update.
         reads_rows: False if the upload is a constant, which only keeps the cohort whole.
@@ -59,6 +60,7 @@ class Task:
     validation_ratio: float | None = None
     states: Mapping[str, str | None] | None = None
     sums: Sequence[str] = ()
+    plain_means: Collection[str] | None = None
     later_sum: str | None = None
     after: str | None = None
     reads_rows: bool = True
@@ -207,6 +209,8 @@ class Permit(Journal):
         if layout.noise is None:  # with noise every weight is 1, and all values fit
             _check_ranges(layout.encodings, layout.max_weight, rules.clip, rules.max_weight, False)
             _check_weighting(rules, layout.encodings)
+            if task.plain_means is not None:
+                _check_plain_means(task.plain_means, layout.encodings)
         elif rules.budget is None and NOISE not in rules.sums:
             # Nothing would stop the server from making the noise negligible.
             raise PeerError(
@@ -345,6 +349,16 @@ def _check_weighting(rules: Rules, encodings: Mapping[str, TensorEncoding]) -> N
                 f"the server asks for a plain mean of {name!r}, and no part of that name is in "
                 "the node's sums; weight it, or have every site add it to its rules"
             )
+
+
+def _check_plain_means(own: Collection[str], encodings: Mapping[str, TensorEncoding]) -> None:
+    """Or the server could have each metric both ways, in two rounds."""
+    plain = {name for name, encoding in encodings.items() if not encoding.weighted}
+    if odd := plain ^ (encodings.keys() & own):
+        raise PeerError(
+            f"the server weights {min(odd)!r} in another way than the node's task does, and a "
+            "mean under other weights is one more equation; leave aux_weighted out"
+        )
 
 
 def _check_named(rules: Rules, name: str) -> None:

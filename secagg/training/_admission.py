@@ -1,12 +1,17 @@
 """What the enforcer must be told of a training request, and what only this layer can check."""
 
+from collections.abc import Collection
+
 from .. import SecaggRound
 from .._node.guard import Task
+from .._values.tree import AUX_PREFIX
 from ._args import DifferentialPrivacy, JointPrivacy
-from ._failures import RefusalError
+from ._failures import PlanError, RefusalError
 from ._gate import Gate
-from ._layout import metric_names
+from ._layout import metric_names, upload_like
 from ._messages import TRAIN_TAG, TrainingRequest, joint_noise
+from ._packing import SMALL, Packing
+from ._plan import TrainingPlan, first_names, shared_trainable
 from ._state import is_common
 
 
@@ -17,6 +22,7 @@ def task_of(request: TrainingRequest, node: str, gate: Gate) -> Task:
         validation_ratio=request.args.validation_ratio,
         states=_states(request, node, gate),
         sums=("scaffold",) if request.aux and request.train else (),
+        plain_means=[AUX_PREFIX + name for name in upload_like(request).aux],
         metrics=bool(metric_names(request)) and not gate.has_budget,
         reads_rows=request.train or not gate.has_budget,
         clips_rows=isinstance(privacy, JointPrivacy),
@@ -42,6 +48,36 @@ def check_sum(request: TrainingRequest, joined: SecaggRound | None) -> None:
     if joined and (joined.round != request.round or (request.train and joined.tag != TRAIN_TAG)):
         raise RefusalError(
             f"the sum must have the request's round and, to train, the tag {TRAIN_TAG!r}"
+        )
+
+
+def check_packing(request: TrainingRequest, plan: TrainingPlan) -> None:
+    """Refuse what the request says of the model, where the plan says otherwise."""
+    packing, firsts = request.packing, first_names(plan)
+    for name, first in packing.tied.items():
+        if firsts[name] != firsts[first]:
+            raise PlanError(f"the request ties {name!r} to {first!r}, and the model does not")
+    if packing.mode == "joint":
+        sent = request.parameters.keys() - packing.tied.keys() - set(packing.fixed)
+        if odd := sent ^ shared_trainable(plan).keys():
+            raise PlanError(
+                f"the request and the plan differ on whether {min(odd)!r} is trained; send "
+                "plan.shared_parameters(), or a result's parameters, as they are"
+            )
+
+
+def frozen_names(plan: TrainingPlan) -> list[str]:
+    """Of the tensors that may be bundled."""
+    named = plan.model.named_parameters(remove_duplicate=False)
+    return [name for name, each in named if not each.requires_grad and each.numel() <= SMALL]
+
+
+def check_bundled(packing: Packing, frozen: Collection[str], gate: Gate) -> None:
+    """A bundle has a size, which would tell too much about a small tensor that is trained."""
+    if gate.rules is not None and (trained := set(packing.bundled).difference(frozen)):
+        raise RefusalError(
+            f"the request takes {min(trained)!r} for frozen, and the plan does not; send "
+            "plan.shared_parameters(), or a result's parameters, as they are"
         )
 
 

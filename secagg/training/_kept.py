@@ -1,7 +1,7 @@
 """What a node keeps of a round until it ends, so that any process can answer a later message."""
 
 import re
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
@@ -44,6 +44,7 @@ class Kept:
     """The `values` that a node worked out for one request, and the `model` that it had received.
 
     `plan` is empty unless the request trained. `is_private` says that DP-SGD made the values.
+    `frozen` names the small tensors that the plan does not train.
     """
 
     round: int
@@ -56,6 +57,7 @@ class Kept:
     samples: int = 0
     metrics: Mapping[str, float] = field(default_factory=dict)
     is_private: bool = False
+    frozen: Sequence[str] = ()
 
 
 class KeptStore:

@@ -4,6 +4,7 @@ from .._codec.kinds import Kind, expect
 from .._codec.wire import as_bytes
 from .._node.guard import Task
 from .._protocol.header import Header
+from ._admission import check_bundled
 from ._failures import PlanError, RefusalError
 from ._kept import Kept, NodeUpdate
 from ._messages import SumRequest, TrainingReply, Upload
@@ -46,6 +47,7 @@ class LaterSum:
         self._model = self._kept.model if request.like is None else {}
         if not request.packing.fits(self._model):
             raise PlanError("the sum's packing names tensors that the model lacks")
+        check_bundled(request.packing, self._kept.frozen, self._own.gate)
 
     def _join(self) -> None:
         request, kept = self._request, self._kept
@@ -55,6 +57,7 @@ class LaterSum:
             plan=kept.plan,
             later_sum=request.function,
             after=request.after,
+            plain_means=(),
             local_noise=kept.is_private,
         )
         model, base = request.binding(self._own.gate.tickets), request.packing.base(self._model)

@@ -42,6 +42,9 @@ class Packing:
         instance("tied", self.tied, dict)
         for name in ("fixed", "bundled", "extreme"):
             object.__setattr__(self, name, tuple(getattr(self, name)))
+        if self.mode in ("noised", "joint") and (self.bundled or self.extreme):
+            # Their fillers and flags would pass the bound to which rows were clipped.
+            raise UsageError("a packing with noise has no bundled or extreme tensors")
         for name in self._names():
             text("a tensor's name", name, 2**16)
 

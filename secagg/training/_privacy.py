@@ -2,7 +2,8 @@
 
 Torch's generators are not cryptographic, and the request's seed is known to whoever sent it.
 Whatever can be refused is refused when these objects are made. After that no row can make a
-round fail, as a failure would show that the row exists.
+round fail, as a failure would show that the row exists. With `hides_failures`, no row can cause a
+refusal either.
 """
 
 import logging
@@ -23,7 +24,7 @@ from ._gradients import ClippedSum, RowGradients
 from ._loop import Runner, round_length
 from ._optimizer import checked_optimizer, needs_closure
 from ._plan import TrainingPlan, batch_norms, shared_trainable, tagged
-from ._probe import probe
+from ._probe import RealRowError, probe
 
 log = logging.getLogger("secagg.training")
 
@@ -34,11 +35,18 @@ DRAWS = 4
 class PrivateTraining:
     """Local DP-SGD for one round. Its `cost` is known before any step is taken."""
 
-    def __init__(self, plan: TrainingPlan, loader: DataLoader[Any], args: TrainingArgs) -> None:
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        loader: DataLoader[Any],
+        args: TrainingArgs,
+        *,
+        hides_failures: bool = False,
+    ) -> None:
         if args.privacy is None or isinstance(args.privacy, JointPrivacy):
             raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
         self._privacy = args.privacy
-        self._gradients = _row_gradients(plan, loader, args.privacy)
+        self._gradients = _row_gradients(plan, loader, args.privacy, hides_failures)
         _, updates = round_length(len(loader), args)
         self._rows = row_count(loader)
         self._expected_rows = max(1, self._rows // len(loader))
@@ -58,12 +66,19 @@ class PrivateTraining:
 class JointStep:
     """A node's part of one step of joint DP-SGD, but for the noise, which the sum adds."""
 
-    def __init__(self, plan: TrainingPlan, loader: DataLoader[Any], privacy: JointPrivacy) -> None:
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        loader: DataLoader[Any],
+        privacy: JointPrivacy,
+        *,
+        hides_failures: bool = False,
+    ) -> None:
         self.rows = row_count(loader)
         if self.rows > privacy.max_rows:
             raise PlanError(f"the node has more than max_rows={privacy.max_rows} rows; raise it")
         self._privacy, self._shared = privacy, shared_trainable(plan)
-        self._gradients = _row_gradients(plan, loader, privacy)
+        self._gradients = _row_gradients(plan, loader, privacy, hides_failures)
 
     def clipped_sum(self, runner: Runner) -> dict[str, torch.Tensor]:
         """In float64, for each parameter that was trainable when the plan was built."""
@@ -118,7 +133,9 @@ def _words(count: int) -> Any:
     return np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
 
 
-def _row_gradients(plan: TrainingPlan, loader: DataLoader[Any], privacy: Privacy) -> RowGradients:
+def _row_gradients(
+    plan: TrainingPlan, loader: DataLoader[Any], privacy: Privacy, hides_failures: bool
+) -> RowGradients:
     check_private_model(plan, privacy)
     if not is_plain(loader):
         raise PlanError(
@@ -130,7 +147,13 @@ def _row_gradients(plan: TrainingPlan, loader: DataLoader[Any], privacy: Privacy
     _check_optimizer(plan)
     plan.model.train()
     gradients = RowGradients(plan, loader)
-    probe(gradients)
+    try:
+        probe(gradients)
+    except RealRowError:
+        if not hides_failures:
+            raise
+        log.exception("the plan fails on the node's first row; each row that fails counts as zero")
+        gradients.copies = 1
     return gradients
 
 

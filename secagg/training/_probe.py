@@ -28,6 +28,10 @@ log = logging.getLogger("secagg.training")
 Gradient = dict[str, torch.Tensor]
 
 
+class RealRowError(PlanError):
+    """A refusal that rests on one of the node's own rows, since no made-up row would run."""
+
+
 def probe(rows: RowGradients) -> None:
     """Raise `PlanError` with the cause, or set `rows.copies` to what the step takes."""
     with secretly_seeded():
@@ -47,7 +51,12 @@ def probe(rows: RowGradients) -> None:
                 return
     finally:
         snapshot.restore()
-    rows.copies = _copies_for_a_real_row(rows, like)
+    try:
+        rows.copies = _copies_for_a_real_row(rows, like)
+    except StatisticError:
+        raise
+    except PlanError as error:
+        raise RealRowError(str(error)) from error
 
 
 def _first_row(rows: RowGradients) -> Any:
@@ -59,7 +68,7 @@ def _first_row(rows: RowGradients) -> Any:
             raise
         except Exception as error:
             cause = error
-    raise PlanError("no row of the plan's dataset can be loaded; see the node's log") from cause
+    raise RealRowError("no row of the plan's dataset can be loaded; see the node's log") from cause
 
 
 def _made_up(leaf: Any, whole: int) -> Any:

@@ -3,7 +3,6 @@
 import logging
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
-from contextlib import nullcontext
 from functools import partial
 from typing import Any
 
@@ -12,30 +11,21 @@ from torch.utils.data import DataLoader
 
 from .._node.accounting import Cost
 from .._schemes.registry import SCHEMES
-from ._admission import check_sum, task_of
+from ._admission import check_bundled, check_packing, check_sum, frozen_names, task_of
 from ._args import JointPrivacy
 from ._corrections import FedProx, ScaffoldCorrection
-from ._data import make_loader, row_count, split_rows
 from ._failures import AbortError, PlanError, RefusalError
 from ._kept import Kept
 from ._layout import build_upload, is_noised, uploaded_model
 from ._loop import train
 from ._messages import TrainingReply, TrainingRequest, binding, plain_id
-from ._plan import (
-    build_plan,
-    call_hook,
-    first_names,
-    has_batch_norm,
-    has_hook,
-    load_into,
-    shared_trainable,
-    tagged,
-)
+from ._plan import build_plan, load_into, tagged
 from ._privacy import JointStep, PrivateTraining, check_private_model
 from ._resources import Resources
+from ._rows import Rows, read_rows, stand_in
 from ._seeds import derive_seed, seeded
 from ._snapshot import Snapshot
-from ._statistics import StatisticError, withholding_statistics
+from ._statistics import StatisticError
 from ._steps import Attempt, Step, reason
 from ._tensors import detached, layout_mismatch, prefixed, under
 from ._validation import evaluate
@@ -43,9 +33,7 @@ from ._validation import evaluate
 log = logging.getLogger("secagg.training")
 
 AGGREGATION_STEPS = ("join", "precompute", "protect")
-# A state's tensors that were learned from rows. The others are counts.
-PERSISTENT, KEPT_OPTIMIZER = "persistent/", "optimizer/"
-COUNTS = ("updates", "rows", "unnoised", "privacy")
+PERSISTENT, KEPT_OPTIMIZER = "persistent/", "optimizer/"  # in a state
 
 
 class NodeRound:
@@ -56,8 +44,7 @@ class NodeRound:
         self._own, self._request, self._args = own, request, request.args
         self._record = self.attempt.record
         self._privacy = request.args.privacy if request.train else None
-        self._training: DataLoader[Any] | None = None
-        self._held_out: DataLoader[Any] | None = None
+        self._rows = Rows(None, None, {})
         self._scaffold: ScaffoldCorrection | None = None
         self._private: PrivateTraining | None = None
         self._joint: JointStep | None = None
@@ -128,29 +115,20 @@ class NodeRound:
 
     def _load_state(self) -> None:
         state = self._state = self._own.states.load(self._request.state_id, self._request.plan)
-        is_learned = "unnoised" in state and not state.keys() <= set(COUNTS)
-        if is_learned and self._privacy is not None and self._own.gate.has_budget:
+        if "unnoised" in state and self._privacy is not None and self._own.gate.has_budget:
             raise RefusalError(
                 "the state holds layers or moments that were trained without DP-SGD, through "
                 "which one row could move every gradient; start afresh, with no state_ids"
             )
 
     def _merge_parameters(self) -> None:
-        plan, packing = self._plan, self._request.packing
+        plan = self._plan
         plan.load_shared_parameters(self._request.parameters)
         if kept := under(PERSISTENT, self._state):
             load_into(plan.model, kept, tagged(plan, "persistent"), "the persistent parameters")
-        firsts = first_names(plan)
-        for name, first in packing.tied.items():
-            if firsts[name] != firsts[first]:
-                raise PlanError(f"the request ties {name!r} to {first!r}, and the model does not")
-        if packing.mode == "joint":
-            sent = self._request.parameters.keys() - packing.tied.keys() - set(packing.fixed)
-            if odd := sent ^ shared_trainable(plan).keys():
-                raise PlanError(
-                    f"the request and the plan differ on whether {min(odd)!r} is trained; send "
-                    "plan.shared_parameters(), or a result's parameters, as they are"
-                )
+        check_packing(self._request, plan)
+        self._frozen = frozen_names(plan)
+        check_bundled(self._request.packing, self._frozen, self._own.gate)
 
     def _take_aux(self) -> None:
         if self._request.aux and self._request.train:
@@ -163,36 +141,38 @@ class NodeRound:
             self._split_data()
             return
         # A budget takes the count of rows as public, so a refusal that rests on it is no failure.
-        self._record.samples = int(self._state.get("rows", 0))
         self._hiding_failure(self._split_data)
-        if self._privacy is not None and not self._has_failed:
+        if not self._has_failed:
+            self._own.states.keep_counts(self._request.plan, self._rows.counts)
+        elif self._privacy is not None:
+            self._stand_in()
+        if self._privacy is not None:
             self._prepare_privacy()
         self.attempt.begin()
 
+    def _split_data(self) -> None:
+        own, is_private = self._own, self._privacy is not None
+        self._use(read_rows(self._plan, own.data, self._args, own.name, is_private))
+
+    def _stand_in(self) -> None:
+        counts = self._own.states.counts(self._request.plan)
+        if counts is None:  # A count of 0 would tell as much, and `max_failures` would miss it.
+            self.attempt.begin()
+            raise PlanError("the plan has never read this node's rows, so their count is unknown")
+        self._use(stand_in(counts, self._args))
+
+    def _use(self, rows: Rows) -> None:
+        self._rows, self._record.samples = rows, int(rows.counts["rows"])
+
     def _prepare_privacy(self) -> None:
+        plan, rows, quiet = self._plan, self._training(), self._own.gate.has_budget
         if isinstance(self._privacy, JointPrivacy):
-            self._joint = self._joint or JointStep(self._plan, self._rows(), self._privacy)
-        elif self._privacy is not None and self._private is None:
-            self._private = PrivateTraining(self._plan, self._rows(), self._args)
+            self._joint = JointStep(plan, rows, self._privacy, hides_failures=quiet)
+        else:
+            self._private = PrivateTraining(plan, rows, self._args, hides_failures=quiet)
             self._cost = self._private.cost
             if self.attempt.admitted is not None:
                 self.attempt.admitted.charge(self._cost)
-
-    def _split_data(self) -> None:
-        plan, args, data = self._plan, self._args, self._own.data
-        rows: tuple[list[int] | None, list[int] | None] = None, []
-        with withholding_statistics(plan) if self._privacy else nullcontext():
-            training = held_out = call_hook(plan, "training_data", data)
-            if has_hook(plan, "validation_data"):
-                held_out, rows = call_hook(plan, "validation_data", data), (None, None)
-        if args.validation_ratio and not has_hook(plan, "validation_data"):
-            rows = split_rows(row_count(training), args.validation_ratio, self._own.name)
-        batch_norm = has_batch_norm(plan.model)  # It may fail on a last batch of one row.
-        self._training = make_loader(
-            training, args.batch_size, training=True, rows=rows[0], avoid_single_row=batch_norm
-        )
-        self._held_out = make_loader(held_out, args.batch_size, training=False, rows=rows[1])
-        self._record.samples = row_count(self._training)
 
     def _precompute(self) -> None:
         """Pads are most of their schemes' cost. LOM's masks are cheapest made in one pass."""
@@ -214,28 +194,31 @@ class NodeRound:
     def _train(self) -> None:
         privacy, joined = self._privacy, self.attempt.joined
         self._update = dict(self._request.parameters)  # A hidden failure changes nothing.
-        if not self._has_failed:
+        if privacy is not None and not self._own.gate.has_budget:
             self._prepare_privacy()
-        if isinstance(privacy, JointPrivacy):
+        if privacy is None and self._learns_state():
+            # Before the training, or a later refusal of this state would show whether it failed.
+            self._state["unnoised"] = torch.tensor(True)
+        if isinstance(privacy, JointPrivacy) and self._joint is not None:
             self._cost = Cost("joint", privacy.noise_multiplier, 1, privacy.sample_rate)
-            self._sum_gradients(privacy)
+            self._sum_gradients(self._joint, privacy)
         elif joined is not None and joined.noise is not None:
             self._cost = Cost("update", joined.noise.multiplier)
             self._hiding_failure(self._fit)
-        elif not self._has_failed:
-            self._fit()
         else:
-            raise PlanError("the node cannot read its rows, from which DP-SGD takes its noise")
+            self._fit()
 
-    def _sum_gradients(self, privacy: JointPrivacy) -> None:
+    def _learns_state(self) -> bool:
+        return bool(self._plan.persistent or self._plan.keep_optimizer or self._scaffold)
+
+    def _sum_gradients(self, step: JointStep, privacy: JointPrivacy) -> None:
         self._update = {name: torch.zeros_like(each) for name, each in self._update.items()}
-        if self._joint is not None:
-            self._update |= self._joint.clipped_sum(self._own.runner)
-            self._record.samples_seen = round(self._joint.rows * privacy.sample_rate)
+        self._update |= step.clipped_sum(self._own.runner)
+        self._record.samples_seen = round(step.rows * privacy.sample_rate)
         self._reply["rows"] = self._record.samples
 
     def _fit(self) -> None:
-        plan, args, state, loader = self._plan, self._args, self._state, self._rows()
+        plan, args, state, loader = self._plan, self._args, self._state, self._training()
         corrections = [FedProx(plan, args.fedprox_mu)] if args.fedprox_mu else []
         earlier_updates = int(state.get("updates", 0))
         trained = train(
@@ -260,13 +243,11 @@ class NodeRound:
             **prefixed(PERSISTENT, detached(tagged(plan, "persistent"))),
             "updates": torch.tensor(earlier_updates + trained.updates),
         }
-        if self._private is None:
-            self._state["unnoised"] = torch.tensor(True)
 
-    def _rows(self) -> DataLoader[Any]:
-        if self._training is None:
+    def _training(self) -> DataLoader[Any]:
+        if self._rows.training is None:
             raise PlanError("the node has no training rows; lower validation_ratio or add data")
-        return self._training
+        return self._rows.training
 
     def _collect_aux(self) -> None:
         if self._scaffold is not None:
@@ -282,14 +263,14 @@ class NodeRound:
             is_wanted = args.validate_local and not isinstance(self._privacy, JointPrivacy)
         if not is_wanted or self._has_failed:
             return
-        if self._held_out is None:
+        if (held_out := self._rows.held_out) is None:
             log.info("%s has no held-out rows, so it is missing from the scores", self._own.name)
             self._unscored("the node has no held-out rows")
             return
         # Some layers adapt while they are scored, and would carry held-out rows into the model.
         snapshot = Snapshot(self._plan) if self._privacy else None
         try:
-            scores, rows = evaluate(self._plan, self._held_out, args.metrics, self._own.runner)
+            scores, rows = evaluate(self._plan, held_out, args.metrics, self._own.runner)
         except (Exception, SystemExit) as error:
             # Without a report, nothing else could tell the aggregator of a mistyped metric.
             is_mistake = isinstance(error, PlanError) and not (request.train or request.report)
@@ -331,8 +312,6 @@ class NodeRound:
 
     def _save_state(self) -> None:
         request, own, admitted = self._request, self._own, self.attempt.admitted
-        if own.gate.has_budget:  # Public, and needed should the rows be unreadable next time.
-            self._state["rows"] = torch.tensor(self._record.samples)
         common = admitted.id if admitted and own.gate.rules else None
         self._reply["state_id"] = own.states.save(
             self._state, request.plan, request.state_id, common
@@ -354,6 +333,7 @@ class NodeRound:
             samples=self._record.samples,
             metrics={} if self._own.gate.has_budget else self._record.metrics,
             is_private=self._privacy is not None,
+            frozen=self._frozen,
         )
 
     def _hiding_failure(self, step: Callable[[], None]) -> None:
@@ -364,7 +344,7 @@ class NodeRound:
         except (Exception, SystemExit) as error:
             if isinstance(error, AbortError | StatisticError) or not self._own.gate.has_budget:
                 raise
-            log.exception("%s: the round failed, and sends a change of zero", self._own.name)
+            log.exception("%s: the round failed, and sends zero plus noise", self._own.name)
             self._has_failed = True
 
     def _unscored(self, why: str) -> None:

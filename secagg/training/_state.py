@@ -12,6 +12,7 @@ from .._base.errors import StorageError
 from .._base.files import read_file, write_file
 from .._codec.container import decoding, pack_file, unpack_file
 from .._codec.kinds import Kind
+from .._codec.wire import sha256
 from ._failures import PlanError
 from ._tensors import Tensors, pack_tensors, unpack_tensors
 
@@ -61,6 +62,18 @@ class StateStore:
                 with suppress(OSError):
                     path.unlink()
         return state_id
+
+    def keep_counts(self, plan: str, counts: Tensors) -> None:
+        """Apart from the states, as the server chooses among those, and may name none."""
+        parts = pack_file(Kind.TRAINING_STATE, {"plan": plan}, pack_tensors(counts))
+        write_file(self._counts_path(plan), *parts, private=True, overwrite=True)
+
+    def counts(self, plan: str) -> Tensors | None:
+        path = self._counts_path(plan)
+        return _read(path)[1] if path.exists() else None
+
+    def _counts_path(self, plan: str) -> Path:
+        return self._folder / f"{sha256(plan.encode()).hex()}.counts"
 
 
 def _read(path: Path) -> tuple[str, dict[str, torch.Tensor]]:

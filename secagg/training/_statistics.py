@@ -61,7 +61,11 @@ def withholding_statistics(plan: TrainingPlan) -> Iterator[None]:
     holders = {"self": plan, **dict(plan.model.named_modules(prefix="self.model"))}
     before = {name: dict(vars(holder)) for name, holder in holders.items()}
     snapshot = Snapshot(plan)
-    yield
+    try:
+        yield
+    except BaseException:
+        snapshot.restore()  # Under a budget the round goes on.
+        raise
     after = {name: dict(vars(holder)) for name, holder in holders.items()}
     undone = snapshot.restore()
     if learned := model_tensors_among(undone, plan.model):

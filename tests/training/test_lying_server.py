@@ -11,6 +11,7 @@ from torch.utils.data import TensorDataset
 from secagg import DropoutError, UsageError
 from secagg.training import TrainingPlan, TrainingReply, zero_controls
 from secagg.training._messages import SumRequest
+from secagg.training._tensors import Parameters
 
 ONE_STEP = {"num_updates": 1, "batch_size": 1000, "learning_rate": 1.0, "metrics": "mse"}
 ZERO = {"weight": torch.zeros(1, 3), "bias": torch.zeros(1)}
@@ -267,3 +268,30 @@ def test_what_rules_leave_open_a_step_count_that_grows_with_the_rows_is_a_second
     epoch = federation.round(federation.request(2, parameters=ZERO, args=args)).parameters["weight"]
     found = 230 * (epoch / rate - 10 * one_step) / 210
     torch.testing.assert_close(found, gradient(data["c"]), rtol=2e-3, atol=0)
+
+
+def test_weights_on_the_metrics_give_away_the_odd_nodes_loss(sites):
+    def attack(federation):
+        plain = federation.round(step(federation, 1)).metrics["train/loss"]
+        weighted = federation.round(step(federation, 2), aux_weighted=True).metrics["train/loss"]
+        return (100 * 230 * plain - (2 * 100**2 + 30**2) * weighted) / (30 * 70)
+
+    data = rows(a=100, b=100, c=30)
+    loss = float(data["c"][:, 3].square().mean())
+    assert attack(sites(Line, data=data)) == pytest.approx(loss, rel=1e-4)
+    with pytest.raises(DropoutError, match="weight"):
+        attack(sites(Line, data=data, rules={}))
+
+
+def test_a_small_tensor_that_is_called_frozen_gets_a_size(sites):
+    def attack(federation, later):
+        collector = federation.open(step(federation, 1 + later, lie), bits=None if later else 16)
+        result = federation.drive(collector)
+        return federation.drive(collector.open_sum("model", bits=16)) if later else result
+
+    data, lie = rows(a=9, b=8, c=7), Parameters(ZERO, frozen=["bias"])
+    sums = {"model": lambda update: update.parameters}
+    for later in False, True:
+        assert any(attack(sites(Line, data=data, sums=sums), later).scales.values())
+        with pytest.raises(DropoutError, match="frozen"):
+            attack(sites(Line, data=data, sums=sums, rules={"sums": ["model"]}), later)
