@@ -30,6 +30,8 @@ LABEL = 13
 
 
 class LogisticRegression(TrainingPlan):
+    output_kind = "logits"
+
     def init_model(self):
         return nn.Linear(13, 1)
 

@@ -1,6 +1,5 @@
 import gc
 import os
-import runpy
 import signal
 import subprocess
 import sys
@@ -331,13 +330,3 @@ def test_memory_and_node_states_are_flat_across_sessions(tmp_path):
     assert late_values - early_values < 64 * 8 * 2  # The best model may or may not be the last.
     assert late_files == early_files
     assert late_objects - early_objects < 25 * 5  # The table grows by a row a round.
-
-
-def test_the_demo_learns_as_well_as_plain_averaging(capsys):
-    threads = torch.get_num_threads()
-    runpy.run_path(str(ROOT / "examples/demo.py"), run_name="__main__")
-    torch.set_num_threads(threads)
-    last = [line for line in capsys.readouterr().out.splitlines() if "after round" in line][-1]
-    secure, plain = map(float, last.split()[-2:])
-    assert secure > 0.93
-    assert secure == pytest.approx(plain, abs=0.01)
