@@ -15,8 +15,7 @@ _MARKS = {
     codecs.BOM_UTF8: "utf-8",
 }
 _NOT_TEXT = {
-    b"PK\x03\x04": "a workbook or zip archive",
-    b"\xd0\xcf\x11\xe0": "an Excel workbook",
+    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     b"\x1f\x8b": "compressed with gzip",
     b"PAR1": "a Parquet file",
     b"%PDF": "a PDF",
@@ -35,7 +34,7 @@ def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[s
     """Yield the text, likeliest first, each with its encoding if that is only a guess."""
     for magic, kind in _NOT_TEXT.items():
         if data.startswith(magic):
-            raise UsageError(f"{source} is {kind}; save the table as CSV")
+            raise UsageError(f"{source} is {kind}; save the table as CSV or .xlsx")
     if known := _marked(data) or encoding:
         yield _decode(data, source, known), None
         return

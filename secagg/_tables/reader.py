@@ -4,15 +4,18 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterator
+from collections.abc import Collection, Iterable, Iterator
+from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple
 
 from .._base.errors import UsageError
-from .._base.files import PathLike, read_file
+from .._base.files import PathLike, as_path, read_file
 from .cells import clean, column_key, parse_number, quoted
 from .decoding import readings
+from .limits import MAX_COLUMNS, check_bytes, check_cells, check_limit
 from .table import Table, no_such_column
+from .workbook import ZIP_MAGIC, Sheet, read_sheets
 
 # In order of preference: commas also occur inside numbers and texts.
 _SEPARATORS = "\t;|,"
@@ -24,6 +27,7 @@ class _Row(NamedTuple):
     line: int
     cells: list[str]
     broken: bool = False
+    spans: tuple[str, ...] = ()  # its lines, if a quoted cell holds a line break
 
 
 class _Start(NamedTuple):
@@ -39,19 +43,30 @@ def read_table(
     header: bool = True,
     encoding: str | None = None,
     decimal: str | None = None,
+    sheet: str | None = None,
 ) -> Table:
-    """Read a delimited text file with at least one row and the columns named in `expect`.
+    """Read delimited text or an .xlsx workbook, with a row or more and the columns in `expect`.
 
-    Those names tell the header from any title above it. With `header=False` the columns are
-    named "1", "2" and so on. `encoding` and `decimal` ("." or ",") are found out unless given.
+    Those names tell the header from any title above it, and the table's sheet from the others.
+    With `header=False` the columns are named "1", "2" and so on. `encoding`, `decimal`
+    ("." or ",") and `sheet` are found out unless given.
     """
     if decimal not in (None, ".", ","):
         raise UsageError(f"the decimal mark is '.' or ',', not {decimal!r}")
     source = str(path)
-    text, start, guessed = _locate(read_file(path), source, expect, header, encoding)
-    rows, notes = _body(text, source, start, header)
-    if guessed:
-        notes.insert(0, f"{source} is not UTF-8; read it as {guessed}")
+    with suppress(OSError):  # reading it says why
+        check_bytes(source, as_path(path).stat().st_size)
+    data = read_file(path)
+    if data.startswith(ZIP_MAGIC):
+        sheets = read_sheets(data, source, sheet, decimal or ".")
+        found, start, notes = _locate_sheet(sheets, source, expect, header)
+    else:
+        text, start, guessed = _locate(data, source, expect, header, encoding)
+        check_cells(source, text.count(start.separator))
+        found = _rows(text, start.separator)
+        notes = [f"{source} is not UTF-8; read it as {guessed}"] if guessed else []
+    check_limit(source, sum(map(bool, start.names)), MAX_COLUMNS, "columns", "keep fewer")
+    rows = _body(found, source, start, header, notes)
     names, columns = [], []
     for index, name in enumerate(start.names):
         column = [row.cells[index] if index < len(row.cells) else "" for row in rows]
@@ -65,10 +80,17 @@ def read_table(
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:
     """Yield the rows that hold anything."""
-    lines = io.StringIO(text, newline=None)
-    reader = csv.reader(lines, delimiter=separator, skipinitialspace=True, strict=True)
+    taken: list[str] = []
+
+    def lines() -> Iterator[str]:
+        for each in io.StringIO(text, newline=None):
+            taken.append(each)
+            yield each
+
+    reader = csv.reader(lines(), delimiter=separator, skipinitialspace=True, strict=True)
     while True:
         line = reader.line_num + 1
+        taken.clear()
         try:
             cells = [clean(cell) for cell in next(reader)]
         except StopIteration:
@@ -77,7 +99,30 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
             yield _Row(line, [], broken=True)
         else:
             if any(cells) and not cells[0].startswith("```"):
-                yield _Row(line, cells)
+                yield _Row(line, cells, spans=tuple(taken) if len(taken) > 1 else ())
+
+
+def _locate_sheet(
+    sheets: dict[str, Sheet], source: str, expect: Collection[str], header: bool
+) -> tuple[Iterable[_Row], _Start, list[str]]:
+    """Return the rows of the one sheet that has the expected columns."""
+    wanted = {column_key(name) for name in expect}
+    filled = {title: [_Row(*row) for row in rows] for title, rows in sheets.items() if rows}
+    if not filled:
+        raise UsageError(f"{source} holds no table")
+    starts = {
+        title: _find_start({",": rows[:_HEADER_WITHIN_ROWS]}, wanted, header)
+        for title, rows in filled.items()
+    }
+    fit = [title for title, start in starts.items() if wanted <= {*map(column_key, start.names)}]
+    if not fit:
+        nearest = max(starts.values(), key=lambda s: len(wanted & {*map(column_key, s.names)}))
+        raise _lacking(source, nearest, expect, header)
+    if len(fit) > 1:
+        titles = ", ".join(map(quoted, fit))
+        raise UsageError(f"{source} has a table on each of {titles}; choose one (--sheet)")
+    notes = [f"{source}: skipped the sheet {quoted(title)}" for title in filled if title != fit[0]]
+    return filled[fit[0]], starts[fit[0]], notes
 
 
 def _locate(
@@ -91,25 +136,33 @@ def _locate(
         heads = {s: list(islice(_rows(text, s), _HEADER_WITHIN_ROWS)) for s in _SEPARATORS}
         if not (all(heads.values()) and any(row.cells for rows in heads.values() for row in rows)):
             raise UsageError(f"{source} holds no table")
-        start = _find_header(heads, wanted) if header else _find_first_row(heads)
+        start = _find_start(heads, wanted, header)
         if wanted <= {*map(column_key, start.names)}:
             return text, start, guessed
         first = first or start
         if not header or all(key.isascii() for key in wanted):
             break  # no other encoding would spell the names differently
     assert first is not None
+    raise _lacking(source, first, expect, header)
+
+
+def _lacking(source: str, first: _Start, expect: Collection[str], header: bool) -> UsageError:
     if header and 2 * _words(first.names) <= len(first.names):
-        raise UsageError(
+        return UsageError(
             f"{source} seems to have no header: line {first.line} holds numbers; add a row of "
             "column names, or say that there is none (--no-header)"
         )
     present = {*map(column_key, first.names)}
     absent = next(name for name in expect if column_key(name) not in present)
-    raise no_such_column(source, absent, [name for name in first.names if name])
+    return no_such_column(source, absent, [name for name in first.names if name])
 
 
 def _words(cells: list[str]) -> int:
     return sum(any(map(str.isalpha, cell)) and not parse_number(cell) for cell in cells)
+
+
+def _find_start(heads: dict[str, list[_Row]], wanted: set[str], header: bool) -> _Start:
+    return _find_header(heads, wanted) if header else _find_first_row(heads)
 
 
 def _find_header(heads: dict[str, list[_Row]], wanted: set[str]) -> _Start:
@@ -152,11 +205,13 @@ def _is_remark(row: _Row) -> bool:
     return sum(map(bool, row.cells)) == 1 == _words(row.cells[:1])
 
 
-def _body(text: str, source: str, start: _Start, header: bool) -> tuple[list[_Row], list[str]]:
+def _body(
+    found: Iterable[_Row], source: str, start: _Start, header: bool, notes: list[str]
+) -> list[_Row]:
     keys = [column_key(name) for name in start.names]
     width = max(index for index, name in enumerate(start.names) if name) + 1
     rows, skipped = [], []
-    for row in _rows(text, start.separator):
+    for row in found:
         if row.line < start.line:
             skipped.append((row.line, "above the table"))
         elif not header or not _is_header(row, keys[:width]):
@@ -168,10 +223,27 @@ def _body(text: str, source: str, start: _Start, header: bool) -> tuple[list[_Ro
     while len(rows) > 1 and _is_total(rows):
         skipped.append((rows.pop().line, "totals"))
     for row in rows:
+        if _holds_rows(row, width, start.separator):
+            notes.append(_about_swallowed_rows(row, source, start.separator))
         _check_width(row, width, source, start.separator)
     if not rows:
         raise UsageError(f"{source} has no rows below its header on line {start.line}")
-    return rows, [f"{source}: skipped line {line} ({why})" for line, why in sorted(skipped)]
+    notes.extend(f"{source}: skipped line {line} ({why})" for line, why in sorted(skipped))
+    return rows
+
+
+def _holds_rows(row: _Row, width: int, separator: str) -> bool:
+    """Tell whether most of the lines inside a row's quotes could be rows themselves."""
+    lines = [line for line in row.spans if line.strip()]
+    return width > 1 and 2 * sum(line.count(separator) >= width - 1 for line in lines) > len(lines)
+
+
+def _about_swallowed_rows(row: _Row, source: str, separator: str) -> str:
+    place = f"{source}, line {row.line}"
+    joined = f"joins the lines up to {row.line + len(row.spans) - 1} into one row"
+    if '"' in (cell.strip() for cell in row.spans[0].split(separator)):
+        raise UsageError(f'{place}: a ditto mark or lone quote (") {joined}; write the value out')
+    return f'{place}: a quote (") {joined}; remove it if they are rows of their own'
 
 
 def _is_total(rows: list[_Row]) -> bool:

@@ -1,122 +1,199 @@
-"""From one or more tables to rows of features, each with its site and its class."""
+"""From one or more tables to rows of features, each with its site and its label."""
 
-import re
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._base.errors import UsageError
+from . import screening
 from .cells import column_key, quoted
+from .columns import Codes, Column, Floats, Mask, as_categories, as_numbers, coded, counted
+from .labels import FEWEST_HOLDERS, pool_rare_classes, read_labels
+from .limits import MAX_CATEGORIES, MAX_CELLS, MAX_COLUMNS, MAX_SITES, check_limit
+from .recipe import Input, feature_matrix, feature_names
 from .table import Table, no_such_column
 
-MAX_CATEGORIES = 100
-_IDENTIFIER = re.compile(r"(?i:(^|[ _.-])id)$|[a-z]I[Dd]$")
+# Missing elsewhere, but also Namibia, North America and a province of Thailand.
+_ALSO_PLACES = ("NA", "Na", "Nan")
 
 
-@dataclass(frozen=True, repr=False, eq=False)
-class Column:
-    name: str
-    values: NDArray[np.float64]  # numbers, or indices into `categories`; NaN where missing
-    categories: Sequence[str] | None = None
+@dataclass(frozen=True, kw_only=True)
+class Roles:
+    """What the user says of the columns. Without `site`, each table is a site.
 
-    def only(self, rows: NDArray[np.bool_]) -> "Column":
-        """Return the column for some complete rows, with just the categories that they have."""
-        if self.categories is None:
-            return Column(self.name, self.values[rows])
-        used, codes = np.unique(self.values[rows].astype(int), return_inverse=True)
-        return Column(self.name, codes.astype(np.float64), [self.categories[i] for i in used])
+    `as_first_release` chooses columns and categories as that release did, to resume its runs.
+    """
 
-    def features(self) -> dict[str | None, NDArray[np.float64]]:
-        """Return the numbers or, by category, a 0 or 1 for each row. Two categories need one."""
-        if self.categories is None:
-            return {None: self.values}
-        coded = list(enumerate(self.categories))[len(self.categories) == 2 :]
-        return {category: (self.values == code).astype(np.float64) for code, category in coded}
+    label: str
+    site: str | None = None
+    group: str | None = None
+    task: str | None = None
+    ignore: Collection[str] = ()
+    categorical: Collection[str] = ()
+    numeric: Collection[str] = ()
+    impute: bool = False
+    as_first_release: bool = False
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Records:
-    features: NDArray[np.float64]
-    feature_names: Sequence[tuple[str, str | None]]  # a column, and a category if it has them
-    labels: NDArray[np.int64]
+    features: Floats  # NaN where a value is to be imputed
+    inputs: Sequence[Input]
+    labels: NDArray[Any]  # class numbers or, without classes, the numbers to predict
     classes: Sequence[str]
-    sites: NDArray[np.int64]
+    sites: Codes
     site_names: Sequence[str]
+    groups: Codes | None
     dropped_rows: int
+    dropped_by_site: dict[str, int]
     notes: Sequence[str]
 
+    @property
+    def feature_names(self) -> list[tuple[str, str | None]]:
+        return feature_names(self.inputs)
 
-def gather_records(
-    tables: Sequence[Table],
-    *,
-    label: str,
-    site: str | None,
-    ignore: Collection[str] = (),
-    categorical: Collection[str] = (),
-) -> Records:
-    """Every other column is a feature. Without `site`, each table is a site."""
-    if site is not None and column_key(site) == column_key(label):
-        raise UsageError("the site and the label must be different columns")
+
+def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
+    """Every column without a role is a feature, unless a note says why not."""
+    _check_roles(roles)
     notes = [note for table in tables for note in table.notes]
-    sites = _site_per_file(tables) if site is None else _categories(tables, site)
-    labels = _labels(tables, label)
-    usable = ~np.isnan(sites.values + labels.values)
-    columns = []
-    for name in _feature_names(tables, [label, site or ""], ignore, categorical):
-        asked = column_key(name) in map(column_key, categorical)
-        coded = asked or _IDENTIFIER.search(name)  # the size of a ward_id means nothing
-        numeric = not coded and any(table.is_numeric(name) for table in tables)
-        column = _numbers(tables, name) if numeric else _categories(tables, name)
-        if reason := _why_useless(column, usable, any_count=numeric or asked):
-            notes.append(f"left out column {quoted(name)}: {reason}")
-        else:
-            columns.append(column)
+    sites = _sites(tables, roles, notes)
+    labels = read_labels(tables, roles.label, roles.task, notes)
+    group = [as_categories(tables, roles.group)] if roles.group is not None else []
+    needed = [sites, labels, *group]
+    columns = _feature_columns(tables, roles, sites, _complete(needed), notes)
+    kept = _rows_to_keep(needed if roles.impute else [*needed, *columns], notes)
+    lost = _lost_by_site(sites, kept, notes)
 
-    gaps = [(column.name, np.isnan(column.values)) for column in (sites, labels, *columns)]
-    complete = ~np.any([gap for _, gap in gaps], axis=0)
-    causes = ", ".join(f"{gap.sum()} in {quoted(name)}" for name, gap in gaps if gap.any())
-    if not complete.any():
-        raise UsageError(
-            f"every row has a missing value ({causes}); fill them in, or --ignore such a feature"
-        )
-    if dropped := int((~complete).sum()):
-        notes.append(f"dropped {dropped} of {len(complete)} rows for missing values: {causes}")
-    kept_sites, labels = sites.only(complete), labels.only(complete)
-    for name in sorted({*(sites.categories or ())} - {*(kept_sites.categories or ())}):
-        notes.append(f"left out site {quoted(name)}: it has no complete row")
-    if not labels.values.any():
-        raise UsageError(f"every complete row has the same {quoted(label)}; is it the label?")
-    features = {
-        (column.name, category): values
-        for column in columns
-        for category, values in column.only(complete).features().items()
-    }
-    if not features:
+    sites, labels = sites.only(kept), labels.only(kept)
+    groups = group[0].only(kept).values.astype(np.int64) if group else None
+    if not np.ptp(labels.values):
+        raise UsageError(f"every complete row has the same {quoted(roles.label)}; is it the label?")
+    fewest = 1 if roles.as_first_release else FEWEST_HOLDERS
+    if labels.categories:
+        labels = pool_rare_classes(labels, groups, fewest, notes)
+    kept_columns = (column.only(kept) for column in columns)
+    used = [(i, c) for c in kept_columns if (i := _input(c, groups, fewest, notes))]
+    if not used:
         raise UsageError("; ".join(["no column is left to learn from", *notes]))
+    inputs, columns = [each for each, _ in used], [column for _, column in used]
+    _check_size(inputs, len(labels.values))
+    if texts := [f"{quoted(i.column)} ({len(i.categories)})" for i in inputs if i.categories]:
+        notes.append(f"read as categories: {', '.join(texts)}")
+    if filled := counted((column.name, int(column.gaps.sum())) for column in columns):
+        notes.append(f"filled missing values with their column's mean: {filled}")
     return Records(
-        features=np.stack(list(features.values()), axis=1),
-        feature_names=list(features),
-        labels=labels.values.astype(np.int64),
+        features=feature_matrix(inputs, columns),
+        inputs=inputs,
+        labels=labels.values.astype(np.int64 if labels.categories else np.float64),
         classes=labels.categories or (),
-        sites=kept_sites.values.astype(np.int64),
-        site_names=kept_sites.categories or (),
-        dropped_rows=dropped,
+        sites=sites.values.astype(np.int64),
+        site_names=sites.categories or (),
+        groups=groups,
+        dropped_rows=int((~kept).sum()),
+        dropped_by_site=lost,
         notes=notes,
     )
 
 
-def _feature_names(
-    tables: Sequence[Table], taken: list[str], ignore: Collection[str], categorical: Collection[str]
-) -> list[str]:
+def _check_roles(roles: Roles) -> None:
+    named = [column_key(n) for n in (roles.site, roles.label, roles.group) if n is not None]
+    if len({*named}) < len(named):
+        raise UsageError("the site, the label and the group must be different columns")
+    if both := [n for n in roles.numeric if column_key(n) in map(column_key, roles.categorical)]:
+        raise UsageError(f"{quoted(both[0])} cannot be both --numeric and --categorical")
+
+
+def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> Column:
+    if roles.site is None:
+        return _site_per_file(tables)
+    name = roles.site
+    texts = [text for table in tables for text in table.texts(name)]
+    if not (roles.as_first_release or any(table.is_numeric(name) for table in tables)):
+        cells = [cell for table in tables for cell in table.cells(name)]
+        rows = Counter(cells)
+        for place in (each for each in _ALSO_PLACES if rows[each] >= FEWEST_HOLDERS):
+            texts = [c if c == place else text for c, text in zip(cells, texts, strict=True)]
+            notes.append(
+                f"took {place!r} in column {quoted(name)} as a site's name; "
+                "if it means missing, empty those cells"
+            )
+    sites = coded(name, texts)
+    count = len(sites.categories or ())
+    check_limit(f"column {quoted(name)}", count, MAX_SITES, "sites", "is --site right?")
+    return sites
+
+
+def _site_per_file(tables: Sequence[Table]) -> Column:
+    check_limit("the command", len(tables), MAX_SITES, "files", "each is a site, so join some")
+    names = [Path(table.source).stem for table in tables]
+    if len({name.casefold() for name in names}) < len(names):
+        names = [table.source for table in tables]
+    order = sorted(names, key=str.casefold)
+    codes = [float(order.index(name)) for name in names]
+    return Column("site", np.repeat(codes, [len(table) for table in tables]), order)
+
+
+def _feature_columns(
+    tables: Sequence[Table], roles: Roles, sites: Column, usable: Mask, notes: list[str]
+) -> list[Column]:
+    categorical, numeric = ({*map(column_key, n)} for n in (roles.categorical, roles.numeric))
+    names, columns = _feature_names(tables, roles), []
+    for name in names:
+        key = column_key(name)
+        asked, is_code = key in categorical or key in numeric, screening.is_code(name)
+        is_numeric = key in numeric or (
+            not (asked or is_code) and any(table.is_numeric(name) for table in tables)
+        )
+        column = as_numbers(tables, name) if is_numeric else as_categories(tables, name)
+        reason = screening.why_useless(column, usable, any_count=is_numeric or asked)
+        if not (asked or roles.as_first_release):
+            reason = _why_identifier(column, sites, roles, reason, is_alone=len(names) == 1)
+        if reason:
+            notes.append(f"left out column {quoted(name)}: {reason}")
+            continue
+        columns.append(column)
+        doubts = list(screening.doubts(column, tables, sites))
+        if not (is_numeric or asked or is_code) and any(t.has_numbers(name) for t in tables):
+            doubts.append(
+                "mixes numbers with texts, as a detection limit does, so each value counts as a "
+                "category; write numbers throughout, or --ignore it"
+            )
+        notes.extend(f"column {quoted(name)} {doubt}" for doubt in doubts)
+    return columns
+
+
+def _why_identifier(
+    column: Column, sites: Column, roles: Roles, reason: str | None, *, is_alone: bool
+) -> str | None:
+    """Returns the `reason` that there is already, with any advice that it lacks."""
+    keep = "--numeric" if column.categories is None else "--categorical"
+    if screening.names_people(column):
+        if reason is None or (screening.is_code(column.name) and keep in reason):
+            reason = f"it looks like an identifier ({keep} keeps it)"
+        if roles.group is None and screening.repeats(column, sites):
+            reason += (
+                "; if it names patients, pass it as --group, or one patient's rows will be both "
+                "trained on and scored"
+            )
+    elif not (reason or is_alone) and screening.counts_rows(column, sites):
+        reason = f"it numbers the rows, as an identifier does ({keep} keeps it)"
+    return reason
+
+
+def _feature_names(tables: Sequence[Table], roles: Roles) -> list[str]:
     """Sorted, so that the order of a file's columns changes nothing."""
     names = {column_key(name): name for table in reversed(tables) for name in table.names}
-    for name in (*ignore, *categorical):
+    for name in (*roles.ignore, *roles.categorical, *roles.numeric):
         if column_key(name) not in names:
             raise no_such_column(tables[0].source, name, tables[0].names)
-    keys = sorted(names.keys() - map(column_key, (*taken, *ignore)))
+    taken = (roles.label, roles.site or "", roles.group or "", *roles.ignore)
+    keys = sorted(names.keys() - map(column_key, taken))
     for key in keys:
         if lacking := [table.source for table in tables if key not in table]:
             raise UsageError(
@@ -126,59 +203,62 @@ def _feature_names(
     return [names[key] for key in keys]
 
 
-def _why_useless(column: Column, rows: NDArray[np.bool_], *, any_count: bool) -> str | None:
-    present = column.values[rows & ~np.isnan(column.values)]
-    distinct = len(np.unique(present))
-    if 2 * len(present) < rows.sum():
-        return "most of its cells are missing"
-    if distinct == 1:
-        return "it has one value only"
-    if _IDENTIFIER.search(column.name) and 2 * distinct > len(present):
-        return "it looks like an identifier"
-    if not any_count and distinct > min(MAX_CATEGORIES, max(2, len(present) // 2)):
-        return f"it has {distinct} different texts (--categorical keeps it)"
-    return None
+def _complete(columns: Sequence[Column]) -> Mask:
+    return np.asarray(~np.any([column.gaps for column in columns], axis=0))
 
 
-def _numbers(tables: Sequence[Table], name: str) -> Column:
-    return Column(name, np.concatenate([table.numbers(name) for table in tables]))
-
-
-def _categories(tables: Sequence[Table], name: str) -> Column:
-    """Number the texts in sorted order. "Yes" is "yes", and "1.0" is "1"."""
-    texts = [text for table in tables for text in table.texts(name)]
-    spellings: dict[str, str] = {}
-    keys: dict[str | None, str] = {}
-    for text in filter(None, dict.fromkeys(texts)):
-        spelling = re.sub(r"^(-?\d+)[.,](?!000$)0+$", r"\1", text)
-        keys[text] = spelling.casefold()
-        spellings.setdefault(keys[text], spelling)
-    codes = {key: code for code, key in enumerate(sorted(spellings))}
-    values = np.array([codes[keys[text]] if text else np.nan for text in texts], np.float64)
-    return Column(name, values, [spellings[key] for key in codes])
-
-
-def _labels(tables: Sequence[Table], name: str) -> Column:
-    if any(table.is_numeric(name) for table in tables):
-        numbers = _numbers(tables, name).values
-        classes = np.unique(numbers[~np.isnan(numbers)])
-        codes = np.where(np.isnan(numbers), np.nan, np.searchsorted(classes, numbers))
-        labels = Column(name, codes, [f"{number:.15g}" for number in classes])
-    else:
-        labels = _categories(tables, name)
-    count = len(labels.categories or ())
-    if count > min(MAX_CATEGORIES, max(2, len(labels.values) // 2)):
+def _rows_to_keep(columns: Sequence[Column], notes: list[str]) -> Mask:
+    kept = _complete(columns)
+    causes = counted((column.name, int(column.gaps.sum())) for column in columns)
+    if not kept.any():
         raise UsageError(
-            f"the label {quoted(name)} has {count} different values in {len(labels.values)} rows, "
-            "too many for classes; choose another column, or group its values"
+            f"every row has a missing value ({causes}); fill them in, --ignore such a feature, "
+            "or pass --missing impute"
         )
-    return labels
+    if not kept.all():
+        notes.append(f"dropped {(~kept).sum()} of {len(kept)} rows for missing values: {causes}")
+    return kept
 
 
-def _site_per_file(tables: Sequence[Table]) -> Column:
-    names = [Path(table.source).stem for table in tables]
-    if len({name.casefold() for name in names}) < len(names):
-        names = [table.source for table in tables]
-    order = sorted(names, key=str.casefold)
-    codes = [float(order.index(name)) for name in names]
-    return Column("site", np.repeat(codes, [len(table) for table in tables]), order)
+def _lost_by_site(sites: Column, kept: Mask, notes: list[str]) -> dict[str, int]:
+    names = sites.categories or ()
+    lost = np.bincount(sites.values[~(kept | sites.gaps)].astype(int), minlength=len(names))
+    counts = list(zip(names, lost.tolist(), sites.holders().tolist(), strict=True))
+    if lost.any():
+        shares = (f"{gone} of {had} at {quoted(name)}" for name, gone, had in counts if gone)
+        notes.append(f"rows lost: {', '.join(shares)} (--missing impute fills gaps in features)")
+    notes.extend(
+        f"left out site {quoted(name)}: it has no complete row"
+        for name, gone, had in counts
+        if gone == had
+    )
+    return {name: gone for name, gone, _ in counts}
+
+
+def _input(column: Column, groups: Codes | None, fewest: int, notes: list[str]) -> Input | None:
+    """A category that few have could point at them, so it gets no feature and is never named."""
+    if column.categories is None:
+        return Input(column.name)
+    name, unit = quoted(column.name), "rows" if groups is None else "groups"
+    holders = zip(column.categories, column.holders(groups), strict=True)
+    common = [category for category, count in holders if count >= fewest]
+    check_limit(f"column {name}", len(common), MAX_CATEGORIES, "categories", "merge or --ignore it")
+    rare = len(column.categories) - len(common)
+    if len(common) < 2 and fewest > 1:
+        notes.append(f"left out column {name}: it has no two categories of {fewest} {unit} or more")
+        return None
+    if rare:
+        notes.append(
+            f"column {name}: {rare} of its {rare + len(common)} categories have under {fewest} "
+            f"{unit}; those count as one, and are not named"
+        )
+    # The second of two categories says nothing that the first does not.
+    return Input(column.name, common[len(common) == 2 and not rare :], common, bool(rare))
+
+
+def _check_size(inputs: Sequence[Input], rows: int) -> None:
+    count = sum(len(each.features) for each in inputs)
+    widest = max(inputs, key=lambda each: len(each.features))
+    way_out = "--ignore some columns" + f", such as {quoted(widest.column)}" * (count > len(inputs))
+    check_limit("the table", count, MAX_COLUMNS, "features", way_out)
+    check_limit("the table", count * rows, MAX_CELLS, "values (rows times features)", way_out)

@@ -3,6 +3,7 @@
 import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
+from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
@@ -28,11 +29,22 @@ class Table:
         return len(self.lines)
 
     def __contains__(self, name: str) -> bool:
-        return column_key(name) in map(column_key, self.names)
+        return column_key(name) in self._indices
 
     def texts(self, name: str) -> list[str | None]:
         """Return a column's cells, with None for the missing."""
         return [None if is_missing(cell) else cell for cell in self.columns[self._index(name)]]
+
+    def cells(self, name: str) -> Sequence[str]:
+        """Return a column's cells as they are written."""
+        return self.columns[self._index(name)]
+
+    def has_numbers(self, name: str) -> bool:
+        return any(self._distinct(self._index(name)).values())
+
+    def unit(self, name: str) -> str | None:
+        """Return the sign, such as % or $, that a column's numbers have. None without numbers."""
+        return next((n.unit for n in self._distinct(self._index(name)).values() if n), None)
 
     def is_numeric(self, name: str) -> bool:
         """Tell whether a column is meant as numbers: most of the cells that it has are."""
@@ -64,9 +76,26 @@ class Table:
         row = self.columns[index].index(cell)
         return self.error(row, self.names[index], f"{quoted(cell)} {problem}")
 
+    @cached_property
+    def _indices(self) -> dict[str, list[int]]:
+        indices: dict[str, list[int]] = {}
+        for index, name in enumerate(self.names):
+            indices.setdefault(column_key(name), []).append(index)
+        return indices
+
+    @cached_property
+    def _marks(self) -> set[str]:
+        """The decimal marks that the numbers of any column show beyond doubt."""
+        return {
+            number.only_mark
+            for index in range(len(self.names))
+            if self._is_numeric(index)
+            for number in self._distinct(index).values()
+            if number and number.only_mark
+        }
+
     def _index(self, name: str) -> int:
-        key = column_key(name)
-        found = [index for index, own in enumerate(self.names) if column_key(own) == key]
+        found = self._indices.get(column_key(name), [])
         if len(found) > 1:
             raise UsageError(f"{self.source} has {len(found)} columns {quoted(name)}; rename one")
         if not found:
@@ -75,6 +104,7 @@ class Table:
 
     def _distinct(self, index: int) -> dict[str, Number | None]:
         if index not in self._parsed:
+            self._parsed.clear()  # one column's take several times the memory of its cells
             self._parsed[index] = {
                 cell: parse_number(cell)
                 for cell in dict.fromkeys(self.columns[index])
@@ -101,15 +131,8 @@ class Table:
         ]
         if not unclear or (self.separator == "," and all("," not in cell for cell in unclear)):
             return "."
-        elsewhere = {
-            number.only_mark
-            for other in range(len(self.names))
-            if self._is_numeric(other)
-            for number in self._distinct(other).values()
-            if number and number.only_mark
-        }
-        if len(elsewhere) == 1:
-            return elsewhere.pop()
+        if len(self._marks) == 1:
+            return min(self._marks)
         small, large = sorted((parsed[unclear[0]].value(mark) or 0 for mark in ".,"), key=abs)
         raise self._bad(
             index, unclear[0], f"may be {small:g} or {large:g}; name the decimal mark (--decimal)"

@@ -1,13 +1,20 @@
+import io
 import json
 import os
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
+from secagg import Noise, simulate
+from secagg._cli import table_experiment
 from secagg._cli.train import STRATEGY_NAMES
-from secagg.federation import STRATEGIES
+from secagg._node.accounting import Cost, epsilon_of
+from secagg._tables import records, sums
+from secagg.federation import STRATEGIES, Experiment
 
 SITES = ("Genève", "Lyon", "Zürich")
 TRAIN = "train t.csv --site site --label ill"
@@ -44,6 +51,18 @@ def train(secagg):
     return lambda options="", start=TRAIN: json.loads(secagg(f"{start} --json {options}"))
 
 
+def predict(secagg, options="", file="t.csv"):
+    return pd.read_csv(io.StringIO(secagg(f"predict run {file} {options}")))
+
+
+def accuracy_of(predicted):
+    return (predicted.prediction == predicted.ill).mean()
+
+
+def change_table(change):
+    change(pd.read_csv("t.csv")).to_csv("t.csv", index=False)
+
+
 def test_it_offers_every_strategy():
     assert {*STRATEGY_NAMES} == {*STRATEGIES}
 
@@ -59,6 +78,19 @@ def test_schemes_agree_and_seeds_differ(train):
     lom, jl, plain = (train(f"--rounds 2 --scheme {scheme}") for scheme in ("lom", "jl", "plain"))
     assert lom["accuracy"] == jl["accuracy"] == plain["accuracy"]
     assert train("--rounds 2 --seed 1")["features"] != lom["features"]
+    assert train("--rounds 2 --scheme lattice")["auc"] == pytest.approx(lom["auc"], abs=0.005)
+
+
+def test_bits_shrink_the_uploads_of_a_wide_table(train):
+    values = np.random.default_rng(0).normal(size=(30, 200)).round(2)
+    lines = [f"{n % 3},{n % 2}," + ",".join(map(str, row)) for n, row in enumerate(values)]
+    Path("t.csv").write_text(
+        "\n".join(["site,ill," + ",".join(f"x{n}" for n in range(200)), *lines])
+    )
+    train("--rounds 1 --out whole")
+    train("--rounds 1 --out small --bits 8")
+    whole, small = (pd.read_csv(f"{run}/scores.csv").upload_bytes[1] for run in ("whole", "small"))
+    assert small < whole / 3
 
 
 def test_a_file_from_a_spreadsheet_trains_like_the_clean_one(train, secagg):
@@ -68,7 +100,12 @@ def test_a_file_from_a_spreadsheet_trains_like_the_clean_one(train, secagg):
     Path("t.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
     messy = train("--rounds 2")
     assert "dropped 2 of 302 rows" in secagg.err
-    assert messy == clean | {"dropped_rows": 2, "notes": messy["notes"]}
+    lost = {"Genève": 0, "Lyon": 2, "Zürich": 0}
+    assert messy == clean | {
+        "dropped_rows": 2,
+        "dropped_rows_by_site": lost,
+        "notes": messy["notes"],
+    }
     assert messy["columns"] == ["cost", "dose"]
 
 
@@ -87,7 +124,8 @@ def test_a_resumed_run_ends_like_an_unbroken_one(train, secagg):
     unbroken = train("--rounds 4 --out whole")
     train("--rounds 2 --out parts")
     assert "--resume" in secagg.fails(f"{TRAIN} --rounds 4 --out parts")
-    secagg.fails(f"{TRAIN} --rounds 4 --out parts --resume --seed 1")
+    error = secagg.fails(f"{TRAIN} --rounds 4 --out parts --resume --epochs 2 --bits 16")
+    assert "differs in --epochs; --bits;" in error
     assert train("--rounds 4 --out parts --resume") == unbroken
     np.testing.assert_equal(*(load_file(f"{run}/last.safetensors") for run in ("whole", "parts")))
     Path("t.csv").write_bytes(Path("t.csv").read_bytes() + b"\nLyon,1,1,1")
@@ -127,7 +165,9 @@ def test_the_users_own_plan(train, secagg):
     assert load_file("run/last.safetensors").keys() == {"weight", "bias"}
     Path("plan.py").write_text(PLAN.replace("print", "str") + "class Other(Mine): pass")
     assert "plan.py:CLASS" in secagg.fails(f"{TRAIN} --plan plan.py")
-    assert "accuracy: " in secagg(f"{TRAIN} --plan plan.py:Other --rounds 1")
+    assert "auc: " in secagg(f"{TRAIN} --plan plan.py:Other --rounds 1")
+    assert "--plan" in secagg.fails("predict run t.csv")
+    assert accuracy_of(predict(secagg, "--plan plan.py:Mine --keep ill")) >= 0.9
 
 
 @pytest.mark.parametrize(
@@ -155,6 +195,15 @@ def test_a_broken_plan_is_one_line(train, secagg, source, message):
         (f"{TRAIN} --held-out 20", "--held-out"),
         (f"{TRAIN} --min-nodes 4", "the data has 3"),
         (f"{TRAIN} --out t.csv", "t.csv"),
+        (f"{TRAIN} --group ill", "different columns"),
+        (f"{TRAIN} --delta 1e-6", "goes with --epsilon"),
+        (f"{TRAIN} --epsilon nan", "--epsilon"),
+        (f"{TRAIN} --epsilon 1 --delta 1", "delta"),
+        (f"{TRAIN} --epsilon 1 --bits 16", "--bits"),
+        (f"{TRAIN} --epsilon 1 --epochs 2", "--epochs"),
+        (f"{TRAIN} --epsilon 1 --scheme plain", "--scheme"),
+        (f"{TRAIN} --epsilon 1 --strategy scaffold", "fedavg"),
+        (f"{TRAIN} --epsilon 1 --out run --resume", "cannot be resumed"),
     ],
 )
 def test_mistakes(train, secagg, line, message):
@@ -165,3 +214,121 @@ def test_two_sites_must_be_asked_for(train, secagg):
     write(("a", "b", "b"))
     assert "--min-nodes 2" in secagg.fails(TRAIN)
     assert len(train("--min-nodes 2 --rounds 1")["sites"]) == 2
+
+
+def test_a_rare_outcome_shows_its_baseline(train, secagg):
+    change_table(lambda table: table.assign(ill=(table.index % 25 == 0).astype(int)))
+    facts = train("--rounds 3")
+    assert facts["accuracy"] == pytest.approx(facts["baseline_accuracy"])
+    assert facts["accuracy"] > 0.9 > facts["auc"]
+    assert "as accurate as this model" in secagg.err
+
+
+def test_a_workbook_trains_like_its_csv(train):
+    pd.read_csv("t.csv").to_excel("t.xlsx", index=False)
+    assert train("--rounds 1", start=TRAIN.replace("csv", "xlsx")) == train("--rounds 1")
+
+
+def test_groups_keep_a_model_from_scoring_on_patients_that_it_knows(train):
+    draw = np.random.default_rng(0)
+    patients = pd.DataFrame(draw.normal(size=(90, 60)).round(2)).add_prefix("x")
+    patients = patients.assign(site=SITES * 30, patient=range(90), ill=draw.integers(0, 2, 90))
+    patients.loc[patients.index.repeat(6)].to_csv("t.csv", index=False)
+    options = "--rounds 4 --epochs 3 --learning-rate 0.3"
+    assert train(f"{options} --group patient")["accuracy"] < 0.8 < train(options)["accuracy"]
+
+
+def test_gaps_are_imputed_in_training_and_in_predictions(train, secagg):
+    change_table(lambda table: table.assign(cost=table.cost.mask(table.index % 4 == 0)))
+    facts = train("--rounds 3 --missing impute --out run")
+    assert (facts["rows"], facts["features"][0]["mean"]) == (300, pytest.approx(5000, abs=200))
+    Path("new.csv").write_text(f"dose,cost\n0.004,\n0.004,{facts['features'][0]['mean']}\n?,?")
+    chances = predict(secagg, file="new.csv").probability_1
+    assert chances[0] == chances[1]
+    assert np.isnan(chances[2])
+
+
+def test_a_number_is_predicted_in_its_own_unit(train, secagg):
+    change_table(lambda table: table.assign(ill=table.cost + 1e5 * table.dose + 1e6))
+    facts = train("--rounds 12 --out run")
+    assert (facts["task"], facts["baseline_mae"]) == ("regression", pytest.approx(1130, rel=0.3))
+    assert facts["mae"] < facts["rmse"] < 250
+    assert facts["r2"] > 0.95
+    assert pd.read_csv("run/scores.csv").mae.iloc[-1] == pytest.approx(facts["mae"])
+    predicted = predict(secagg, "--keep ill")
+    assert (predicted.prediction - predicted.ill).abs().mean() < 250
+
+
+def test_predictions_say_what_they_could_not_use(train, secagg):
+    wards, sexes = ["kuru", *["heart", "lung"] * 150][:300], ["f", "f", "m", "m"] * 75
+    change_table(lambda table: table.assign(ward=wards, sex=sexes))
+    train("--rounds 5 --out run")
+    assert not any(b"kuru" in path.read_bytes() for path in Path("run").glob("*.*"))
+    assert accuracy_of(predict(secagg, "--keep ill --best")) > 0.9
+    lines = ["=cmd(),LUNG,M,0.02,7000", "b,eye,f,-0.02,3000", "c,lung,male,0,5000", "d,lung,m,,1"]
+    Path("new.csv").write_text("\n".join(["who,Ward,sex,dose,cost", *lines]))
+    secagg("predict run new.csv --keep who -o out.csv")
+    assert "took 'eye' (1 rows) as one of its rare" in secagg.err
+    assert "took 'male' (1 rows) as missing" in secagg.err
+    predicted = pd.read_csv("out.csv")
+    np.testing.assert_array_equal(predicted.prediction, [1, 0, np.nan, np.nan])
+    assert (predicted.line.tolist(), predicted.who[0]) == ([2, 3, 4, 5], "'=cmd()")
+    assert "--force" in secagg.fails("predict run new.csv -o out.csv")
+    Path("new.csv").write_text("ward,sex,dose,cost\nlung,m,10,5000")
+    secagg("predict run new.csv")
+    assert "'dose' is mostly far" in secagg.err
+    Path("new.csv").write_text("ward,sex,dose\nlung,m,0")
+    assert "no column 'cost'" in secagg.fails("predict run new.csv")
+    assert "finished" in secagg.fails("predict . new.csv")
+    for content, message in (('{"version": 3}', "later release"), ('{"version": 1}', "damaged")):
+        Path("run/features.json").write_text(content)
+        assert message in secagg.fails("predict run t.csv")
+
+
+def test_a_run_of_the_first_release_predicts_and_resumes(train, secagg, monkeypatch):
+    change_table(lambda table: table.assign(MRN=table.index, sex=["f", "m"] * 150))
+    with monkeypatch.context() as patch:
+        gather = records.gather_records
+        old = lambda tables, roles: gather(tables, replace(roles, as_first_release=True))  # noqa: E731
+        patch.setattr(records, "gather_records", old)
+        train("--rounds 4 --out run")
+    now = json.loads(Path("run/features.json").read_text())
+    then = {"version": 1, "features": now["features"], "classes": now["classes"]}
+    expected = predict(secagg)
+    Path("run/features.json").write_text(json.dumps(then))
+    assert predict(secagg).equals(expected)
+    assert "MRN" in train("--rounds 5 --out run --resume")["columns"]
+
+
+@pytest.mark.parametrize("task", ["classification", "regression"])
+def test_epsilon_counts_every_sum_of_a_private_run(train, secagg, monkeypatch, task):
+    noises, runs = [], []
+
+    def watched_sum(updates, *weights, noise=None, **options):
+        noises.append(noise)
+        return simulate(updates, *weights, noise=noise, **options)
+
+    class Watched(Experiment):
+        def __init__(self, plan, data, **options):
+            super().__init__(plan, data, **options)
+            self.privacy = options["args"].privacy
+
+        def run(self, rounds, **options):
+            runs.append((self.privacy, super().run(rounds, **options)))
+            return runs[-1][1]
+
+    monkeypatch.setattr(sums, "simulate", watched_sum)
+    monkeypatch.setattr(table_experiment, "Experiment", Watched)
+    facts = train(f"--rounds 8 --epsilon 30 --delta 1e-6 --out run --task {task}")
+    ((privacy, result),) = runs
+    assert all(isinstance(noise, Noise) for noise in noises)
+    *moments, scores = (Cost("joint", noise.multiplier) for noise in noises)
+    assert moments
+    for costs in ([*moments, Cost("joint", privacy.noise_multiplier, 8)], [scores]):
+        assert 29.9 < epsilon_of(costs, 1e-6) <= facts["epsilon"] + 1e-9 <= 30
+    assert result.table[[result.metric, "best", "train_loss"]].isna().all(axis=None)
+    assert b"digest" not in Path("run/checkpoint.bin").read_bytes()
+    assert facts["notes"] == []
+    assert "best_round" not in facts
+    predicted = predict(secagg, "--keep ill")
+    assert (predicted.prediction.round() == predicted.ill).mean() > 0.85

@@ -1,13 +1,16 @@
 import contextlib
+import datetime
+import io
 import random
 import re
 from pathlib import Path
 
 import numpy as np
+import openpyxl
 import pytest
 
 from secagg._base.errors import StorageError, UsageError
-from secagg._tables import read_table
+from secagg._tables import limits, read_table, reader
 
 CLEAN = "site,body mass,label\nZürich,1234.5,1\nGenève,-0.25,0\nZürich,?,0\n"
 SEMICOLONS = CLEAN.replace(",", ";").replace(".", ",")
@@ -104,6 +107,7 @@ def test_skipped_lines_are_noted_and_rows_keep_their_line(read):
         ("site,x,label,\na,1,5,0,\n", "line 2: 5 cells, but the table has 3"),
         ("site,x,label\na,1\na,1,0\n", "line 2: only 2 of 3 cells"),
         ('site,x,label\na,1,"0\na,1,0\n', "line 2: a quote"),
+        ('site,x,label\na,",0\nb,1,0\nb,",1\n', "line 2: a ditto mark"),
         ("site,x,label\na,about 5,0\n", "line 2, column 'x': 'about 5' is not a number"),
         ("site,x,label\na,inf,0\n", "'inf' is not a number"),
         ("site,x,label\na,1e999,0\n", "'1e999' is not a number"),
@@ -150,6 +154,65 @@ def test_any_bytes_give_a_table_or_our_own_error(read):
             for name in table.names:
                 assert len(table.numbers(name)) == len(table)
     assert tables > 100
+
+
+def test_quotes_that_swallow_rows_are_noted_and_a_line_break_in_a_cell_is_not(read):
+    assert "line 2: a quote" in read('site,x,label\na,"big,0\nb,1,0\nb,2",1\n').notes[0]
+    assert read('site,x,label\na,"two\nlines",0\n').notes == []
+
+
+def workbook(**sheets):
+    book, file = openpyxl.Workbook(), io.BytesIO()
+    for title, rows in sheets.items():
+        sheet = book.create_sheet(title)
+        for row in rows:
+            sheet.append(row)
+    book.save(file)
+    return file.getvalue()
+
+
+SHEET = [
+    ["Study 7"],
+    [],
+    ["site", "x", "day", "label", "remark"],
+    ["Zürich", 1.234, datetime.datetime(2020, 3, 1), True],
+    ["NA", "#DIV/0!", None, False],
+    [7, -1e-7, None, False, "late"],
+]
+
+
+@pytest.mark.parametrize("decimal", [None, ".", ","])
+def test_a_workbook_reads_like_its_csv(read, decimal):
+    table = read(workbook(About=[["Our registry"]], Rows=SHEET), decimal=decimal)
+    np.testing.assert_array_equal(table.numbers("x"), [1.234, np.nan, -1e-7])
+    assert (table.cells("site"), table.texts("day")[0]) == (["Zürich", "NA", "7"], "2020-03-01")
+    assert (table.texts("label"), table.lines) == (["True", "False", "False"], [4, 5, 6])
+    assert "skipped the sheet 'About'" in table.notes[0]
+
+
+def test_of_two_sheets_that_fit_one_must_be_chosen(read):
+    content = workbook(North=SHEET, South=SHEET[:4])
+    assert len(read(content, sheet="south")) == 1
+    for options, message in (({}, "--sheet"), ({"sheet": "West"}, "no sheet 'West'")):
+        with pytest.raises(UsageError, match=message):
+            read(content, **options)
+
+
+@pytest.mark.parametrize("content", [CLEAN, workbook(Rows=SHEET)], ids=["csv", "xlsx"])
+@pytest.mark.parametrize(
+    ("module", "limit"), [(limits, "MAX_BYTES"), (limits, "MAX_CELLS"), (reader, "MAX_COLUMNS")]
+)
+def test_limits(read, monkeypatch, content, module, limit):
+    monkeypatch.setattr(module, limit, 2)
+    with pytest.raises(UsageError, match="the limit is 2;"):
+        read(content)
+
+
+def test_a_workbook_is_measured_unpacked(read, monkeypatch):
+    content = workbook(Rows=SHEET)
+    monkeypatch.setattr(limits, "MAX_BYTES", len(content))
+    with pytest.raises(UsageError, match="unpacked"):
+        read(content)
 
 
 def test_a_missing_file_is_a_storage_error(tmp_path):

@@ -1,0 +1,75 @@
+"""What `train` and `predict` share: how their files are read, and where their notes go."""
+
+import logging
+import sys
+from argparse import Namespace
+from collections.abc import Callable, Collection, Iterator
+from contextlib import contextmanager, redirect_stdout
+from typing import TYPE_CHECKING
+
+from .._base.errors import UsageError
+from .arguments import Parser
+from .terminal import warn
+
+if TYPE_CHECKING:
+    from .._tables import Table
+
+
+def add_file_options(parser: Parser) -> None:
+    add = parser.add_argument_group("the files").add_argument
+    add("--no-header", action="store_true", help="columns have no names, and are 1, 2, ...")
+    add("--encoding", help="such as cp1251 (default: found out)")
+    add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',' (default: found out)")
+    add("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns)")
+
+
+def read(path: str, expect: Collection[str], arguments: Namespace) -> "Table":
+    from .._tables import read_table  # Here, so that the other commands start without it.
+
+    return read_table(
+        path,
+        expect=expect,
+        header=not arguments.no_header,
+        encoding=arguments.encoding,
+        decimal=arguments.decimal,
+        sheet=arguments.sheet,
+    )
+
+
+def missing_extra(command: str) -> UsageError:
+    return UsageError(f'`secagg {command}` needs an extra: pip install ".[federation]"')
+
+
+class Notes:
+    """Says each note once, on standard error, and keeps them in `said`."""
+
+    def __init__(self) -> None:
+        self.said: dict[str, None] = {}
+
+    def __call__(self, *notes: str) -> None:
+        for note in notes:
+            if note not in self.said:
+                self.said[note] = None
+                warn(f"note: {note}")
+
+
+class _Forward(logging.Handler):
+    def __init__(self, note: Callable[[str], None], muted: str | None) -> None:
+        super().__init__(logging.WARNING)
+        self._note, self._muted = note, muted
+
+    def emit(self, record: logging.LogRecord) -> None:
+        if record.name != self._muted:
+            self._note(record.getMessage())
+
+
+@contextmanager
+def beside_the_result(note: Callable[[str], None], *, muted: str | None = None) -> Iterator[None]:
+    """Make notes of the library's warnings, and keep what a plan prints off standard output."""
+    logger, handler = logging.getLogger("secagg"), _Forward(note, muted)
+    logger.addHandler(handler)
+    try:
+        with redirect_stdout(sys.stderr):
+            yield
+    finally:
+        logger.removeHandler(handler)

@@ -1,0 +1,60 @@
+"""What a model is to predict: a class, or a number."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from .._base.errors import UsageError
+from .cells import quoted
+from .columns import Codes, Column, as_categories, as_numbers
+from .limits import MAX_CLASSES
+from .table import Table
+
+FEWEST_HOLDERS = 5  # of a category or class that is named in what a run writes
+RARE = "(rare)"
+
+
+def read_labels(tables: Sequence[Table], name: str, task: str | None, notes: list[str]) -> Column:
+    """Numbers are classes where they are few enough, unless `task` says which they are."""
+    if task == "regression":
+        return as_numbers(tables, name)
+    numbers = None
+    if any(table.is_numeric(name) for table in tables):
+        numbers = as_numbers(tables, name)
+        classes = np.unique(numbers.values[~numbers.gaps])
+        codes = np.where(numbers.gaps, np.nan, np.searchsorted(classes, numbers.values))
+        labels = Column(name, codes, [f"{number:.15g}" for number in classes])
+    else:
+        labels = as_categories(tables, name)
+    count, rows = len(labels.categories or ()), len(labels.values)
+    has = f"the label {quoted(name)} has {count} different values"
+    if count <= min(MAX_CLASSES, max(2, rows // 2)):
+        if count > 2 and task is None:
+            way_out = "; --task regression predicts it as a number" if numbers else ""
+            notes.append(f"{has}, and each is taken as a class{way_out}")
+        return labels
+    if numbers is None or task is not None:
+        raise UsageError(
+            f"{has} in {rows} rows, too many for classes; choose another column, or merge values"
+        )
+    notes.append(f"{has}, too many for classes, so it is predicted as a number (--task regression)")
+    return numbers
+
+
+def pool_rare_classes(
+    labels: Column, groups: Codes | None, fewest: int, notes: list[str]
+) -> Column:
+    names, is_common = labels.categories or (), labels.holders(groups) >= fewest
+    if is_common.all():
+        return labels
+    rare = (
+        f"the label {quoted(labels.name)}: {(~is_common).sum()} of its {len(names)} classes have "
+        f"under {fewest} {'rows' if groups is None else 'groups'}"
+    )
+    if is_common.sum() < 2:
+        notes.append(f"{rare}, too few to learn or to score; the run names them all the same")
+        return labels
+    notes.append(f"{rare}; those count as one class, {RARE!r}")
+    codes = np.where(is_common, is_common.cumsum() - 1, is_common.sum()).astype(np.float64)
+    common = [name for name, keep in zip(names, is_common, strict=True) if keep]
+    return Column(labels.name, codes[labels.values.astype(int)], [*common, RARE])

@@ -1,0 +1,99 @@
+"""Which columns are no features, and what else about a column its user should hear."""
+
+import re
+from collections.abc import Iterator, Sequence
+
+import numpy as np
+
+from .cells import column_key, quoted
+from .columns import Column, Floats, Mask
+from .table import Table
+
+_MOST_TEXTS = 100
+_CODE = re.compile(r"(?i:(^|[ _.-])id)$|[a-z]I[Dd]$")
+_NUMBER = r"(id|identifier|no|nr|nbr|num|number|#|code|key|ref|name)"
+_PERSON = re.compile(
+    rf"(patient|subject|subj|participant|person|member|case|record|medicalrecord|chart|encounter"
+    rf"|accession|nhs|mrn|ssn|uuid|guid|email|phone){_NUMBER}?"
+    rf"|(pat|pt|study|sample|admission|hospital|row|serial|account)(id|no|nr|num|number|#)"
+    r"|(p|e|u|usubj)?id|identifier|(first|last|full|sur|family|given)?name|unnamed:\d+"
+)
+_FEW_VALUES = 10  # up to here, a column named "case" or "subject" is an answer, and no person
+_ENOUGH_ROWS = 20  # for a pattern in a column's values to be more than chance
+_SENTINELS = (-9999, -999, -99, -9, 99, 999, 9999, 99999)
+_DITTO = {'"', "''", "\u3003", "\u201d", "ditto"}
+
+
+def is_code(name: str) -> bool:
+    """The size of a ward_id means nothing."""
+    return bool(_CODE.search(name))
+
+
+def why_useless(column: Column, rows: Mask, *, any_count: bool) -> str | None:
+    present = column.values[rows & ~column.gaps]
+    distinct = len(np.unique(present))
+    if 2 * len(present) < rows.sum():
+        return "most of its cells are missing"
+    if distinct == 1:
+        return "it has one value only"
+    if is_code(column.name) and 2 * distinct > len(present):
+        return "it looks like an identifier"
+    if not any_count and distinct > min(_MOST_TEXTS, max(2, len(present) // 2)):
+        return f"it has {distinct} different texts (--categorical keeps it)"
+    return None
+
+
+def names_people(column: Column) -> bool:
+    """Judged by its name, or by many texts that each have few rows."""
+    present = column.values[~column.gaps]
+    distinct = len(np.unique(present))
+    if _PERSON.fullmatch(re.sub(r"[.-]", "", column_key(column.name))):
+        whole = np.array_equal(present, present.round())
+        return whole and (distinct > _FEW_VALUES or 2 < distinct == len(present))
+    return column.categories is not None and 10 * distinct > max(len(present), 10 * _ENOUGH_ROWS)
+
+
+def repeats(column: Column, sites: Column) -> bool:
+    """Whether some site has a value twice. Two sites may each count from 1."""
+    pairs = np.stack([sites.values, column.values], 1)[~(sites.gaps | column.gaps)]
+    return len(np.unique(pairs, axis=0)) < len(pairs)
+
+
+def counts_rows(column: Column, sites: Column) -> bool:
+    """Whole numbers that all differ and leave few gaps, in the whole table or at each site."""
+    values = column.values[~column.gaps]
+    if column.categories is not None or len(values) < _ENOUGH_ROWS or (values % 1).any():
+        return False
+    owners = sites.values[~column.gaps]
+    at_sites = (values[owners == site] for site in range(len(sites.categories or ())))
+    return _is_dense(values) or all(map(_is_dense, at_sites))
+
+
+def _is_dense(values: Floats) -> bool:
+    return 1 < len(values) == len(np.unique(values)) and np.ptp(values) < 1.25 * len(values)
+
+
+def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[str]:
+    """What may make a column that is used mean something else. No cell is quoted."""
+    name = column.name
+    if column.categories is not None:
+        if _DITTO.intersection(map(str.lower, column.categories)):
+            yield "has ditto marks, which count as a category; write the values out"
+        return
+    if len(tables) > 1 and len({table.unit(name) for table in tables} - {None}) > 1:
+        yield "has a sign such as % or $ in some files only; 12% is read as 0.12"
+    values = np.unique(column.values[~column.gaps])
+    if len(values) <= _FEW_VALUES:
+        return
+    spread = values[-2] - values[1]
+    for end, neighbour in ((values[0], values[1]), (values[-1], values[-2])):
+        if end in _SENTINELS and (abs(end - neighbour) > spread or end < -2 < 0 <= neighbour):
+            yield f"has {end:g} far from its other values; if that means missing, empty the cells"
+    if values[0] >= 10**4 and not (values % 1).any() and len(values) == (~column.gaps).sum():
+        yield "has long whole numbers that all differ; if it is an identifier, --ignore it"
+    present = ~(column.gaps | sites.gaps)
+    owners, count = sites.values[present].astype(int), len(sites.categories or ())
+    rows, nonzero = (np.bincount(owners, w, count) for w in (None, column.values[present] != 0))
+    for site in np.flatnonzero((rows >= _ENOUGH_ROWS) & (nonzero == 0)):
+        where = quoted((sites.categories or ())[site])
+        yield f"is always 0 at site {where}; if that means missing, empty the cells or --ignore it"
