@@ -6,10 +6,9 @@ from functools import cached_property
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._codec.stored import Stored
-from .._schemes.registry import SCHEMES
 from .agreement import Agreement, roster_of
 
-__all__ = ["SCHEMES", "Session", "Terms", "digest_of", "id_of", "roster_of"]
+__all__ = ["Session", "Terms", "digest_of", "id_of", "roster_of"]
 
 ID_BYTES = 16
 
