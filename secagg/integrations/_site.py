@@ -83,8 +83,8 @@ def reply_to(site: Site, received: Parcel) -> Parcel:
     """Take a step that needs no training."""
     step = field(received, "step")
     if step == HELLO:
-        ticket = site.issue_ticket().encode()
-        return parcel(HELLO, identity=site.public.to_bytes(), ticket=ticket, newest=b"%d" % NEWEST)
+        issued = site.issue_ticket().encode()
+        return parcel(HELLO, identity=site.public.to_bytes(), ticket=issued, newest=b"%d" % NEWEST)
     if step != ANSWER:
         raise PeerError("the message asks for an unknown step")
     ticket, ask = _ticket(site, received), field(received, "ask")
@@ -94,7 +94,8 @@ def reply_to(site: Site, received: Parcel) -> Parcel:
     kept_at = _kept_at(site, ticket)
     if not kept_at.exists():
         raise PeerError("this site keeps no update for a second sum; go on to a new round")
-    answer = node.answer(ask, **kept(kept_at))
+    parts = kept(kept_at)
+    answer = node.answer(ask, values=parts["values"], aux=parts.get("aux"), base=parts["base"])
     kept_at.unlink()
     return parcel(ANSWER, answer=answer)
 

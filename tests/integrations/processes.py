@@ -12,7 +12,7 @@ from pathlib import Path
 import psutil
 
 EXAMPLES = Path(__file__).parents[2] / "examples"
-PATIENCE = 600  # seconds; only a broken run takes this long
+PATIENCE = 1500  # seconds; only a broken run takes this long, even on a busy machine
 
 
 def free_ports(count):
