@@ -13,6 +13,7 @@ from .._codec.parcel import Parcel, field, json_field, parcel
 from .._node.guard import Task
 from .._node.node import Admitted
 from .._node.site import Site
+from .._protocol.header import Header
 from .._values.tree import AUX_PREFIX
 from ._metrics import CountedMetrics, Metrics, metrics_of
 from ._steps import ANSWER, HELLO, NEWEST, PROTECT, bound_model, log, version_of
@@ -37,9 +38,11 @@ class JoinedRound:
         values = fitted(reply, self._sent, is_change=is_change, as_change=as_change)
         count = 1 if joined.noise else whole("the reply's weight, its count of samples,", weight)
         aux = self._metrics.pack(reported, count, len(joined.cohort))
+        upload = joined.protect(values, weight=count, aux=aux or None)
+        # Only now: of two processes that got one request, just the one that uploads may keep.
         if joined.bits and self.has_base:
             keep(self._kept_at, values=values, base=self._sent, aux=aux)
-        return parcel(PROTECT, upload=joined.protect(values, weight=count, aux=aux or None))
+        return parcel(PROTECT, upload=upload)
 
     def fail(self) -> Parcel | None:
         """Record that the task failed. Under a budget, return the upload that hides it."""
@@ -64,19 +67,20 @@ def join(site: Site, received: Parcel, task: object, model: object, group: str =
     has_base = "base" in received
     if has_base:  # the training code may change what it was given, in place
         sent = {name: array.copy() for name, array in sent.items()}
+    plain = metrics.like().keys() - metrics.weighted()
     admitted = site.admit(
         ticket,
         Session.from_bytes(field(received, "session")),
         field(received, "request"),
-        Task(metrics=bool(metrics.names)),
+        Task(metrics=bool(metrics.names), plain_means=[AUX_PREFIX + key for key in plain]),
         model=bound_model(received, task, group),
         base=sent if has_base else None,
     )
     _check_request(admitted, metrics, has_base=has_base)
-    kept_at = _kept_at(site, ticket)
-    kept_at.unlink(missing_ok=True)
+    for earlier in site.state.glob(_kept_at(site, ticket, "*").name):
+        earlier.unlink(missing_ok=True)
     admitted.begin()
-    return JoinedRound(admitted, metrics, sent, kept_at, has_base)
+    return JoinedRound(admitted, metrics, sent, _kept_at(site, ticket, admitted.id), has_base)
 
 
 def reply_to(site: Site, received: Parcel) -> Parcel:
@@ -91,7 +95,8 @@ def reply_to(site: Site, received: Parcel) -> Parcel:
     node = site.node(ticket)
     if kinds.expect(ask)[0] != kinds.Kind.SECOND_SUM_ASK:
         return parcel(ANSWER, answer=node.answer(ask))
-    kept_at = _kept_at(site, ticket)
+    header = Header.parse(memoryview(ask), kinds.Kind.SECOND_SUM_ASK)
+    kept_at = _kept_at(site, ticket, header.digest.hex())
     if not kept_at.exists():
         raise PeerError("this site keeps no update for a second sum; go on to a new round")
     parts = kept(kept_at)
@@ -126,6 +131,10 @@ def _ticket(site: Site, received: Parcel) -> str:
     return ticket
 
 
-def _kept_at(site: Site, ticket: str) -> Path:
-    """For a ticket that the site has accepted, and so knows to be no path."""
-    return site.state / f"{ticket}.update"
+def _kept_at(site: Site, ticket: str, request_id: str) -> Path:
+    """For a ticket that the site has accepted, and so knows to be no path.
+
+    The name holds the request: a node tells two updates apart by their sizes only, and a second
+    sum over another update would show the difference between the two.
+    """
+    return site.state / f"{ticket}-{request_id}.update"
