@@ -6,26 +6,27 @@ epsilon, so the figure can be worked out again at any delta. Each call opens its
 
 import secrets
 import sqlite3
-from collections.abc import Iterator, Mapping
-from contextlib import closing, contextmanager
+from collections.abc import Mapping
 from dataclasses import astuple, dataclass, field
 from datetime import datetime, timezone
+from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, get_args
+from typing import Any, NamedTuple, TypeVar, get_args
 
 from .._base.checks import real
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import PathLike, as_path, new_file
 from .._codec.kinds import Kind
 from .accounting import Cost, Unit, checked_delta, epsilon_of
+from .database import DRAFT, Work, connected, pragma, transaction
 
 APPLICATION_ID = Kind.LEDGER.application_id
 VERSION = Kind.LEDGER.versions[-1]
-LOCK_WAIT_SECONDS = 60
+
+T = TypeVar("T")
 
 _SCHEMA = f"""
-PRAGMA journal_mode = OFF;  -- a draft that fails is thrown away
-PRAGMA synchronous = OFF;
+{DRAFT}
 PRAGMA application_id = {APPLICATION_ID};
 PRAGMA user_version = {VERSION};
 CREATE TABLE ledger (id TEXT NOT NULL);
@@ -71,31 +72,31 @@ class Budget:
         self._check_fields()
         path = as_path(self.ledger)
         _create_if_missing(path)
-        with _transaction(path) as (_, ledger_id):
-            object.__setattr__(self, "_ledger_id", ledger_id)
+        object.__setattr__(self, "_ledger_id", _transaction(path, _id_of))
 
     @property
     def spent(self) -> float:
         """The epsilon of all that the ledger holds, at this budget's delta."""
-        with self._transaction() as database:
-            return epsilon_of(_costs(database, self.ledger), self.delta, self.unit)
+        costs = self._transaction(partial(_costs, path=self.ledger))
+        return epsilon_of(costs, self.delta, self.unit)
 
     def entries(self) -> list[LedgerEntry]:
         """Each release, oldest first: its `time` in UTC, its `purpose`, and its noise."""
-        with self._transaction() as database:
-            return _entries(database, self.ledger)
+        return self._transaction(partial(_entries, path=self.ledger))
 
     def check(self, cost: Cost) -> None:
         """Raise `PeerError` if `debit` would. Nothing is written."""
-        with self._transaction() as database:
-            self._total_with(cost, database)
+        self._transaction(partial(self._total_with, cost))
 
     def debit(self, cost: Cost, purpose: str) -> float:
         """Record a release durably before it leaves, or raise `PeerError`. Returns `spent`."""
-        with self._transaction("IMMEDIATE") as database:
+
+        def insert(database: sqlite3.Connection) -> float:
             total = self._total_with(cost, database)
             _insert(database, cost, purpose)
-        return total
+            return total
+
+        return self._transaction(insert, changes=True)
 
     def _check_fields(self) -> None:
         object.__setattr__(self, "epsilon", real("epsilon", self.epsilon, above=True))
@@ -118,12 +119,13 @@ class Budget:
             )
         return total
 
-    @contextmanager
-    def _transaction(self, mode: str = "DEFERRED") -> Iterator[sqlite3.Connection]:
-        with _transaction(as_path(self.ledger), mode) as (database, ledger_id):
-            if ledger_id != self._ledger_id:
+    def _transaction(self, work: Work[T], *, changes: bool = False) -> T:
+        def checked(database: sqlite3.Connection) -> T:
+            if _id_of(database) != self._ledger_id:
                 raise StorageError(f"{self.ledger} is now another ledger; put the right file back")
-            yield database
+            return work(database)
+
+        return _transaction(self.ledger, checked, changes=changes)
 
 
 def budget_fields(budget: Budget) -> dict[str, Any]:
@@ -141,20 +143,13 @@ def budget_from_fields(fields: Mapping[str, Any]) -> Budget:
 
 
 def read_ledger(path: PathLike) -> list[LedgerEntry]:
-    with _transaction(as_path(path)) as (database, _):
-        return _entries(database, path)
+    return _transaction(path, partial(_entries, path=path))
 
 
 def record(path: PathLike, cost: Cost, purpose: str) -> None:
     """Count a release for a site that has set no budget, and so refuses none."""
     _create_if_missing(as_path(path))
-    with _transaction(as_path(path), "IMMEDIATE") as (database, _):
-        _insert(database, cost, purpose)
-
-
-def spent_in(path: PathLike, delta: float) -> float:
-    with _transaction(as_path(path)) as (database, _):
-        return epsilon_of(_costs(database, path), delta)
+    _transaction(path, partial(_insert, cost=cost, purpose=purpose), changes=True)
 
 
 def _insert(database: sqlite3.Connection, cost: Cost, purpose: str) -> None:
@@ -179,46 +174,39 @@ def _cost(row: Any, path: PathLike) -> Cost:
         raise StorageError(f"the ledger {path} is damaged, and cannot tell what is spent") from None
 
 
+def _id_of(database: sqlite3.Connection) -> Any:
+    return database.execute("SELECT max(id) FROM ledger").fetchone()[0]
+
+
 def _create_if_missing(path: Path) -> None:
+    def fill(database: sqlite3.Connection) -> None:
+        database.executescript(_SCHEMA)
+        database.execute("INSERT INTO ledger VALUES (?)", (secrets.token_hex(16),))
+
     if path.exists():
         return
     try:
-        with new_file(path, private=True) as draft, _connect(draft) as database:
-            database.executescript(_SCHEMA)
-            database.execute("INSERT INTO ledger VALUES (?)", (secrets.token_hex(16),))
+        with new_file(path, private=True) as draft:
+            connected(draft, fill, partial(_unusable, draft))
     except StorageError:
         if not path.exists():  # Otherwise another process was first.
             raise
 
 
-@contextmanager
-def _transaction(path: Path, mode: str = "DEFERRED") -> Iterator[tuple[sqlite3.Connection, str]]:
-    with _connect(path) as database:
-        # EXTRA also syncs the journal's removal, and macOS needs fullfsync to reach the disk.
-        database.execute("PRAGMA synchronous = EXTRA")
-        database.execute("PRAGMA fullfsync = ON")
-        database.execute(f"BEGIN {mode}")
-        if database.execute("PRAGMA application_id").fetchone() != (APPLICATION_ID,):
+def _transaction(path: PathLike, work: Work[T], *, changes: bool = False) -> T:
+    def checked(database: sqlite3.Connection) -> T:
+        if pragma(database, "application_id") != APPLICATION_ID:
             raise StorageError(f"{path} is no privacy ledger; give the budget a file of its own")
-        (version,) = database.execute("PRAGMA user_version").fetchone()
-        if version != VERSION:
+        if (version := pragma(database, "user_version")) != VERSION:
             raise StorageError(f"the ledger {path} has format version {version}; upgrade secagg")
-        (ledger_id,) = database.execute("SELECT max(id) FROM ledger").fetchone()
-        yield database, ledger_id
-        database.execute("COMMIT")
+        return work(database)
+
+    return transaction(as_path(path), checked, partial(_unusable, as_path(path)), changes=changes)
 
 
-@contextmanager
-def _connect(path: Path) -> Iterator[sqlite3.Connection]:
-    try:
-        uri = f"{path.absolute().as_uri()}?mode=rw"
-        with closing(
-            sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
-        ) as database:
-            yield database
-    except (sqlite3.Error, UnicodeDecodeError) as error:
-        if not path.exists():
-            raise StorageError(
-                f"the ledger {path} is gone; put it back, as a new one would forget what is spent"
-            ) from None
-        raise StorageError(f"cannot use the ledger {path}: {error}; nothing was sent") from None
+def _unusable(path: Path, error: Exception) -> StorageError:
+    if not path.exists():
+        return StorageError(
+            f"the ledger {path} is gone; put it back, as a new one would forget what is spent"
+        )
+    return StorageError(f"cannot use the ledger {path}: {error}; nothing was sent")

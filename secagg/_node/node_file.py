@@ -6,8 +6,7 @@ is one transaction. A file of format 1 is read as it is, and becomes format 2 at
 
 import json
 import sqlite3
-from collections.abc import Callable, Iterator
-from contextlib import closing, contextmanager
+from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
 
@@ -18,16 +17,14 @@ from .._codec.kinds import Kind, expect
 from .._protocol.identity import Identity, PublicIdentity
 from .._protocol.session import Session, digest_of
 from . import log
+from .database import DRAFT, Work, connected, pragma, transaction
 from .log import Release, Sent
 from .rules import Rules, rules_fields, rules_from_fields
-
-LOCK_WAIT_SECONDS = 60
 
 T = TypeVar("T")
 
 _FORMAT_1 = f"""
-PRAGMA journal_mode = OFF;  -- a draft that fails is thrown away
-PRAGMA synchronous = OFF;
+{DRAFT}
 PRAGMA application_id = {Kind.NODE_FILE.application_id};
 CREATE TABLE node (identity BLOB NOT NULL, session BLOB NOT NULL);
 CREATE TABLE rounds (
@@ -105,19 +102,25 @@ class NodeFile:
         key_file: Path | None = None,
     ) -> "NodeFile":
         row = (identity.to_bytes(), session.to_bytes(), _stored(rules), key_file and str(key_file))
-        with new_file(path, private=True) as draft, _connect(draft, shown=path) as database:
+
+        def fill(database: sqlite3.Connection) -> None:
             database.executescript(_FORMAT_1)
             _migrate(database)
             database.execute("INSERT INTO node VALUES (?, ?, ?, ?)", row)
+
+        with new_file(path, private=True) as draft:
+            connected(draft, fill, partial(_unusable, draft, path))
         return cls(as_path(path), identity, session, rules, key_file)
 
     @classmethod
     def open(cls, path: PathLike) -> "NodeFile":
-        with _connect(as_path(path), shown=path) as database:
-            if _pragma(database, "application_id") != Kind.NODE_FILE.application_id:
+        def read(database: sqlite3.Connection) -> Any:
+            if pragma(database, "application_id") != Kind.NODE_FILE.application_id:
                 raise StorageError(f"{path} is no node file; make one with Node.create")
             _version(database, path)
-            row = database.execute("SELECT * FROM node").fetchone()
+            return database.execute("SELECT * FROM node").fetchone()
+
+        row = connected(as_path(path), read, partial(_unusable, as_path(path), path))
         try:
             identity, session, *added = row
             rules, key_file = added or (None, None)
@@ -257,53 +260,23 @@ class NodeFile:
     def _first_row(self, query: str, *values: object) -> Any:
         return self._read(lambda database: database.execute(query, values).fetchone())
 
-    def _read(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _read(self, work: Work[T]) -> T:
         return self._transaction(work, changes=False)
 
-    def _write(self, work: Callable[[sqlite3.Connection], T]) -> T:
+    def _write(self, work: Work[T]) -> T:
         return self._transaction(work, changes=True)
 
-    def _transaction(self, work: Callable[[sqlite3.Connection], T], *, changes: bool) -> T:
-        # No context manager here. An interrupt inside one can leave the connection, and its lock,
-        # alive in the traceback, and the `unspend` that follows would then wait for it in vain.
-        database = None
-        try:
-            try:
-                database = _open_database(self.path)
-                # EXTRA also syncs the journal's removal; without it a power cut could undo a
-                # commit. macOS needs fullfsync for any sync to reach the disk.
-                database.execute("PRAGMA synchronous = EXTRA")
-                database.execute("PRAGMA fullfsync = ON")
-                database.execute("BEGIN IMMEDIATE" if changes else "BEGIN")
-                checksums = "SELECT substr(identity, -32), substr(session, -32) FROM node"
-                if database.execute(checksums).fetchone() != self._owner:
-                    raise StorageError(
-                        f"{self.path} now holds another node; put the right file back"
-                    )
-                if changes and _version(database, self.path) == 1:
-                    _migrate(database)
-                result = work(database)
-                database.execute("COMMIT")
-                return result
-            finally:
-                if database is not None:
-                    database.close()
-        except (sqlite3.Error, UnicodeDecodeError) as error:
-            raise _unusable(self.path, self.path, error) from None
+    def _transaction(self, work: Work[T], *, changes: bool) -> T:
+        def checked(database: sqlite3.Connection) -> T:
+            checksums = "SELECT substr(identity, -32), substr(session, -32) FROM node"
+            if database.execute(checksums).fetchone() != self._owner:
+                raise StorageError(f"{self.path} now holds another node; put the right file back")
+            if changes and _version(database, self.path) == 1:
+                _migrate(database)
+            return work(database)
 
-
-def _open_database(path: Path) -> sqlite3.Connection:
-    uri = f"{path.absolute().as_uri()}?mode=rw"
-    return sqlite3.connect(uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None)
-
-
-@contextmanager
-def _connect(path: Path, *, shown: PathLike) -> Iterator[sqlite3.Connection]:
-    try:
-        with closing(_open_database(path)) as database:
-            yield database
-    except (sqlite3.Error, UnicodeDecodeError) as error:
-        raise _unusable(path, shown, error) from None
+        unusable = partial(_unusable, self.path, self.path)
+        return transaction(self.path, checked, unusable, changes=changes)
 
 
 def _migrate(database: sqlite3.Connection) -> None:
@@ -311,12 +284,8 @@ def _migrate(database: sqlite3.Connection) -> None:
         database.execute(statement)
 
 
-def _pragma(database: sqlite3.Connection, name: str) -> int:
-    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
-
-
 def _version(database: sqlite3.Connection, path: PathLike) -> int:
-    version = _pragma(database, "user_version")
+    version = pragma(database, "user_version")
     try:
         Kind.NODE_FILE.check_version(version)
     except PeerError as error:

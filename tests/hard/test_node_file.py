@@ -207,7 +207,7 @@ def test_every_commit_asks_for_a_full_sync(tmp_path, monkeypatch):
 def test_an_interrupt_at_any_instruction_of_a_commit_loses_no_round(tmp_path):
     """The caller gets the upload, or can ask for it again."""
     node = STORED.new_node("a", tmp_path)
-    joined, files = node.join(request_for(1)), ("node_file.py", "log.py", "guard.py")
+    joined, files = node.join(request_for(1)), ("node_file.py", "database.py", "log.py", "guard.py")
 
     def protect_interrupted_at(countdown):
         def trace(frame, event, _):

@@ -15,7 +15,6 @@ from secagg._node.ledger import (
     budget_from_fields,
     read_ledger,
     record,
-    spent_in,
 )
 
 STEP = Cost("joint", 10.0)
@@ -41,10 +40,10 @@ def test_every_form_adds_up_across_restarts(path):
 
 def test_without_a_budget_a_release_without_noise_counts_for_good(path):
     record(path, STEP, "noised")
-    assert spent_in(path, 1e-5) == epsilon_of([STEP], 1e-5)
+    assert Budget(1, 1e-5, path).spent == epsilon_of([STEP], 1e-5)
     record(path, Cost("local", 0), "not noised")
     record(path, STEP, "noised")
-    assert spent_in(path, 0.999) == Budget(1, 1e-5, path).spent == float("inf")
+    assert Budget(1, 0.999, path).spent == Budget(1, 1e-5, path).spent == float("inf")
 
 
 def test_a_refusal_and_a_check_spend_nothing(path):

@@ -1,0 +1,55 @@
+"""The SQLite files that a node must never forget: each call has a connection of its own."""
+
+import sqlite3
+from collections.abc import Callable
+from pathlib import Path
+from typing import TypeVar
+
+from .._base.errors import StorageError
+
+LOCK_WAIT_SECONDS = 60
+# For a file that is not yet in its place. A draft that fails is thrown away.
+DRAFT = "PRAGMA journal_mode = OFF; PRAGMA synchronous = OFF;"
+
+T = TypeVar("T")
+Work = Callable[[sqlite3.Connection], T]
+Unusable = Callable[[Exception], StorageError]  # words SQLite's error for the file's owner
+
+
+def connected(path: Path, work: Work[T], unusable: Unusable) -> T:
+    """Do `work` on a file that exists. None is ever made here."""
+    # No context manager. An interrupt inside one can leave the connection, and its lock, alive in
+    # the traceback, and the next call would then wait for it in vain.
+    database = None
+    try:
+        try:
+            uri = f"{path.absolute().as_uri()}?mode=rw"
+            database = sqlite3.connect(
+                uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None
+            )
+            return work(database)
+        finally:
+            if database is not None:
+                database.close()
+    except (sqlite3.Error, UnicodeDecodeError) as error:
+        raise unusable(error) from None
+
+
+def transaction(path: Path, work: Work[T], unusable: Unusable, *, changes: bool) -> T:
+    """As `connected`, all or nothing. Its `changes` are on the disk when it returns."""
+
+    def whole(database: sqlite3.Connection) -> T:
+        # EXTRA also syncs the journal's removal; without it a power cut could undo a commit.
+        # macOS needs fullfsync for any sync to reach the disk.
+        database.execute("PRAGMA synchronous = EXTRA")
+        database.execute("PRAGMA fullfsync = ON")
+        database.execute("BEGIN IMMEDIATE" if changes else "BEGIN")
+        result = work(database)
+        database.execute("COMMIT")
+        return result
+
+    return connected(path, whole, unusable)
+
+
+def pragma(database: sqlite3.Connection, name: str) -> int:
+    return int(database.execute(f"PRAGMA {name}").fetchone()[0])
