@@ -1,7 +1,5 @@
 """A site, for any runtime: its key, its rules, and one node file for each run."""
 
-import json
-import logging
 import re
 import secrets
 from collections.abc import Mapping
@@ -10,7 +8,7 @@ from typing import Any
 
 from .._base.checks import instance
 from .._base.errors import PeerError, StorageError, UsageError
-from .._base.files import PathLike, as_path, read_file, write_file
+from .._base.files import PathLike, as_path, write_file
 from .._base.unpicklable import Unpicklable
 from .._native.base import Buffer
 from .._protocol.identity import Identity, PublicIdentity, check_signing_keys
@@ -18,15 +16,12 @@ from .._protocol.session import Session, Terms
 from . import guard
 from .failures import Failures, make_folder
 from .guard import Task
-from .ledger import Budget
 from .log import Release
 from .node import Admitted, Node, admit
 from .node_file import NodeFile
 from .rules import Rules
 from .site_config import POLICY, SiteConfig, read_settings
-
-# Operators' logging set-ups know a site's warnings by this name.
-log = logging.getLogger("secagg.integrations")
+from .site_policy import as_json, check_roster, rules_of, write_once
 
 _RUN_FILE = re.compile(r"(session-)?[0-9a-f]{32}\.db")
 
@@ -50,7 +45,7 @@ class Site(Unpicklable):
     @classmethod
     def load(cls, path: PathLike) -> "Site":
         config = SiteConfig.load(path)
-        return cls(config, _rules_of(config), as_path(path).absolute())
+        return cls(config, rules_of(config), as_path(path).absolute())
 
     @classmethod
     def create(cls, path: PathLike, name: str, **settings: Any) -> "Site":
@@ -64,7 +59,7 @@ class Site(Unpicklable):
         files = {
             key: identity.to_bytes(),
             key.with_suffix(".pub"): identity.public.to_bytes(),
-            target: _as_json(settings),
+            target: as_json(settings),
         }
         if len(files) < 3:
             raise UsageError("the configuration, the key and the public key need three files")
@@ -85,7 +80,7 @@ class Site(Unpicklable):
         state = as_path(folder).absolute()
         config = SiteConfig(identity=state / "throwaway.key", state=state)
         make_folder(state)
-        _write_once(config.identity, Identity.generate(name).to_bytes())
+        write_once(config.identity, Identity.generate(name).to_bytes())
         site = cls(config, rules, None)
         if site.name != name:
             raise UsageError(f"{folder} belongs to the site {site.name!r}; give each site its own")
@@ -111,8 +106,8 @@ class Site(Unpicklable):
         path = self._own_file()
         changed = _without_none(read_settings(path) | settings)
         config = SiteConfig.parse(changed, path)
-        site = Site(config, _rules_of(config), path)
-        write_file(path, _as_json(changed), overwrite=True)
+        site = Site(config, rules_of(config), path)
+        write_file(path, as_json(changed), overwrite=True)
         return site
 
     def accept(self, terms: Terms) -> "Site":
@@ -248,36 +243,7 @@ class Site(Unpicklable):
             except UsageError as error:
                 raise PeerError(str(error)) from None
         if has_policy:
-            self._check_roster(session, announce=is_new)
-
-    def _check_roster(self, session: Session, *, announce: bool) -> None:
-        offered = session.roster_fingerprint
-        trusted = self.config.roster or self._first_roster(offered)
-        if offered != trusted:
-            raise PeerError(
-                f"the server's roster has the fingerprint {offered}, but this site trusts "
-                f'{trusted}; if the change is agreed, set "roster" in the site\'s configuration'
-            )
-        if announce and self.config.roster is None:
-            log.warning(
-                "secagg: no roster is configured, so this site trusts and keeps the first that it "
-                "saw: %s, of sites %s. Compare it with the other sites' by a route that avoids the "
-                'server, then set it as "roster".',
-                trusted,
-                [node.name for node in session.nodes],
-            )
-
-    def _first_roster(self, offered: str) -> str:
-        make_folder(self.state)
-        path = self.state / "roster.json"
-        _write_once(path, _as_json({"version": 1, "roster": offered}))
-        try:
-            match json.loads(read_file(path)):
-                case {"version": 1, "roster": str(kept)}:
-                    return kept
-        except ValueError:
-            pass
-        raise StorageError(f'{path} is damaged; set "roster" in the site\'s configuration')
+            check_roster(self.config, session, announce=is_new)
 
     def _own_file(self) -> Path:
         if self._path is None:
@@ -287,45 +253,6 @@ class Site(Unpicklable):
 
 def is_ticket(text: object) -> bool:
     return isinstance(text, str) and re.fullmatch("[0-9a-f]{32}", text) is not None
-
-
-def _rules_of(config: SiteConfig) -> Rules | None:
-    if config.version == 1:
-        return None
-    # Until it has accepted terms the site joins nothing, and a budget cannot be made without them.
-    has_budget = config.budget is not None and config.terms is not None
-    return Rules(
-        terms=config.terms,
-        clip=config.clip,
-        max_weight=config.max_weight,
-        validation_ratio=config.validation_ratio,
-        sums=config.sums,
-        max_failures=config.max_failures,
-        budget=_budget(config.budget or {}, config.state) if has_budget else None,
-    )
-
-
-def _budget(settings: Mapping[str, Any], state: Path) -> Budget:
-    """`Budget` makes a missing ledger, which is right only the first time."""
-    make_folder(state)
-    note, ledger = state / "ledger-made.txt", settings["ledger"]
-    if note.exists() and not ledger.exists():
-        raise StorageError(
-            f"the site's ledger is not at {ledger}; put it there, as a new one would forget what "
-            f"is spent. For new data that need a new ledger, remove {note}"
-        )
-    budget = Budget(**settings)
-    _write_once(note, b"This site has a privacy ledger. It never makes a second by itself.\n")
-    return budget
-
-
-def _write_once(path: Path, content: bytes) -> None:
-    try:
-        if not path.exists():
-            write_file(path, content, private=True)
-    except StorageError:
-        if not path.exists():  # otherwise another process was first
-            raise
 
 
 def _use_up(ticket: Path) -> bool:
@@ -341,10 +268,6 @@ def _use_up(ticket: Path) -> bool:
 
 def _without_none(settings: Mapping[str, Any]) -> dict[str, Any]:
     return {name: value for name, value in settings.items() if value is not None}
-
-
-def _as_json(settings: Mapping[str, Any]) -> bytes:
-    return f"{json.dumps(settings, indent=2)}\n".encode()
 
 
 def _unknown_ticket() -> PeerError:

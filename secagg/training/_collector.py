@@ -9,6 +9,7 @@ import torch
 from .. import Aggregator, Noise
 from .._base.checks import instance, text
 from .._base.errors import PeerError, UsageError
+from .._values.tree import AUX_PREFIX
 from ._args import JointPrivacy
 from ._layout import OPTIMIZER, is_noised, read_scores, upload_like, uploaded_model
 from ._messages import (
@@ -39,7 +40,8 @@ class TrainingResult:
         nodes: the nodes that counted.
         state_ids: for the next round's collector.
         scales: for the next round's collector, with `bits`.
-        skipped: the tensors that `finish(partial=True)` left as they were.
+        skipped: the tensors that `finish(partial=True)` left as they were, and the aux vars that it
+            left at zero.
         scored_rows: for each metric, the rows behind it.
         scored_nodes: for each metric, the nodes behind it. It needs `report=True`.
         unscored: why a node's validation is missing, for those that say.
@@ -170,6 +172,9 @@ class TrainingCollector(ReplyCollector):
             mean = _stepped(model, gradient, request.args.learning_rate or 0.0)
         parameters = request.packing.unpack(mean, model) if model else {}
         scores = read_scores(request, aux, len(nodes))
+        skipped_aux = (
+            name for name in request.aux if AUX_PREFIX + OPTIMIZER + name in totals.skipped
+        )
         epsilons = [each.epsilon for each in replies.values() if each.epsilon is not None]
         return TrainingResult(
             parameters=model.with_values(parameters)
@@ -181,7 +186,7 @@ class TrainingCollector(ReplyCollector):
             nodes=nodes,
             state_ids=self._old_ids | {n: r.state_id for n, r in replies.items() if r.state_id},
             scales=dict(totals.scales or self._options.get("scales") or {}),
-            skipped=request.packing.names_in(totals.skipped, model),
+            skipped=(*request.packing.names_in(totals.skipped, model), *skipped_aux),
             scored_rows=scores.rows,
             scored_nodes=scores.nodes,
             unscored={node: each.reason for node, each in replies.items() if each.reason},

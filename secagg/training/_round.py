@@ -21,14 +21,13 @@ from ._loop import train
 from ._messages import TrainingReply, TrainingRequest, binding, plain_id
 from ._plan import build_plan, load_into, tagged
 from ._privacy import JointStep, PrivateTraining, check_private_model
+from ._report import Report
 from ._resources import Resources
 from ._rows import Rows, read_rows, stand_in
 from ._seeds import derive_seed, seeded
-from ._snapshot import Snapshot
 from ._statistics import StatisticError
-from ._steps import Attempt, Step, reason
+from ._steps import Attempt, Step
 from ._tensors import detached, layout_mismatch, prefixed, under
-from ._validation import evaluate
 
 log = logging.getLogger("secagg.training")
 
@@ -50,14 +49,16 @@ class NodeRound:
         self._joint: JointStep | None = None
         self._update: dict[str, torch.Tensor] = {}
         self._aux: dict[str, torch.Tensor] = {}
-        self._metrics: dict[str, tuple[float, int]] = {}
+        self._report = Report(own, request, self._record)
         self._cost: Cost | None = None
         self._has_failed = False  # and under a budget nobody may know
         self._reply: dict[str, Any] = {"state_id": request.state_id}
 
     def run(self, *, check_only: bool = False) -> TrainingReply:
         failed = {"state_id": self._request.state_id}
-        return self.attempt.run(self._steps(check_only), lambda ok: self._reply if ok else failed)
+        return self.attempt.run(
+            self._steps(check_only), lambda ok: self._reply | self._report.fields if ok else failed
+        )
 
     def _steps(self, check_only: bool) -> list[Step]:
         gate = self._own.gate
@@ -117,8 +118,9 @@ class NodeRound:
         state = self._state = self._own.states.load(self._request.state_id, self._request.plan)
         if "unnoised" in state and self._privacy is not None and self._own.gate.has_budget:
             raise RefusalError(
-                "the state holds layers or moments that were trained without DP-SGD, through "
-                "which one row could move every gradient; start afresh, with no state_ids"
+                "the state holds layers or moments that were trained without DP-SGD or before the "
+                "budget, through which one row could move every gradient; start afresh, with no "
+                "state_ids"
             )
 
     def _merge_parameters(self) -> None:
@@ -196,8 +198,8 @@ class NodeRound:
         self._update = dict(self._request.parameters)  # A hidden failure changes nothing.
         if privacy is not None and not self._own.gate.has_budget:
             self._prepare_privacy()
-        if privacy is None and self._learns_state():
-            # Before the training, or a later refusal of this state would show whether it failed.
+        if self._learns_state() and (privacy is None or not self._own.gate.has_budget):
+            # Marked first, or a later refusal of this state would show whether training failed.
             self._state["unnoised"] = torch.tensor(True)
         if isinstance(privacy, JointPrivacy) and self._joint is not None:
             self._cost = Cost("joint", privacy.noise_multiplier, 1, privacy.sample_rate)
@@ -236,7 +238,7 @@ class NodeRound:
             raise PlanError(f"training has changed the model's layout: {mismatch}")
         self._update = self._record.parameters = parameters
         self._record.samples_seen = trained.samples_seen
-        self._measure("train/loss", trained.mean_loss, self._record.samples)
+        self._report.measure("train/loss", trained.mean_loss, self._record.samples)
         self._state = {
             **{name: each for name, each in state.items() if not name.startswith(KEPT_OPTIMIZER)},
             **prefixed(KEPT_OPTIMIZER, trained.kept),
@@ -256,59 +258,19 @@ class NodeRound:
             self._state.update(controls)
 
     def _validate(self, model: str) -> None:
-        request, args = self._request, self._args
-        if model == "global":
-            is_wanted = args.validate_global or not request.train
-        else:  # Under joint DP-SGD only the aggregator changes the model.
-            is_wanted = args.validate_local and not isinstance(self._privacy, JointPrivacy)
-        if not is_wanted or self._has_failed:
-            return
-        if (held_out := self._rows.held_out) is None:
-            log.info("%s has no held-out rows, so it is missing from the scores", self._own.name)
-            self._unscored("the node has no held-out rows")
-            return
-        # Some layers adapt while they are scored, and would carry held-out rows into the model.
-        snapshot = Snapshot(self._plan) if self._privacy else None
-        try:
-            scores, rows = evaluate(self._plan, held_out, args.metrics, self._own.runner)
-        except (Exception, SystemExit) as error:
-            # Without a report, nothing else could tell the aggregator of a mistyped metric.
-            is_mistake = isinstance(error, PlanError) and not (request.train or request.report)
-            if is_mistake or isinstance(error, AbortError):
-                raise
-            log.exception("%s: validating the %s model failed", self._own.name, model)
-            self._record.validation_error = error
-            self._unscored(f"its validation failed: {reason(error)[:1000]}")
-            return
-        finally:
-            if snapshot is not None:
-                snapshot.restore()
-        self._record.validated_rows += rows
-        for name, (value, defined) in scores.items():
-            self._measure(f"{model}/{name}", value, defined)
+        if not self._has_failed:
+            self._report.validate(model, self._plan, self._rows.held_out)
 
     def _protect(self) -> None:
         request, gate = self._request, self._own.gate
-        metrics = {} if gate.has_budget else self._metrics
+        metrics = self._report.metrics
         self._upload = build_upload(request, self._update, self._aux, self._record.samples, metrics)
         if request.train and not gate.has_budget:
             self._own.spending.record(self._cost, f"round {request.round} of {request.plan}")
         self._reply["upload"] = self._upload.sealed(
             self.attempt.joined, self._own.runner.check_abort
         )
-        self._tell_epsilon()
-
-    def _tell_epsilon(self) -> None:
-        rules, privacy = self._own.gate.rules, self._args.privacy
-        budget = rules.budget if rules else None
-        delta = privacy.delta if privacy else None
-        epsilon = budget.spent if budget else self._own.spending.epsilon(delta)
-        if epsilon is None:
-            return
-        if self._request.train:
-            self._measure("privacy/epsilon", epsilon, 0)
-        if self._request.report or budget:
-            self._reply["epsilon"] = epsilon
+        self._report.tell_epsilon()
 
     def _save_state(self) -> None:
         request, own, admitted = self._request, self._own, self.attempt.admitted
@@ -346,14 +308,3 @@ class NodeRound:
                 raise
             log.exception("%s: the round failed, and sends zero plus noise", self._own.name)
             self._has_failed = True
-
-    def _unscored(self, why: str) -> None:
-        # Under rules a failure must not be free to read.
-        if self._request.report and self._own.gate.rules is None:
-            self._reply.setdefault("reason", why)
-
-    def _measure(self, name: str, value: float, rows: int) -> None:
-        log.info("%s, round %d: %s = %.6g", self._own.name, self._request.round, name, value)
-        self._record.metrics[name] = value
-        self._own.runner.report(name, value, self._request.round)
-        self._metrics[name] = value, rows

@@ -8,6 +8,7 @@ from digits_plan import Digits, Personal, digits
 from torch.utils.data import DataLoader
 
 from secagg import Budget, Noise, UsageError
+from secagg._node.node_file import NodeFile
 from secagg.training import DifferentialPrivacy, JointPrivacy
 from secagg.training._packing import Packing
 
@@ -96,6 +97,15 @@ def test_a_later_refusal_does_not_show_a_hidden_failure(sites, model_args):
     ids = federation.round(federation.request(model_args=model_args), noise=Noise(4, 1)).state_ids
     request = federation.open(federation.request(2, args=LOCAL), state_ids=ids).request_for("a")
     assert federation.a.check(request).step == "load_state"
+
+
+def test_a_budget_does_not_go_on_from_dp_sgd_that_it_never_counted(sites):
+    federation = sites(Personal, data=digits(DATA), rules={})
+    ids = federation.round(federation.request(args=LOCAL)).state_ids
+    file = NodeFile.open(federation.folder / "a.db")
+    file.replace_rules(replace(file.rules, **budget(federation.folder, "a")))
+    request = federation.open(federation.request(2, args=LOCAL), state_ids=ids).request_for("a")
+    assert federation.started("a").run(request).step == "load_state"
 
 
 @pytest.mark.parametrize("field", ["bundled", "extreme"])

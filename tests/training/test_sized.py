@@ -76,6 +76,15 @@ def test_a_node_gone_before_the_second_sum_leaves_those_tensors_as_they_were(sit
     assert result.scales
 
 
+def test_aux_vars_that_miss_their_second_sum_are_named(sites):
+    federation, aux = sites(), zero_controls(Digits())
+    scales = {"body.weight": 1e3}
+    collector = federation.open(federation.request(aux=aux), bits=16, scales=scales)
+    for name, message in collector.pending_messages().items():
+        collector.add(federation.nodes[name].handle(message))
+    assert collector.finish(partial=True).skipped == ("scaffold/body.weight",)
+
+
 class Adapted(Digits):
     """Many frozen layers, large and small, around two trained ones that share their weight."""
 
