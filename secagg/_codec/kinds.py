@@ -101,11 +101,13 @@ class Kind(Enum):
             raise PeerError(f"this {self.label} is damaged: it has no format version {version}")
 
 
+_ENTRIES = [(kind, kind.value) for kind in Kind]  # an enum is slow to go through
+
+
 def identify(start: Buffer) -> tuple[Kind, int] | None:
     """The kind and version that some bytes claim to be, if they start as anything of ours."""
     head = bytes(start[:TELLING_BYTES])
-    for kind in Kind:
-        mark, _, code, version_bytes, is_database = kind.value
+    for kind, (mark, _, code, version_bytes, is_database) in _ENTRIES:
         if is_database:
             if head.startswith(SQLITE_MARK) and head[_SQLITE_APPLICATION] == mark:
                 return kind, int.from_bytes(head[_SQLITE_VERSION], "big")

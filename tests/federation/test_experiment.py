@@ -298,19 +298,17 @@ def test_bad_options_are_named(options, message):
         Experiment(Digits, DATA, **options).run(1)
 
 
-@pytest.mark.parametrize(
-    ("strategy", "rounds"), [("fedavgm", 2), ("scaffold", 1), ("clipped", 1), ("regsimagg", 1)]
-)
-def test_33_nodes_sized_as_in_fets_run_every_kind_of_sum(strategy, rounds):
+@pytest.mark.parametrize("strategy", STRATEGIES)
+def test_33_nodes_sized_as_in_fets_run_every_strategy(strategy):
     path = ROOT.parent / "shared/data/fets/partitioning_2.csv"
     if not path.exists():
         pytest.skip("the FeTS partition files are not here")
     data = digits({name: len(subjects) for name, subjects in read_partitions(path).items()})
     secure, plain = (
-        Experiment(Digits, data, strategy=strategy, scheme=s).run(rounds) for s in ("lom", "plain")
+        Experiment(Digits, data, strategy=strategy, scheme=s).run(2) for s in ("lom", "plain")
     )
-    assert secure.table["nodes"][rounds] == 33
-    assert secure.table["train_loss"][1:].is_monotonic_decreasing
+    assert secure.table["nodes"][2] == 33
+    assert secure.table["train_loss"][2] < secure.table["train_loss"][1]
     torch.testing.assert_close(secure.parameters, plain.parameters, rtol=0, atol=1e-4)
 
 
