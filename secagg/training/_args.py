@@ -20,6 +20,8 @@ class _RowPrivacy:
     def __post_init__(self) -> None:
         for name, high in (("noise_multiplier", 1e6), ("max_grad_norm", 1e12), ("delta", 1.0)):
             object.__setattr__(self, name, real(name, getattr(self, name), 0, high, above=True))
+        # Near the least float, the noise would round to zero while some gradients do not.
+        real("max_grad_norm", self.max_grad_norm, 1e-30, 1e12)
 
 
 @dataclass(frozen=True, kw_only=True)

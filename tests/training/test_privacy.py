@@ -183,3 +183,8 @@ def test_a_joint_round_has_no_length(args):
     privacy = JointPrivacy(noise_multiplier=1, max_grad_norm=1, max_rows=5)
     with pytest.raises(UsageError, match=f"leave {next(iter(args))} out"):
         TrainingArgs(privacy=privacy, **args)
+
+
+def test_a_bound_so_small_that_its_noise_would_underflow_is_refused():
+    with pytest.raises(UsageError, match="max_grad_norm"):
+        DifferentialPrivacy(noise_multiplier=0.4, max_grad_norm=5e-324)
