@@ -160,7 +160,7 @@ class Predictor:
     @torch.no_grad()
     def _outputs(self, features: NDArray[Any]) -> Floats:
         self._plan.model.eval()
-        batches = torch.tensor(features, dtype=torch.float32).split(_BATCH_ROWS)
+        batches = torch.split(torch.tensor(features, dtype=torch.float32), _BATCH_ROWS)
         outputs = [
             call_hook(self._plan, "predict", rows).reshape(len(rows), -1) for rows in batches
         ]

@@ -52,7 +52,7 @@ def _predict(arguments: Namespace) -> None:
     with beside_the_result(notes):
         outputs = _outputs(features, recipe, model, arguments.plan, notes)
     if (unusable := usable & np.isnan(outputs).any(1)).any():
-        line = table.lines[unusable.argmax()]
+        line = table.lines[int(unusable.argmax())]
         notes(f"the model gives no number for {unusable.sum()} rows, the first on line {line}")
     heads = ["prediction", *(f"probability_{name}" for name in recipe.classes)]
     kept = [table.cells(name) for name in arguments.keep]
@@ -100,7 +100,7 @@ def _answer(outputs: "Floats", recipe: "Recipe") -> Sequence[str]:
     if not recipe.classes:
         return [f"{outputs[0] * recipe.label_scale + recipe.label_mean:.10g}"]
     chances = np.exp(-np.logaddexp(0, -outputs))
-    return [_as_text(recipe.classes[outputs.argmax()]), *(f"{each:.6g}" for each in chances)]
+    return [_as_text(recipe.classes[int(outputs.argmax())]), *(f"{each:.6g}" for each in chances)]
 
 
 def _as_text(cell: str) -> str:

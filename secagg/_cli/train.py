@@ -102,7 +102,7 @@ def _run(arguments: Namespace, notes: Notes) -> dict[str, Any]:
             with suppress(UsageError):
                 earlier = gather_records(tables, replace(roles, as_first_release=True))
                 facts = run_experiment(earlier, arguments, notes)
-                notes("this run keeps the rows, columns and categories that release 0.1 chose")
+                notes("whatever the notes above say, this run keeps the columns that 0.1 chose")
                 return facts
             raise explained(error, arguments.out) from error
 

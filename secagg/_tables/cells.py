@@ -10,7 +10,8 @@ _MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#
 _NO_NUMBER = {"none", "missing", "-", "--", ".", "\u2013", "\u2014"}
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u200e\u200f\ufeff]")
-_PLAIN = re.compile(r"-?\d+(?:([.,])(?!\d{3}$)\d+)?", re.ASCII)
+_PLAIN = re.compile(r"-?\d+(?:([.,])\d+)?", re.ASCII)
+_THOUSANDS = re.compile(r"-?[1-9]\d{0,2}[.,]\d{3}", re.ASCII)
 _UNIT = re.compile(r" ?([%$€£¥]) ?")
 _NEGATIVE = re.compile(r"\((.+)\)|(.+)-")
 _FORMS = {
@@ -58,7 +59,10 @@ def is_missing(cell: str, *, among_numbers: bool = False) -> bool:
 def parse_number(cell: str) -> Number | None:
     if plain := _PLAIN.fullmatch(cell):  # most cells
         value, mark = float(cell.replace(",", ".")), plain[1]
-        return Number(None if mark == "," else value, None if mark == "." else value)
+        if not mark:
+            return Number(value, value)
+        grouped = float(cell.replace(mark, "")) if _THOUSANDS.fullmatch(cell) else None
+        return Number(value, grouped) if mark == "." else Number(grouped, value)
     unit = ""
     if not cell.isascii():
         # Full-width digits become plain; a superscript must not, or 10² would be 102.

@@ -16,7 +16,8 @@ def encode_rows(table: Table, recipe: Recipe, notes: list[str]) -> tuple[Floats,
     check_cells(f"{table.source}, as features,", len(table) * len(recipe.mean))
     columns = [_column(table, each, notes) for each in recipe.inputs]
     features = feature_matrix(recipe.inputs, columns)
-    usable = ~np.isnan(features).all(1) if recipe.impute else ~np.isnan(features).any(1)
+    missing = np.isnan(features).sum(1)
+    usable: Mask = missing < (features.shape[1] if recipe.impute else 1)
     gaps = counted((column.name, int(column.gaps.sum())) for column in columns)
     if gaps and recipe.impute:
         notes.append(f"filled missing values with the training rows' mean: {gaps}")

@@ -140,7 +140,11 @@ def _decoded(content: dict[str, Any]) -> Recipe:
     settings = {name: content[name] for name in _SETTINGS if name in content}
     mean, scale = (np.array([float(f[k]) for f in content["features"]]) for k in ("mean", "scale"))
     recipe = Recipe(inputs=inputs, mean=mean, scale=scale, classes=content["classes"], **settings)
-    texts = [*by_column, *recipe.classes, *(c for each in inputs for c in each.categories or ())]
+    texts: list[object] = [
+        *by_column,
+        *recipe.classes,
+        *(c for each in inputs for c in each.categories or ()),
+    ]
     texts += [c for each in inputs if list(each.features) != [None] for c in each.features]
     if not (
         inputs

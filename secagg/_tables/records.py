@@ -75,6 +75,8 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
     if not np.ptp(labels.values):
         raise UsageError(f"every complete row has the same {quoted(roles.label)}; is it the label?")
     fewest = 1 if roles.as_first_release else FEWEST_HOLDERS
+    if screening.has_near_twins(labels):
+        notes.append(f"the label {quoted(roles.label)} has classes {screening.NEAR_TWINS}")
     if labels.categories:
         labels = pool_rare_classes(labels, groups, fewest, notes)
     kept_columns = (column.only(kept) for column in columns)
@@ -126,6 +128,8 @@ def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> Column:
     sites = coded(name, texts)
     count = len(sites.categories or ())
     check_limit(f"column {quoted(name)}", count, MAX_SITES, "sites", "is --site right?")
+    if screening.has_near_twins(sites):
+        notes.append(f"column {quoted(name)} has sites {screening.NEAR_TWINS}")
     return sites
 
 

@@ -45,7 +45,7 @@ def class_figures(
         totals, noise = sums.total(per_site), 0.0
     margin, sizes = totals[0], totals[1 : classes + 1]
     histograms = totals[classes + 1 :].reshape(len(ranked), 2, -1)
-    areas = [area for each in histograms if (area := _area(*each, noise)) is not None]
+    areas = [area for others, members in histograms if (area := _area(others, members, noise))]
     figures = {
         "accuracy": _share((1 + margin / rows) / 2),
         "baseline_accuracy": _share(sizes.max() / rows),

@@ -1,6 +1,7 @@
 """Which columns are no features, and what else about a column its user should hear."""
 
 import re
+import unicodedata
 from collections.abc import Iterator, Sequence
 
 import numpy as np
@@ -18,9 +19,11 @@ _PERSON = re.compile(
     rf"|(pat|pt|study|sample|admission|hospital|row|serial|account)(id|no|nr|num|number|#)"
     r"|(p|e|u|usubj)?id|identifier|(first|last|full|sur|family|given)?name|unnamed:\d+"
 )
+NEAR_TWINS = "that differ only in spaces, punctuation or width, and count as different ones"
 _FEW_VALUES = 10  # up to here, a column named "case" or "subject" is an answer, and no person
 _ENOUGH_ROWS = 20  # for a pattern in a column's values to be more than chance
 _SENTINELS = (-9999, -999, -99, -9, 99, 999, 9999, 99999)
+_SERIAL_DATES = (32874, 51136)  # the years 1990 to 2039, as spreadsheets count days
 _DITTO = {'"', "''", "\u3003", "\u201d", "ditto"}
 
 
@@ -70,7 +73,14 @@ def counts_rows(column: Column, sites: Column) -> bool:
 
 
 def _is_dense(values: Floats) -> bool:
-    return 1 < len(values) == len(np.unique(values)) and np.ptp(values) < 1.25 * len(values)
+    count = len(values)
+    return 1 < count == len(np.unique(values)) and float(np.ptp(values)) < 1.25 * count
+
+
+def has_near_twins(column: Column) -> bool:
+    """Signs stay, since "A+" is not "A-"."""
+    names = [unicodedata.normalize("NFKC", name).casefold() for name in column.categories or ()]
+    return len({re.sub(r"[ _*]|[.,;:]$", "", name) for name in names}) < len(names)
 
 
 def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[str]:
@@ -79,6 +89,8 @@ def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[s
     if column.categories is not None:
         if _DITTO.intersection(map(str.lower, column.categories)):
             yield "has ditto marks, which count as a category; write the values out"
+        if has_near_twins(column):
+            yield f"has categories {NEAR_TWINS}"
         return
     if len(tables) > 1 and len({table.unit(name) for table in tables} - {None}) > 1:
         yield "has a sign such as % or $ in some files only; 12% is read as 0.12"
@@ -89,11 +101,14 @@ def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[s
     for end, neighbour in ((values[0], values[1]), (values[-1], values[-2])):
         if end in _SENTINELS and (abs(end - neighbour) > spread or end < -2 < 0 <= neighbour):
             yield f"has {end:g} far from its other values; if that means missing, empty the cells"
-    if values[0] >= 10**4 and not (values % 1).any() and len(values) == (~column.gaps).sum():
+    is_whole = not (values % 1).any()
+    if is_whole and _SERIAL_DATES[0] <= values[0] and values[-1] < _SERIAL_DATES[1]:
+        yield "may hold dates, saved as serial numbers; if it does, --ignore it"
+    elif is_whole and values[0] >= 10**4 and len(values) == (~column.gaps).sum():
         yield "has long whole numbers that all differ; if it is an identifier, --ignore it"
     present = ~(column.gaps | sites.gaps)
     owners, count = sites.values[present].astype(int), len(sites.categories or ())
     rows, nonzero = (np.bincount(owners, w, count) for w in (None, column.values[present] != 0))
-    for site in np.flatnonzero((rows >= _ENOUGH_ROWS) & (nonzero == 0)):
+    for site in np.flatnonzero((rows >= _ENOUGH_ROWS) & (nonzero == 0)).tolist():
         where = quoted((sites.categories or ())[site])
         yield f"is always 0 at site {where}; if that means missing, empty the cells or --ignore it"

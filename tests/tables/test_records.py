@@ -145,10 +145,18 @@ def test_what_only_resembles_an_identifier_is_kept(gather):
         ([(n + 100) * (n % 3 > 0) for n in range(90)], "always 0 at site 'a'"),
         (np.arange(90) * 977 + 10**6, "if it is an identifier"),
         (["heart", "lung", "ditto"], "ditto marks"),
+        (["heart", "lung", "lung."], "differ only in"),
+        (["heart", "\uff48eart"], "differ only in"),
+        (range(43831, 43871), "may hold dates"),
     ],
 )
 def test_a_doubtful_column_is_named(gather, values, doubt):
     assert doubt in note_on(gather(clinic(x=values)), "x")
+
+
+def test_near_twins_among_sites_and_classes_are_noted(gather):
+    records = gather(clinic(site=["St Mary", "St_Mary", "c"], y=["ill", "ill."], x=["A+", "A-"]))
+    assert ["differ only" in note_on(records, each) for each in ("site", "y", "x")] == [1, 1, 0]
 
 
 def test_a_plain_table_gets_no_note(gather):
