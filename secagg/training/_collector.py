@@ -40,8 +40,7 @@ class TrainingResult:
         nodes: the nodes that counted.
         state_ids: for the next round's collector.
         scales: for the next round's collector, with `bits`.
-        skipped: the tensors that `finish(partial=True)` left as they were, and the aux vars that it
-            left at zero.
+        skipped: the tensors that `finish(partial=True)` left as they were.
         scored_rows: for each metric, the rows behind it.
         scored_nodes: for each metric, the nodes behind it. It needs `report=True`.
         unscored: why a node's validation is missing, for those that say.
