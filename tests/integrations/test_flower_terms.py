@@ -169,6 +169,14 @@ def test_sized_rounds_need_one_second_sum_and_none_after_a_resume(tmp_path, term
         assert len(grid.wire) < len(COUNTS) * (2 * LARGE["w"].size + 2000)
 
 
+def test_a_run_from_another_model_takes_no_stored_scales(tmp_path):
+    make_ruled_sites(tmp_path)
+    for _ in range(2):
+        grid = LocalGrid(tmp_path)
+        under_terms(tmp_path, bits=16).start(grid, record(LARGE), 1)
+        assert grid.exchanges == 3
+
+
 def test_a_handler_that_changes_its_message_does_not_move_the_base(tmp_path):
     def in_place(message, context):
         reply = handler(message, context)
