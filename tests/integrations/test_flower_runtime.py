@@ -1,4 +1,4 @@
-"""examples/flower on a SuperLink and four SuperNodes."""
+"""The examples on a SuperLink and four SuperNodes."""
 
 import re
 import runpy
@@ -13,6 +13,7 @@ pytestmark = pytest.mark.runtime
 pytest.importorskip("flwr")
 pytest.importorskip("torch")
 
+from integrations import example_study  # noqa: E402
 from integrations.flower_deployment import Deployment  # noqa: E402
 from integrations.processes import EXAMPLES  # noqa: E402
 from integrations.sites import assert_is_weighted_mean  # noqa: E402
@@ -53,3 +54,24 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_killed_supernode(tmp_
         updates, weights = zip(*updates_of(sites, models[round]), strict=True)
         assert_is_weighted_mean(models[round + 1], updates, weights, error=1.1 * bounds[round])
     assert deployment.messages_to(1) == FIRST_ROUND + 3
+
+
+def test_the_study_runs_over_tls_and_agrees_with_one_process(tmp_path):
+    # Without a threshold the model is the same, and takes 7 slow exchanges in place of 19.
+    study = example_study.load("study")
+    study.TERMS["threshold"] = None
+    study.set_up(tmp_path)
+    app = shutil.copytree(example_study.FOLDER, tmp_path / "app")
+    with (app / "on_flower.py").open("a") as file:
+        file.write('import study\nstudy.TERMS["threshold"] = None\n')
+    configs = {site: f"secagg='{tmp_path}/{site}.json'" for site in study.SITES}
+    with ExitStack() as stack:
+        run = Deployment(tmp_path, stack, configs, tls=True).run(
+            app, f"folder='{tmp_path}' rounds=1"
+        )
+        run.wait()
+    last = tmp_path / "flower-run/last.safetensors"
+    assert last.exists(), run.output
+    study = example_study.load("study")
+    expected = example_study.model_in_one_process(study, tmp_path / "alone", 1)
+    example_study.assert_same_model(last, expected)
