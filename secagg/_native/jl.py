@@ -5,7 +5,6 @@ from typing import Any, NamedTuple
 
 from .._base.errors import PeerError
 from .base import Buffer, check, ffi, lib, options, pointer, thread_count
-from .base import secret_buffer as secret_buffer
 from .vectors import Run
 
 # About half a second of one thread, at 2,048 bits, where the pads share a base.

@@ -8,7 +8,8 @@ from contextlib import contextmanager
 import numpy as np
 
 from ..._base.errors import PeerError
-from ..._native.jl import Group, Keys, secret_buffer
+from ..._native.base import secret_buffer
+from ..._native.jl import Group, Keys
 from ..._native.vectors import Run
 from ..._schemes.jl.modulus import MAX_BITS
 from ..._schemes.scheme import no_progress
