@@ -17,29 +17,29 @@ from integrations.nvflare_deployment import ADMIN, SERVER, Deployment  # noqa: E
 from integrations.processes import EXAMPLES  # noqa: E402
 from integrations.sites import NAMES  # noqa: E402
 
-# The page's job. Its script is installed only after the export, as if on the sites alone.
+# The page's job, twice. The script is installed between the exports, so only the second brings it.
 SUBMIT = """
 import os, shutil, sys
 from nvflare.fuel.flare_api.flare_api import new_secure_session
 from secagg.integrations.nvflare import SecaggRecipe
 
 admin, kit, reviewed, installed = sys.argv[1:]
-SecaggRecipe(
-    model={"class_path": "model.Net"}, train_script=installed, min_clients=4, num_rounds=1,
-    terms="federation.terms", bits=16, metrics=["accuracy"],
-).export("jobs")
-shutil.copy(reviewed, installed)
+for name in ("bare", "with-code"):
+    SecaggRecipe(
+        name=name, model={"class_path": "model.Net"}, train_script=installed, min_clients=4,
+        num_rounds=1, terms="federation.terms", bits=16, metrics=["accuracy"],
+    ).export("jobs")
+    shutil.copy(reviewed, installed)
 session = new_secure_session(admin, kit, timeout=120)
 try:
-    job = session.submit_job(os.path.abspath("jobs/fedavg"))
-    session.monitor_job(job, poll_interval=1)
-    print("status", session.get_job_meta(job)["status"])
+    for name in ("with-code", "bare"):
+        job = session.submit_job(os.path.abspath(f"jobs/{name}"))
+        session.monitor_job(job, poll_interval=1)
+        print(name, session.get_job_meta(job)["status"])
     shutil.copytree(session.download_job_result(job), "result")
 finally:
     session.close()
 """
-
-
 SUBMIT_HELD = """
 import sys
 import held_study, on_nvflare
@@ -69,7 +69,7 @@ def hand_out(federation, keys):
         shutil.copytree(keys, federation.secagg_folder(party))
 
 
-def test_the_pages_job_runs(federation, tmp_path):
+def test_the_pages_job_runs_and_one_that_brings_code_does_not(federation, tmp_path):
     keys = tmp_path / "keys"
     subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
     for name, site in zip(NAMES, SITES, strict=True):
@@ -78,7 +78,10 @@ def test_the_pages_job_runs(federation, tmp_path):
     scripts = EXAMPLES / "nvflare/train.py", tmp_path / "train.py"
     job = federation.python("-c", SUBMIT, ADMIN, federation.kits / ADMIN, *scripts)
     job.wait()
-    assert "status FINISHED:COMPLETED" in job.output, federation.parties[SERVER].output
+    log = federation.parties[SERVER].output
+    assert "with-code FINISHED:FAILED_TO_RUN" in job.output, log
+    assert "BYOC not permitted" in log
+    assert "bare FINISHED:COMPLETED" in job.output, log
     saved = torch.load(next((federation.folder / "result").rglob("FL_global_model.pt")))
     assert saved["meta_props"]["nr_aggregated"] == 4
     assert saved["model"]["1.num_batches_tracked"] > 0

@@ -126,6 +126,8 @@ class StudyRecipe(Recipe):  # type: ignore[misc]
         job = FedJob(name=name, min_clients=min_clients)
         job.set_app_packages(["secagg", *name_list("installed", installed)])
         job.to_server(controller)
+        # A round has many short exchanges, and by default a site asks for the next after 2 seconds.
+        job.to_server({"server": {"task_request_interval": 0.5}})
         job.to_clients(executor, tasks=[STEP_TASK])
         super().__init__(job)
 
