@@ -12,6 +12,7 @@ import torch
 from .._base.checks import instance, name_list, real, text, whole
 from .._base.errors import StorageError, UsageError
 from .._base.files import read_file, write_file
+from .._base.limits import MAX_INTEGER
 from .._codec.container import decoding, pack_file, unpack_file
 from .._codec.kinds import Kind
 from ..training._api import layout_mismatch, pack_tensors, tensors, unpack_tensors
@@ -123,7 +124,8 @@ class Checkpoint:
         for row in loaded["rows"]:
             real("time", row["time"])
             for value in row.values():
-                real("a table's entry", value, -math.inf, math.inf)
+                most = MAX_INTEGER if isinstance(value, int) else math.inf  # as a column can hold
+                real("a table's entry", value, -most, most)
         for state_id in loaded["state_ids"].values():
             text("a state's id", state_id)
         for seconds in loaded["seconds"].values():

@@ -99,7 +99,8 @@ def test_memory_is_flat_in_rounds_and_in_nodes(tmp_path):
         for number in range(rounds):
             if number == 1:  # by now each party has its pair secrets
                 tracemalloc.start()
-            gc.collect(0)
+            # Only a full collection, which is slow, empties Python's own lists of spare tuples.
+            gc.collect(2 if number in (3, rounds - 1) else 0)
             tracemalloc.reset_peak()
             collector = parties.hub.open_round(number, like=values)
             for node in nodes:
