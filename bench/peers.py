@@ -4,7 +4,6 @@ import copy
 import ctypes
 import ctypes.util
 import importlib
-import json
 import logging
 import os
 from unittest import mock
@@ -150,6 +149,4 @@ def upload_bytes(upload):
         from fedbiomed.common.serializer import Serializer
 
         return len(Serializer.dumps(upload))
-    from declearn.utils import json_pack
-
-    return len(json.dumps(upload, default=json_pack))
+    return 4 * len(upload.encrypted)  # declearn's 32-bit words, before it serialises them

@@ -17,7 +17,9 @@ MODULES = (
     "secagg.training",
     "secagg.federation",
     "secagg.integrations.flower",
+    "secagg.integrations.flower.study",
     "secagg.integrations.nvflare",
+    "secagg.integrations.nvflare.study",
     "secagg.integrations.nvflare.analytics",
 )
 INTRODUCTION = """# Reference
