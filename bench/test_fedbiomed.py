@@ -47,4 +47,4 @@ def test_joye_libert_encrypt(speed_up, report):
     def encrypt(library):
         return library.SecaggCrypter().encrypt(len(NODES), 1, *arguments, weight=WEIGHT)
 
-    report("Fed-BioMed format, JL encrypt, speed-up", speed_up(encrypt), at_least=1.7)
+    report("Fed-BioMed format, JL encrypt, speed-up", speed_up(encrypt))

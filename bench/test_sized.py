@@ -31,7 +31,9 @@ def two_rounds(parties, trained, base):
 
 def moved(model):
     return {
-        name: it + update(it.size).reshape(it.shape) / 100 if it.dtype.kind == "f" else it + 1
+        name: it + update(it.size).reshape(it.shape) / 100
+        if it.dtype.kind == "f"
+        else np.array(it + 1)
         for name, it in model.items()
     }
 
