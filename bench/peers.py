@@ -149,4 +149,4 @@ def upload_bytes(upload):
         from fedbiomed.common.serializer import Serializer
 
         return len(Serializer.dumps(upload))
-    return 4 * len(upload.encrypted)  # declearn's 32-bit words, before it serialises them
+    return 4 * len(upload[0])  # declearn's 32-bit words, before it serialises them
