@@ -145,8 +145,8 @@ def upload_bytes(upload):
         return sum(map(len, upload["masked_params"]))
     if isinstance(upload, list) and isinstance(upload[0], bytes):  # TenSEAL
         return sum(map(len, upload))
-    if isinstance(upload, list):  # Fed-BioMed
-        from fedbiomed.common.serializer import Serializer
+    if isinstance(upload, list):  # Fed-BioMed, whose serialiser is MessagePack
+        import msgpack
 
-        return len(Serializer.dumps(upload))
+        return len(msgpack.packb(upload))
     return 4 * len(upload[0])  # declearn's 32-bit words, before it serialises them
