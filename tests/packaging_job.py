@@ -41,7 +41,7 @@ def with_numpy():
     mean = load_file("mean.safetensors")["w"]
     assert (mean.dtype, mean.tolist()) == (ml_dtypes.bfloat16, [MEAN] * 3)
 
-    Path("a.csv").write_text("site,x,y\na,1,0\nb,2,1\nc,3,0\n")
+    Path("a.csv").write_text("site,x,y\n" + "a,1,0\nb,2,1\nc,3,0\n" * 6)
     train = ["train", "a.csv", "--site", "site", "--label", "y"]
     for needs_extra in (["simulate", *names, "-o", "mean.pt"], train):
         (line,) = command(*needs_extra).stderr.splitlines()

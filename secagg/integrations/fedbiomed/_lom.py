@@ -6,7 +6,7 @@ from array import array
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
-from ..._native.fedbiomed import NONCE_BYTES, add_masks
+from ..._native.fedbiomed import CHACHA_NONCE_BYTES, add_masks
 from ..._native.vectors import SEED_BYTES, Mask
 from ._guards import CrypterPeerError, CrypterUsageError, check_vectors, checked, note_masks
 from ._levels import Levels, checked_weight
@@ -19,9 +19,9 @@ class SecaggLomCrypter:
         if not isinstance(nonce, str | None):
             raise CrypterUsageError(f"the nonce must be text, not {type(nonce).__name__}")
         self._nonce = (
-            nonce.encode().zfill(NONCE_BYTES)[:NONCE_BYTES]
+            nonce.encode().zfill(CHACHA_NONCE_BYTES)[:CHACHA_NONCE_BYTES]
             if nonce
-            else secrets.token_bytes(NONCE_BYTES)
+            else secrets.token_bytes(CHACHA_NONCE_BYTES)
         )
 
     def encrypt(
