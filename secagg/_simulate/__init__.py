@@ -117,6 +117,7 @@ def simulate(
                 yield name, answer
 
         with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", "this round matches a named tuple")  # aligned above
             if options.get("clip") is None:  # the words fit, so a mean of zero is truly zero
                 warnings.filterwarnings("ignore", "the error bound is large", RuntimeWarning)
             result = fitting.undo(drive(collector, exchange))

@@ -1,6 +1,7 @@
 """Checks a node's update against the request, and words the error when it is out of range."""
 
 import logging
+import warnings
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -72,6 +73,13 @@ def range_error(layout: Layout, name: str, source: Source) -> RangeError:
     )
 
 
+def _holds_named_tuple(outline: tree.Outline) -> bool:
+    kind, items, *_ = outline
+    return kind == "named-tuple" or (
+        kind != "leaf" and any(_holds_named_tuple(each) for _, each in items)
+    )
+
+
 def _note_broken_tie(name: str, first: str, own: NDArray[Any], sent: NDArray[Any]) -> None:
     """Only in the node's log: a refusal would tell the server whether two tensors are equal."""
     if own.ctypes.data != sent.ctypes.data and not np.array_equal(own, sent, equal_nan=True):
@@ -98,8 +106,17 @@ def _checked_weight(layout: Layout, weight: Any) -> int:
 
 def _leaves(layout: Layout, values: Any, aux: Any) -> dict[str, Any]:
     by_field = layout.changes is not None
-    leaves = tree.flatten(values, by_field=by_field)[0]
-    aux_leaves = {} if aux is None else tree.flatten(aux, tree.AUX_PREFIX, by_field=by_field)[0]
+    leaves, outline = tree.flatten(values, by_field=by_field)
+    aux_leaves, aux_outline = tree.flatten(
+        {} if aux is None else aux, tree.AUX_PREFIX, by_field=by_field
+    )
+    if not by_field and (_holds_named_tuple(outline) or _holds_named_tuple(aux_outline)):
+        warnings.warn(
+            "this round matches a named tuple's fields by position, so they must be in the same "
+            "order as in the aggregator's like=; a round with bits= matches them by name",
+            RuntimeWarning,
+            stacklevel=4,
+        )
     needed = (name for name, encoding in layout.encodings.items() if encoding.tied_to is None)
     missing = [name for name in needed if name not in leaves and name not in aux_leaves]
     extra = [name for name in leaves if name not in layout.encodings or name in aux_leaves]

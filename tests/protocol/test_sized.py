@@ -1,6 +1,7 @@
 """Sized rounds give the right mean, in few bytes, whatever the values."""
 
 import warnings
+from collections import namedtuple
 from fractions import Fraction
 
 import ml_dtypes
@@ -349,3 +350,14 @@ def test_fixed_words_warn_when_they_are_too_coarse(parties):
         warnings.simplefilter("error")
         parties.run(2, {node: {"w": sparse, "bias": np.zeros(9, "f4")} for node in "abc"})
         parties.run(3, dict.fromkeys("abc", second_moments), bits=16)
+
+
+def test_named_tuples_go_by_field_and_fixed_words_say_that_they_go_by_position(parties):
+    like = namedtuple("Layer", ["w", "b"])(1.0, 2.0)
+    swapped = dict.fromkeys("abc", namedtuple("Layer", ["b", "w"])(2.0, 1.0))
+    with warnings.catch_warnings():
+        warnings.simplefilter("error")
+        assert parties.run(1, swapped, like=like, bits=16).mean == like
+        assert secagg.simulate([like, *swapped.values()]).mean == like
+    with pytest.warns(RuntimeWarning, match="by position"):
+        parties.run(2, swapped, like=like)
