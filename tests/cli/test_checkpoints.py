@@ -191,7 +191,10 @@ def test_what_trainers_keep_beside_the_weights_is_passed_over_unrun(secagg, zipp
     for value in (1, 3):
         content = {"network_weights": state(value), **beside}
         torch.save(content, f"{value}.pt", _use_new_zipfile_serialization=zipped)
-    secagg("simulate 1.pt 3.pt")
+    allowed = [Settings, History, argparse.Namespace, datetime.date, np.dtype]  # as libraries do
+    with torch.serialization.safe_globals(allowed):
+        secagg("simulate 1.pt 3.pt")
+        assert set(allowed) <= set(torch.serialization.get_safe_globals())
     torch.testing.assert_close(load("mean.pt"), state(2))
     assert not Path("sprung").exists()
 

@@ -5,6 +5,7 @@ import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
+from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
@@ -58,13 +59,25 @@ def _load(torch: Any, path: str, zipped: bool) -> object:
     with open(path, "rb") as file, warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            with torch.serialization.safe_globals(harmless):
+            with _allowing_only(torch.serialization, harmless):
                 source = path if mappable else file
                 return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
         except Exception as error:
             if not re.search("weights.only", str(error), re.IGNORECASE):
                 raise
             raise _not_weights(path) from error
+
+
+@contextmanager
+def _allowing_only(serialization: Any, harmless: list[tuple[type, str]]) -> Iterator[None]:
+    """A class that another library has allowed could otherwise win over its stand-in."""
+    others = serialization.get_safe_globals()
+    serialization.clear_safe_globals()
+    try:
+        with serialization.safe_globals(harmless):
+            yield
+    finally:
+        serialization.add_safe_globals(others)
 
 
 def _not_weights(path: str) -> UsageError:
