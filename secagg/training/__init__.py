@@ -7,18 +7,18 @@ from .._base.extras import require
 require("training", "torch", "sklearn")
 
 # ruff: noqa: E402
-from ._args import DifferentialPrivacy, JointPrivacy, TrainingArgs
-from ._collector import SumCollector, SumResult, TrainingCollector, TrainingResult
-from ._corrections import zero_controls
-from ._executor import Executor, Learner, NodeLearner, ReturnCode, TaskResult
-from ._kept import NodeUpdate
-from ._messages import TrainingReply, TrainingRequest
-from ._metrics import MetricRecord, MetricsReceiver, MetricsSender, MetricsStream
-from ._node import TrainingNode
-from ._plan import TrainingPlan
-from ._receivers import JsonLinesReceiver, TensorBoardReceiver
-from ._registry import PlanRegistry, RegisteredPlan
-from ._steps import NodeRecord
+from ._fitting.corrections import zero_controls
+from ._plans.plan import TrainingPlan
+from ._plans.registry import PlanRegistry, RegisteredPlan
+from ._server.collector import SumCollector, SumResult, TrainingCollector, TrainingResult
+from ._site.executor import Executor, Learner, NodeLearner, ReturnCode, TaskResult
+from ._site.kept import NodeUpdate
+from ._site.node import TrainingNode
+from ._site.steps import NodeRecord
+from ._streaming.receivers import JsonLinesReceiver, TensorBoardReceiver
+from ._streaming.stream import MetricRecord, MetricsReceiver, MetricsSender, MetricsStream
+from ._wire.args import DifferentialPrivacy, JointPrivacy, TrainingArgs
+from ._wire.messages import TrainingReply, TrainingRequest
 
 RoundRecord = NodeRecord  # its name in release 0.1
 

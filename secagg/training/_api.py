@@ -1,12 +1,12 @@
 """The internal interface of this package: all that `federation` uses beside the public names."""
 
-from ._corrections import zero_controls_like
-from ._messages import as_json_object
-from ._optimizer import apply_gradient
-from ._plan import build_plan, call_hook, has_hook, shared_trainable
-from ._round import AGGREGATION_STEPS
-from ._scores import metric_direction
-from ._seeds import derive_seed, seeded
+from ._fitting.corrections import zero_controls_like
+from ._fitting.optimizer import apply_gradient
+from ._plans.plan import build_plan, call_hook, has_hook, shared_trainable
+from ._plans.seeds import derive_seed, seeded
+from ._scoring.scores import metric_direction
+from ._scoring.validation import predict_rows
+from ._site.round import AGGREGATION_STEPS
 from ._tensors import (
     Parameters,
     Tensors,
@@ -17,7 +17,7 @@ from ._tensors import (
     tensors,
     unpack_tensors,
 )
-from ._validation import predict_rows
+from ._wire.messages import as_json_object
 
 __all__ = [
     "AGGREGATION_STEPS",

@@ -10,7 +10,7 @@ from torch.utils.data import DataLoader
 from secagg import Budget, Noise, UsageError
 from secagg._node.node_file import NodeFile
 from secagg.training import DifferentialPrivacy, JointPrivacy
-from secagg.training._packing import Packing
+from secagg.training._wire.packing import Packing
 
 DATA = {"a": 12, "b": 8, "c": 10}
 LOCAL = {"privacy": DifferentialPrivacy(noise_multiplier=4, max_grad_norm=1), "epochs": 1}

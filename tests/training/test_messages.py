@@ -19,8 +19,8 @@ from secagg.training import (
     TrainingReply,
     TrainingRequest,
 )
-from secagg.training._messages import SumRequest, Upload
-from secagg.training._packing import Packing
+from secagg.training._wire.messages import SumRequest, Upload
+from secagg.training._wire.packing import Packing
 
 TENSORS = {
     "half": torch.ones(2, 3, dtype=torch.bfloat16).T,

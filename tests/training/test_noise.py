@@ -145,7 +145,7 @@ def test_dp_sgd_does_not_go_on_from_layers_that_were_trained_without_it(sites):
 def test_a_node_refuses_a_sum_with_other_noise_than_its_request_describes(sites, monkeypatch):
     federation = sites(data=digits(DATA))
     monkeypatch.setattr(
-        "secagg.training._collector.joint_noise", lambda _: Noise(4.0, 0.1, max_rows=12)
+        "secagg.training._server.collector.joint_noise", lambda _: Noise(4.0, 0.1, max_rows=12)
     )
     reply = TrainingReply.from_bytes(
         federation.a.handle(

@@ -12,8 +12,8 @@ from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
 
 from secagg import StorageError, UsageError
 from secagg.training import TrainingArgs, zero_controls
-from secagg.training._data import to_device
-from secagg.training._messages import Upload
+from secagg.training._plans.data import to_device
+from secagg.training._wire.messages import Upload
 
 
 def trained(federation, **fields):

@@ -13,7 +13,7 @@ from torch.utils.data import DataLoader, StackDataset, SubsetRandomSampler
 from secagg import Budget, UsageError
 from secagg._node.accounting import Cost, epsilon_of
 from secagg.training import DifferentialPrivacy, JointPrivacy, TrainingArgs
-from secagg.training._privacy import gaussian
+from secagg.training._dpsgd.steps import gaussian
 
 PRIVACY = DifferentialPrivacy(noise_multiplier=1.0, max_grad_norm=1.0)
 

@@ -18,7 +18,7 @@ from secagg.training import (
     TrainingReply,
     zero_controls,
 )
-from secagg.training._messages import Upload, binding
+from secagg.training._wire.messages import Upload, binding
 
 HELD_OUT = {"validation_ratio": 0.2}
 

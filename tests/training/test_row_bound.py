@@ -20,12 +20,12 @@ from torch.utils.data import DataLoader, default_collate
 
 from secagg import UsageError
 from secagg.training import TrainingPlan
-from secagg.training._args import JointPrivacy
-from secagg.training._gradients import RowGradients
-from secagg.training._loop import Runner
-from secagg.training._privacy import JointStep
-from secagg.training._seeds import secretly_seeded, seeded
-from secagg.training._statistics import withholding_statistics
+from secagg.training._dpsgd.gradients import RowGradients
+from secagg.training._dpsgd.statistics import withholding_statistics
+from secagg.training._dpsgd.steps import JointStep
+from secagg.training._fitting.loop import Runner
+from secagg.training._plans.seeds import secretly_seeded, seeded
+from secagg.training._wire.args import JointPrivacy
 
 pytestmark = pytest.mark.filterwarnings(
     "ignore:None of the inputs have requires_grad|`torch.jit.script"

@@ -9,9 +9,9 @@ from torch.utils.data import DataLoader, StackDataset, TensorDataset
 
 from secagg import UsageError
 from secagg.training import TrainingPlan
-from secagg.training._loop import Runner
-from secagg.training._scores import metric_direction
-from secagg.training._validation import evaluate, predict_rows
+from secagg.training._fitting.loop import Runner
+from secagg.training._scoring.scores import metric_direction
+from secagg.training._scoring.validation import evaluate, predict_rows
 
 
 class Echo(TrainingPlan):

@@ -1,0 +1,1 @@
+"""Training a plan on one site's rows."""

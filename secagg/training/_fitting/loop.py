@@ -1,0 +1,145 @@
+"""The training loop."""
+
+import logging
+import math
+import threading
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field
+from functools import partial
+from itertools import islice
+from typing import Any, Protocol
+
+import torch
+from torch.utils.data import DataLoader
+
+from .._dpsgd.gradients import ClippedSum
+from .._failures import AbortError, PlanError
+from .._plans.data import counted_batches, row_count, to_device
+from .._plans.plan import TrainingPlan, training_loss
+from .._streaming.stream import MetricsSender
+from .._tensors import Tensors
+from .._wire.args import TrainingArgs
+from .corrections import Correction
+from .optimizer import Stepper
+
+log = logging.getLogger("secagg.training")
+
+
+@dataclass(frozen=True)
+class Runner:
+    """Where batches run, who hears of their progress, and what stops them."""
+
+    device: torch.device = field(default_factory=lambda: torch.device("cpu"))
+    metrics: MetricsSender | None = None
+    abort: threading.Event | None = None
+
+    def check_abort(self, *progress: int) -> None:
+        if self.abort is not None and self.abort.is_set():
+            raise AbortError("the task was aborted on the node")
+
+    def batches(self, loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
+        """Each batch on the device, and its number of rows."""
+        for batch, rows in counted_batches(loader):
+            self.check_abort()
+            yield to_device(batch, self.device), rows
+
+    def report(self, tag: str, value: float, step: int) -> None:
+        if self.metrics is not None:
+            self.metrics.send(tag, value, step=step)
+
+
+@dataclass(frozen=True, repr=False)
+class Trained:
+    """`kept` is the optimizer's state for the next round, if the plan keeps it."""
+
+    samples_seen: int
+    updates: int
+    mean_loss: float
+    kept: dict[str, torch.Tensor]
+
+
+class NoisedGradients(Protocol):
+    def noised_mean(self, runner: Runner) -> ClippedSum: ...
+
+
+def train(
+    plan: TrainingPlan,
+    loader: DataLoader[Any],
+    args: TrainingArgs,
+    runner: Runner,
+    *,
+    corrections: Sequence[Correction] = (),
+    privacy: NoisedGradients | None = None,
+    first_step: int = 0,
+    kept: Tensors | None = None,
+) -> Trained:
+    plan.model.train()
+    per_epoch, updates = round_length(len(loader), args)
+    kept = kept if plan.keep_optimizer else None
+    stepper = Stepper(plan, args.learning_rate, updates, corrections=corrections, kept=kept)
+    if privacy is None:
+        steps = _plain_steps(plan, _epochs(loader, per_epoch, runner), stepper)
+        planned = _planned_samples(loader, per_epoch, updates)
+    else:
+        steps, planned = _private_steps(privacy, stepper, runner), None
+    seen, loss_sum = 0, 0.0
+    for done, (rows, loss) in enumerate(islice(steps, updates), 1):
+        seen += rows
+        loss_sum += loss * rows if rows else 0.0
+        if args.log_interval and (done % args.log_interval == 0 or done == updates):
+            share = f"{seen}/{planned} ({seen / planned:.0%})" if planned else f"{seen}"
+            epoch = (done - 1) // per_epoch + 1
+            log.info(
+                "epoch %d, update %d/%d, samples %s, loss %.6g", epoch, done, updates, share, loss
+            )
+            runner.report("train/batch_loss", loss, first_step + done)
+    mean_loss = loss_sum / seen if seen else math.nan
+    return Trained(seen, updates, mean_loss, stepper.kept() if plan.keep_optimizer else {})
+
+
+def _plain_steps(
+    plan: TrainingPlan, batches: Iterator[tuple[Any, int]], stepper: Stepper
+) -> Iterator[tuple[int, float]]:
+    for batch, rows in batches:
+        yield rows, stepper.step_on_loss(partial(training_loss, plan, batch))
+
+
+def _private_steps(
+    privacy: NoisedGradients, stepper: Stepper, runner: Runner
+) -> Iterator[tuple[int, float]]:
+    while True:
+        runner.check_abort()
+        mean = privacy.noised_mean(runner)
+        stepper.step_on_gradient(mean.gradient)
+        yield mean.rows, mean.loss / mean.rows if mean.rows else math.nan
+
+
+def round_length(batches: int, args: TrainingArgs) -> tuple[int, int]:
+    """How many batches make an epoch, and how many updates the round."""
+    if not batches:
+        raise PlanError("the loader gives no batch; lower batch_size or turn drop_last off")
+    if args.dry_run:
+        return batches, 1
+    if args.num_updates is not None:
+        return batches, args.num_updates
+    per_epoch = min(batches, args.batch_maxnum or batches)
+    # Rounded first, so that 0.7 epochs of 10 batches are 7 updates whatever the float's last bit.
+    return per_epoch, max(1, math.ceil(round((args.epochs or 1) * per_epoch, 9)))
+
+
+def _epochs(loader: DataLoader[Any], per_epoch: int, runner: Runner) -> Iterator[tuple[Any, int]]:
+    while True:
+        count = 0
+        for batch in islice(runner.batches(loader), per_epoch):
+            count += 1
+            yield batch
+        if not count:
+            raise PlanError("the loader gives no batch on a new pass over the data")
+
+
+def _planned_samples(loader: DataLoader[Any], per_epoch: int, updates: int) -> int | None:
+    """None where batch sizes are not known beforehand."""
+    if loader.batch_size is None:
+        return None
+    epochs, rest = divmod(updates, per_epoch)
+    return epochs * min(per_epoch * loader.batch_size, row_count(loader)) + rest * loader.batch_size

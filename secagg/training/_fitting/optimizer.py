@@ -1,0 +1,276 @@
+"""A plan's optimizer at work: its rate and schedule, its closure, and its state between rounds."""
+
+import inspect
+import json
+import warnings
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+import torch
+from torch.optim import LBFGS, SGD, Adagrad, Optimizer, SparseAdam
+from torch.optim.lr_scheduler import ReduceLROnPlateau
+
+from .._failures import PlanError
+from .._plans.plan import TrainingPlan, call_hook, has_hook
+from .._tensors import Tensors, detached
+from .._wire.args import TrainingArgs
+from .corrections import Correction
+
+OUTLINE = "outline"  # of a kept state: JSON that names the other tensors
+
+
+class Stepper:
+    """Takes the `updates` steps of one round. `kept` is what an earlier round's `kept()` gave."""
+
+    def __init__(
+        self,
+        plan: TrainingPlan,
+        learning_rate: float | None,
+        updates: int,
+        *,
+        corrections: Sequence[Correction] = (),
+        kept: Tensors | None = None,
+    ) -> None:
+        self._model, self._corrections = plan.model, corrections
+        self._optimizer = optimizer = checked_optimizer(plan)
+        # A schedule that `init_optimizer` made has noted its rates, and would go back to them.
+        if learning_rate is not None and "initial_lr" not in optimizer.param_groups[0]:
+            _set_rate(optimizer, learning_rate)
+        self._scheduler = _scheduler(plan, optimizer, updates)
+        if learning_rate is not None and "initial_lr" in optimizer.param_groups[0]:
+            _scale_schedule(optimizer, learning_rate)
+        self._fresh_groups = [dict(group) for group in optimizer.param_groups]
+        self._steps = 0
+        if kept:
+            self._resume(kept)
+        self._is_corrected = False
+        # Registered last, so that a plan's own hooks, which may clip, see the plain gradient.
+        if _takes_hooks(optimizer):
+            optimizer.register_step_pre_hook(self._correct_once)
+
+    def step_on_loss(self, loss_of_batch: Callable[[], torch.Tensor]) -> float:
+        """One step, and the loss before it."""
+        optimizer = self._optimizer
+
+        def backward() -> torch.Tensor:
+            optimizer.zero_grad()
+            with torch.enable_grad():
+                loss = loss_of_batch()
+                loss.backward()  # type: ignore[no-untyped-call]
+            return loss.detach()
+
+        loss = backward()
+        self._step(*[self._closure(loss, backward)] if _may_call_closure(optimizer) else [])
+        return loss.item()
+
+    def step_on_gradient(self, gradient: Tensors) -> None:
+        for name, parameter in self._model.named_parameters():
+            given = name in gradient and parameter.requires_grad
+            parameter.grad = gradient[name].to(parameter, copy=True) if given else None
+        self._step()
+
+    def kept(self) -> dict[str, torch.Tensor]:
+        """The optimizer's state and the schedule's place, as tensors only."""
+        learned = [
+            {
+                key: value
+                for key, value in group.items()
+                if key != "lr" and isinstance(value, int | float) and value != fresh.get(key)
+            }
+            for group, fresh in zip(self._optimizer.param_groups, self._fresh_groups, strict=False)
+        ]
+        found: dict[str, torch.Tensor] = {}
+        state = self._optimizer.state_dict()["state"]
+        outline = json.dumps(_outline([self._steps, state, learned], found)).encode()
+        return {**detached(found), OUTLINE: torch.tensor(list(outline), dtype=torch.uint8)}
+
+    def _resume(self, kept: Tensors) -> None:
+        steps, state, learned = _filled(json.loads(kept[OUTLINE].numpy().tobytes()), kept)
+        # Replayed, as a schedule's own state may hold functions.
+        with warnings.catch_warnings():
+            warnings.filterwarnings("ignore", ".*optimizer.step")
+            for _ in range(steps if self._scheduler else 0):
+                self._advance()
+        self._steps = steps
+        groups = self._optimizer.state_dict()["param_groups"]
+        for group, values in zip(groups, learned, strict=False):
+            group.update(values)
+        self._optimizer.load_state_dict({"state": state, "param_groups": groups})
+
+    def _step(self, *closure: Any) -> None:
+        self._is_corrected = False
+        if not _takes_hooks(self._optimizer):
+            self._correct_once()
+        self._optimizer.step(*closure)
+        self._advance()
+
+    def _advance(self) -> None:
+        self._steps += 1
+        if self._scheduler is not None:
+            self._scheduler.step()
+
+    def _closure(self, first: torch.Tensor, backward: Callable[[], torch.Tensor]) -> Any:
+        """Its first call reuses the gradient at hand, unless the optimizer has moved or used it."""
+        parameters = list(self._model.parameters())
+
+        def marks() -> list[tuple[int, int, bool]]:
+            return [(each._version, each.data_ptr(), each.grad is None) for each in parameters]
+
+        unused = [marks()]
+
+        def closure() -> torch.Tensor:
+            loss = first
+            if not unused or unused.pop() != marks():
+                loss = backward()
+                self._correct(counts=False)
+            return loss + sum(correction.loss() for correction in self._corrections)
+
+        return closure
+
+    def _correct_once(self, *_: Any) -> None:
+        """Hooks run again when a subclass calls its parent's step."""
+        if not self._is_corrected:
+            self._correct(counts=True)
+        self._is_corrected = True
+
+    def _correct(self, *, counts: bool) -> None:
+        for correction in self._corrections:
+            correction.apply(counts=counts)
+        _fit_layouts(self._optimizer)
+
+
+def apply_gradient(
+    plan: TrainingPlan, gradient: Tensors, args: TrainingArgs, *, kept: Tensors
+) -> dict[str, torch.Tensor]:
+    """The aggregator's step of joint DP-SGD, on `plan.model`. Returns the next step's `kept`."""
+    stepper = Stepper(plan, args.learning_rate, 1, kept=kept)
+    stepper.step_on_gradient(gradient)
+    return stepper.kept()
+
+
+def checked_optimizer(plan: TrainingPlan) -> Optimizer:
+    """The plan's optimizer. The parameters that it leaves out are frozen."""
+    optimizer: Optimizer = call_hook(plan, "init_optimizer")
+    stepped = {id(each) for group in optimizer.param_groups for each in group["params"]}
+    if not any(id(each) in stepped for each in plan.model.parameters()):
+        raise PlanError("init_optimizer must optimize self.model.parameters(), not another model's")
+    # Gradients that no optimizer clears or noises would pile up in SCAFFOLD's control variates.
+    for parameter in plan.model.parameters():
+        if id(parameter) not in stepped:
+            parameter.requires_grad_(False)
+    return optimizer
+
+
+def needs_closure(optimizer: Optimizer) -> bool:
+    arguments = list(inspect.signature(type(optimizer).step).parameters.values())[1:2]
+    return isinstance(optimizer, LBFGS) or any(
+        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments
+    )
+
+
+def _may_call_closure(optimizer: Optimizer) -> bool:
+    if _is_torchs(optimizer):
+        return isinstance(optimizer, LBFGS)
+    return "closure" in list(inspect.signature(type(optimizer).step).parameters)[1:2]
+
+
+def _takes_hooks(optimizer: Optimizer) -> bool:
+    """A wrapper such as Lookahead often skips `Optimizer.__init__`, which sets them up."""
+    return "_optimizer_step_pre_hooks" in vars(optimizer)
+
+
+def _is_torchs(optimizer: Optimizer) -> bool:
+    return type(optimizer).__module__.startswith("torch.optim")
+
+
+def _fit_layouts(optimizer: Optimizer) -> None:
+    """Most of torch's optimizers take dense gradients only, and one takes sparse ones only."""
+    for group in optimizer.param_groups:
+        takes_sparse = isinstance(optimizer, SGD | Adagrad) and not group["weight_decay"]
+        for each in (each for each in group["params"] if each.grad is not None):
+            if isinstance(optimizer, SparseAdam):
+                each.grad = each.grad if each.grad.is_sparse else each.grad.to_sparse()
+            elif each.grad.is_sparse and _is_torchs(optimizer) and not takes_sparse:
+                each.grad = each.grad.to_dense()
+
+
+def _scheduler(plan: TrainingPlan, optimizer: Optimizer, updates: int) -> Any:
+    if not has_hook(plan, "init_scheduler"):
+        return None
+    scheduler = call_hook(plan, "init_scheduler", optimizer, updates)
+    if isinstance(scheduler, ReduceLROnPlateau):
+        raise PlanError(
+            "ReduceLROnPlateau needs a score, and a node has none between its updates; lower "
+            "learning_rate from round to round, as an experiment's hyperparameters function can"
+        )
+    if getattr(scheduler, "optimizer", optimizer) is not optimizer:
+        raise PlanError("init_scheduler must schedule the optimizer that it is given")
+    return scheduler
+
+
+def _set_rate(optimizer: Optimizer, learning_rate: float) -> None:
+    """Groups keep their ratios; the fastest one gets the given rate."""
+    if any(group.get("lr") is None for group in optimizer.param_groups):
+        raise PlanError("the plan's optimizer sets its own rate; leave learning_rate out")
+    fastest = max(float(group["lr"]) for group in optimizer.param_groups)
+    for group in optimizer.param_groups:
+        group["lr"] = learning_rate * (group["lr"] / fastest if fastest else 1)
+
+
+def _scale_schedule(optimizer: Optimizer, learning_rate: float) -> None:
+    """Scale the rates during each step only, so that the schedule never sees it."""
+    peak = max(float(each.get("max_lr", each["initial_lr"])) for each in optimizer.param_groups)
+    if peak == learning_rate:
+        return
+    if not peak or not _takes_hooks(optimizer):
+        raise PlanError(
+            "learning_rate cannot scale the schedule of a wrapped optimizer, or one with a rate of "
+            "0; leave learning_rate out"
+        )
+    scheduled: list[Any] = []
+
+    def scale(*_: Any) -> None:
+        scheduled[:] = scheduled or [group["lr"] for group in optimizer.param_groups]
+        for group, rate in zip(optimizer.param_groups, scheduled, strict=True):
+            group["lr"] = learning_rate * (rate / peak)
+
+    def restore(*_: Any) -> None:
+        for group, rate in zip(optimizer.param_groups, scheduled, strict=False):
+            group["lr"] = rate
+        scheduled.clear()
+
+    # Ahead of the plan's own hooks, which is where it steps a schedule of its own.
+    for hook in optimizer.register_step_pre_hook(scale), optimizer.register_step_post_hook(restore):
+        hooks: Any = hook.hooks_dict_ref()
+        hooks.move_to_end(hook.id, last=False)
+
+
+def _outline(value: Any, found: dict[str, torch.Tensor]) -> Any:
+    """`value` as JSON, with its tensors moved into `found`."""
+    if isinstance(value, torch.Tensor):
+        name = str(len(found))
+        found[name] = value.to_dense()
+        return {"tensor": name}
+    if isinstance(value, dict):
+        return {"items": [[key, _outline(each, found)] for key, each in value.items()]}
+    if isinstance(value, list | tuple):
+        return [_outline(each, found) for each in value]
+    if isinstance(value, np.generic):
+        return value.item()
+    if isinstance(value, int | float | str | None):
+        return value
+    raise PlanError(
+        f"the optimizer's state holds a {type(value).__name__}, and only tensors, numbers, lists "
+        "and dicts can be kept; turn keep_optimizer off"
+    )
+
+
+def _filled(outline: Any, found: Tensors) -> Any:
+    if isinstance(outline, list):
+        return [_filled(each, found) for each in outline]
+    if not isinstance(outline, dict):
+        return outline
+    if "tensor" in outline:
+        return found[outline["tensor"]].clone()
+    return {key: _filled(each, found) for key, each in outline["items"]}

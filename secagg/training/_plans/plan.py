@@ -1,0 +1,270 @@
+"""The PyTorch training plan: the hooks that a user writes, and the model that they build."""
+
+import inspect
+from collections.abc import Collection, Mapping, Sequence
+from fnmatch import fnmatchcase
+from pathlib import Path
+from typing import Any, ClassVar, Literal, get_args
+
+import torch
+from torch import nn
+from torch.optim.lr_scheduler import LRScheduler
+from torch.utils.data import DataLoader, Dataset
+
+from ..._base.errors import StorageError
+from ..._base.files import PathLike, read_file, write_file
+from ..._codec.container import decoding
+from .._failures import PlanError
+from .._tensors import Parameters, Tensors, detached, layout_mismatch, pack_tensors, unpack_tensors
+from .data import Data
+
+OutputKind = Literal["logits", "probabilities"]
+
+# name: (its arguments after self, the types that it may return)
+_HOOKS: dict[str, tuple[tuple[str, ...], tuple[type, ...]]] = {
+    "init_model": ((), (nn.Module,)),
+    "init_optimizer": ((), (torch.optim.Optimizer,)),
+    "training_data": (("data",), (Dataset, DataLoader)),
+    "training_step": (("batch",), (torch.Tensor,)),
+    "validation_data": (("data",), (Dataset, DataLoader)),
+    "testing_step": (("batch",), (Mapping,)),
+    "predict": (("inputs",), (torch.Tensor,)),
+    "init_scheduler": (("optimizer", "updates"), (LRScheduler,)),
+    "batch_target": (("batch",), (torch.Tensor,)),
+    "write_prediction": (("subject", "data", "folder"), (object,)),
+}
+_REQUIRED_HOOKS = ("init_model", "init_optimizer", "training_data", "training_step")
+
+
+class TrainingPlan:
+    """Subclass this, and write the first four hooks. A node builds a new instance each round.
+
+    `local` and `persistent` list the layers that never leave the node, by module name, tensor
+    name or glob. Local ones start afresh each round; persistent ones are kept on the node.
+    With `keep_optimizer`, a node's optimizer and schedule go on where its last round left them.
+    `output_kind` says whether `predict` gives `"logits"` or `"probabilities"`, and
+    `higher_is_better` maps the plan's own metrics to their direction. Both are guessed if not set.
+    """
+
+    local: Sequence[str] = ()
+    persistent: Sequence[str] = ()
+    keep_optimizer: bool = False
+    output_kind: OutputKind | None = None
+    higher_is_better: ClassVar[Mapping[str, bool]] = {}
+
+    def __init__(self, model_args: Mapping[str, Any] | None = None) -> None:
+        _check_hooks(self)
+        _check_settings(self)
+        self.model_args = dict(model_args or {})
+        self.model: nn.Module = call_hook(self, "init_model")
+        _check_state(self.model)
+
+    def init_model(self) -> nn.Module:
+        """The model, which becomes `self.model`."""
+        raise NotImplementedError
+
+    def init_optimizer(self) -> torch.optim.Optimizer:
+        """Any torch optimizer over `self.model`'s parameters. Those that it leaves out freeze."""
+        raise NotImplementedError
+
+    def init_scheduler(self, optimizer: torch.optim.Optimizer, updates: int) -> LRScheduler:
+        """Optional: a schedule, which is stepped after each of the round's `updates`."""
+        raise NotImplementedError
+
+    def training_data(self, data: Any) -> Data:
+        """The node's rows. `data` is whatever its operator gave to `TrainingNode`."""
+        raise NotImplementedError
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        """The batch's mean loss."""
+        raise NotImplementedError
+
+    def validation_data(self, data: Any) -> Data:
+        """Optional: held-out rows, in place of a split by `validation_ratio`."""
+        raise NotImplementedError
+
+    def testing_step(self, batch: Any) -> Mapping[str, Any]:
+        """Optional: the plan's own metrics by name, each the batch's mean or one value per row.
+
+        NaN stands for a row on which the metric is undefined.
+        """
+        raise NotImplementedError
+
+    def batch_target(self, batch: Any) -> torch.Tensor:
+        """Optional: the target of a batch that is no (inputs, target) pair, for built-in metrics.
+
+        `predict` then gets the whole batch.
+        """
+        raise NotImplementedError
+
+    def predict(self, inputs: Any) -> torch.Tensor:
+        """Optional: the outputs that built-in metrics score."""
+        named = _as_keywords(self.model, inputs)
+        outputs = self.model(**named) if named else self.model(inputs)
+        logits: torch.Tensor = getattr(outputs, "logits", outputs)
+        return logits
+
+    def write_prediction(self, subject: str, data: Any, folder: Path) -> None:
+        """Optional: predict for one subject's `data`, and write its files into `folder`."""
+        raise NotImplementedError
+
+    def shared_parameters(self) -> dict[str, torch.Tensor]:
+        """A copy of the model's `state_dict`, without the local and persistent layers."""
+        shared = _shared(self)
+        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        return Parameters(
+            detached(shared),
+            frozen=[n for n, each in parameters.items() if n in shared and not each.requires_grad],
+            buffers=[name for name in shared if name not in parameters],
+            tied={n: first for n, first in first_names(self).items() if n in shared and n != first},
+        )
+
+    def load_shared_parameters(self, parameters: Tensors) -> None:
+        """Load what `shared_parameters` gives, and leave the other layers as they are."""
+        load_into(self.model, parameters, _shared(self), "the global parameters")
+
+    def export_model(self, path: PathLike, *, overwrite: bool = False) -> None:
+        """Write the whole model, local layers included, as safetensors."""
+        write_file(path, pack_tensors(self.model.state_dict()), overwrite=overwrite)
+
+    def import_model(self, path: PathLike) -> None:
+        """Read a safetensors file of the whole model, or of its shared parameters."""
+        content = read_file(path)
+        with decoding(f"{path} as safetensors", StorageError):
+            given = unpack_tensors(content)
+        shared = _shared(self)
+        expected = shared if given.keys() <= shared.keys() else self.model.state_dict()
+        load_into(self.model, given, expected, f"the tensors in {path}")
+
+
+def build_plan(kind: type[TrainingPlan], model_args: Mapping[str, Any]) -> TrainingPlan:
+    wrong = f"{kind.__name__}.__init__ must take model_args, and pass them to super().__init__"
+    try:
+        inspect.signature(kind).bind(model_args)
+    except TypeError:
+        raise PlanError(wrong) from None
+    plan = kind(model_args)
+    if not hasattr(plan, "model_args") or not hasattr(plan, "model"):
+        raise PlanError(wrong)
+    return plan
+
+
+def has_hook(plan: TrainingPlan, name: str) -> bool:
+    return getattr(type(plan), name) is not getattr(TrainingPlan, name)
+
+
+def has_batch_norm(model: nn.Module) -> bool:
+    return bool(batch_norms(model))
+
+
+def batch_norms(model: nn.Module) -> list[str]:
+    kind = nn.modules.batchnorm._BatchNorm
+    return [name for name, each in model.named_modules() if isinstance(each, kind)]
+
+
+def training_loss(plan: TrainingPlan, batch: Any) -> torch.Tensor:
+    loss: torch.Tensor = call_hook(plan, "training_step", batch)
+    if loss.numel() != 1 or not loss.requires_grad:
+        raise PlanError("training_step must return one loss that still has its gradient")
+    return loss
+
+
+def call_hook(plan: TrainingPlan, name: str, *arguments: Any) -> Any:
+    result = getattr(plan, name)(*arguments)
+    allowed = _HOOKS[name][1]
+    if not isinstance(result, allowed):
+        raise PlanError(
+            f"{type(plan).__name__}.{name} must return a "
+            f"{' or '.join(kind.__name__ for kind in allowed)}, not {type(result).__name__}"
+        )
+    return result
+
+
+def tagged(plan: TrainingPlan, tag: str) -> dict[str, torch.Tensor]:
+    """The tensors that `plan.local` or `plan.persistent` covers."""
+    patterns = getattr(plan, tag)
+    patterns = [patterns] if isinstance(patterns, str) else patterns
+    if not isinstance(patterns, Collection) or not all(isinstance(each, str) for each in patterns):
+        raise PlanError(f"{type(plan).__name__}.{tag} must be a list of layers' names")
+    state = plan.model.state_dict(keep_vars=True)
+    found: set[int] = set()
+    for pattern in patterns:
+        matches = [
+            id(tensor)
+            for name, tensor in state.items()
+            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
+        ]
+        # A typing slip would otherwise share a layer that was meant to stay.
+        if not matches:
+            raise PlanError(f"{type(plan).__name__}.{tag} lists {pattern!r}: no such layer")
+        found.update(matches)
+    # By identity, so that a tied weight stays on the node under each of its names.
+    return {name: tensor for name, tensor in state.items() if id(tensor) in found}
+
+
+def shared_trainable(plan: TrainingPlan) -> dict[str, nn.Parameter]:
+    shared = _shared(plan)
+    return {
+        name: parameter
+        for name, parameter in plan.model.named_parameters()
+        if parameter.requires_grad and name in shared
+    }
+
+
+def first_names(plan: TrainingPlan) -> dict[str, str]:
+    """Each name in the `state_dict`, and its tensor's first name: tied weights have several."""
+    first: dict[int, str] = {}
+    state = plan.model.state_dict(keep_vars=True)
+    return {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
+
+
+def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) -> None:
+    if mismatch := layout_mismatch(given, expected):
+        raise PlanError(f"{what} do not fit the plan's model: {mismatch}")
+    # Filled up to a whole state_dict: BatchNorm would reset a counter that is left out.
+    state = model.state_dict()
+    state.update(given)
+    model.load_state_dict(state)
+
+
+def _shared(plan: TrainingPlan) -> dict[str, torch.Tensor]:
+    kept = tagged(plan, "local").keys() | tagged(plan, "persistent").keys()
+    return {name: each for name, each in plan.model.state_dict().items() if name not in kept}
+
+
+def _as_keywords(model: nn.Module, inputs: Any) -> dict[str, Any]:
+    """The entries of a dict that the model takes by name, if its first argument is one of them."""
+    if not isinstance(inputs, Mapping) or isinstance(model, torch.jit.ScriptModule):
+        return {}
+    names = list(inspect.signature(model.forward).parameters)
+    takes_names = names and names[0] in inputs
+    return {name: inputs[name] for name in names if name in inputs} if takes_names else {}
+
+
+def _check_settings(plan: TrainingPlan) -> None:
+    name, directions = type(plan).__name__, plan.higher_is_better
+    if plan.output_kind not in (None, *get_args(OutputKind)):
+        raise PlanError(f'{name}.output_kind must be "logits" or "probabilities"')
+    if not isinstance(directions, Mapping) or not all(
+        isinstance(each, bool) for each in directions.values()
+    ):
+        raise PlanError(f"{name}.higher_is_better must map metrics' names to True or False")
+
+
+def _check_state(model: nn.Module) -> None:
+    for name, value in model.state_dict(keep_vars=True).items():
+        if not isinstance(value, torch.Tensor):
+            raise PlanError(f"the model's state_dict must hold tensors only, and {name!r} is none")
+        if nn.parameter.is_lazy(value):
+            raise PlanError(f"{name!r} has no shape yet; run a dummy batch in init_model")
+
+
+def _check_hooks(plan: TrainingPlan) -> None:
+    for name, (arguments, _) in _HOOKS.items():
+        wanted = f"{type(plan).__name__}.{name}({', '.join(('self', *arguments))})"
+        if name in _REQUIRED_HOOKS and not has_hook(plan, name):
+            raise PlanError(f"the plan must define {wanted}")
+        try:
+            inspect.signature(getattr(plan, name)).bind(*arguments)
+        except (TypeError, ValueError):
+            raise PlanError(f"the hook {name} has a wrong signature; write {wanted}") from None

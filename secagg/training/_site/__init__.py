@@ -1,0 +1,1 @@
+"""A site's side of a training round, from the request to the reply."""

@@ -1,0 +1,247 @@
+"""A node that trains: its data, its policy and its files."""
+
+import logging
+import threading
+from collections.abc import Iterable, Mapping
+from dataclasses import replace
+from pathlib import Path
+from typing import Any, get_args
+
+import torch
+
+from ... import Node
+from ..._base.checks import instance, real, text, whole
+from ..._base.errors import PeerError, StorageError, UsageError
+from ..._base.files import PathLike, as_path
+from ..._codec.kinds import Kind, identify
+from ..._node.guard import Task
+from .._failures import RefusalError
+from .._fitting.loop import Runner
+from .._plans.plan import TrainingPlan
+from .._plans.registry import PlanRegistry
+from .._streaming.stream import MetricsSender
+from .._tensors import Tensors, detached, tensors
+from .._wire.messages import SumRequest, TrainingReply, TrainingRequest, Upload
+from .gate import Gate, Policy
+from .kept import KeptStore, NodeFunction
+from .later_sum import LaterSum, answer
+from .resources import Resources
+from .round import NodeRound
+from .spending import Spending
+from .state import StateStore
+from .steps import NodeRecord, failure
+
+log = logging.getLogger("secagg.training")
+
+_ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK)
+
+
+class TrainingNode:
+    """Runs training requests on its own data. All that outlasts a call is in the folder `state`.
+
+    Args:
+        secagg: the party that protects its uploads. The node obeys that party's `Rules`.
+        policy: whether it takes secure requests only, plain ones only ("off"), or both.
+        plans: the plans that a request may name. One sent as source must be approved in
+            `registry`, unless `require_approval` is False.
+        sums: the functions that a later sum may name. Each maps a `NodeUpdate` to tensors.
+        min_noise_multiplier: it refuses to train with less noise of its own.
+        clip, max_weight: it refuses a round that declares less, or declares any without them.
+        tickets: anything else that all nodes must have seen alike, as the collector takes it.
+        metrics: streams this node's own metrics, unless it has a budget. They go to its log too.
+    """
+
+    def __init__(
+        self,
+        name: str,
+        data: Any,
+        *,
+        state: PathLike,
+        secagg: Node | None = None,
+        policy: Policy = "forced",
+        plans: Iterable[type[TrainingPlan]] = (),
+        registry: PlanRegistry | None = None,
+        require_approval: bool = True,
+        sums: Mapping[str, NodeFunction] | None = None,
+        min_noise_multiplier: float = 0.0,
+        clip: float | None = None,
+        max_weight: int | None = None,
+        tickets: bytes = b"",
+        metrics: MetricsSender | None = None,
+        device: torch.device | str = "cpu",
+    ) -> None:
+        if policy not in get_args(Policy):
+            raise UsageError('policy must be "off", "allowed" or "forced"')
+        if secagg is None and policy != "off":
+            raise UsageError('pass secagg=Node.open(...), or policy="off" to send plain updates')
+        for option, value, kind in (
+            ("secagg", secagg, Node),
+            ("registry", registry, PlanRegistry),
+            ("metrics", metrics, MetricsSender),
+        ):
+            if value is not None:
+                instance(option, value, kind)
+        instance("require_approval", require_approval, bool)
+        if secagg is not None and secagg.name != name:
+            raise UsageError(f"the node is named {name!r}, but its secagg party {secagg.name!r}")
+        if secagg is not None and secagg.rules is not None and policy != "forced":
+            raise UsageError("a node with rules sends nothing in the clear; leave policy out")
+        instance("sums", sums or {}, Mapping)
+        instance("tickets", tickets, bytes)
+        if not all(map(callable, (sums or {}).values())):
+            raise UsageError("sums must map names to functions of a NodeUpdate")
+        self.name = text("a node's name", name)
+        self.data = data
+        self.secagg = secagg
+        self.policy = policy
+        self.registry = registry
+        self.require_approval = require_approval
+        self.sums = dict(sums or {})
+        self.min_noise_multiplier = real("min_noise_multiplier", min_noise_multiplier)
+        self.last_round = NodeRecord()
+        self._clip = None if clip is None else real("clip", clip, above=True)
+        self._max_weight = None if max_weight is None else whole("max_weight", max_weight, 1)
+        self._plans = _by_name(plans)
+        self._metrics = metrics
+        self._device = _usable(device)
+        self._tickets = tickets
+        self._folder = _made(as_path(state))
+        self._states = StateStore(self._folder)
+
+    def handle(self, message: bytes, abort: threading.Event | None = None) -> bytes:
+        """Reply to any message of a collector: a request, a later sum or a follow-up.
+
+        Whatever goes wrong comes back as a failure reply.
+        """
+        is_bytes = isinstance(message, bytes | bytearray | memoryview)
+        kind, _ = (identify(message) if is_bytes else None) or (None, 0)
+        if kind is not Kind.SUM_REQUEST and kind not in _ASKS:
+            return self.run(message, abort=abort).to_bytes()
+        error: BaseException | None = None
+        step = "answer" if kind in _ASKS else "read_request"
+        try:
+            if kind in _ASKS:
+                reply = self.answer(message)
+            else:
+                later = LaterSum(self._resources(abort), SumRequest.from_bytes(message))
+                reply, error = later.run().to_bytes(), later.attempt.record.error
+        except Exception as raised:
+            reply, error = self._failed(step, raised).to_bytes(), raised
+        self.last_round = replace(self.last_round, error=error)
+        return reply
+
+    def run(
+        self, request: TrainingRequest | bytes, *, abort: threading.Event | None = None
+    ) -> TrainingReply:
+        """Do one round. Whatever goes wrong comes back as a failure reply."""
+        return self._run(request, abort, check_only=False)
+
+    def check(self, request: TrainingRequest | bytes) -> TrainingReply:
+        """Try a request against the policy, plan, state and, without rules, the data.
+
+        Nothing is trained or spent.
+        """
+        return self._run(request, None, check_only=True)
+
+    def answer(self, ask: bytes) -> bytes:
+        """As `Node.answer`. The values for a second sum come from the kept update."""
+        return answer(self._resources(None), ask)
+
+    def end_round(self) -> None:
+        """Delete the kept update, as the next request would."""
+        KeptStore(self._folder).clear()
+
+    def contribute(
+        self, secagg_request: bytes | None, values: Tensors, *, weight: int = 1, model: Any = None
+    ) -> bytes:
+        """The upload of `values` for a further aggregation, on a node without rules.
+
+        Nothing ties it to the request that trained the values; `sums` does.
+        """
+        gate, joined = self._gate(), None
+        gate.check_channel(secure=secagg_request is not None)
+        if gate.rules is not None:
+            raise RefusalError(
+                "a node with rules joins only sums that are bound to its update; give it the "
+                "function by TrainingNode(sums=...), and use TrainingCollector.open_sum"
+            )
+        if secagg_request is not None:
+            joined = gate.admit(secagg_request, Task(), model, None).joined
+        return Upload(detached(tensors("a node's values", values)), weight).sealed(joined)
+
+    def trained_model(self) -> Tensors | None:
+        """The last trained parameters, to send in the clear. It raises if the policy forbids it."""
+        self._gate().check_channel(secure=False)
+        return self.last_round.parameters
+
+    def _run(
+        self, request: TrainingRequest | bytes, abort: threading.Event | None, check_only: bool
+    ) -> TrainingReply:
+        if not isinstance(request, TrainingRequest):
+            try:
+                request = TrainingRequest.from_bytes(request)
+            except PeerError as error:
+                self.last_round = replace(self.last_round, error=error)
+                return self._failed("read_request", error)
+        node_round = NodeRound(self._resources(abort), request)
+        reply = node_round.run(check_only=check_only)
+        record = node_round.attempt.record
+        if record.parameters is None:
+            record.parameters = self.last_round.parameters
+        self.last_round = record
+        return reply
+
+    def _failed(self, step: str, error: Exception) -> TrainingReply:
+        log.error("%s: step %s failed", self.name, step, exc_info=error)
+        return TrainingReply(node=self.name, round=0, **failure(step, error))
+
+    def _gate(self) -> Gate:
+        return Gate(
+            secagg=self.secagg,
+            policy=self.policy,
+            min_noise_multiplier=self.min_noise_multiplier,
+            clip=self._clip,
+            max_weight=self._max_weight,
+            tickets=self._tickets,
+        )
+
+    def _resources(self, abort: threading.Event | None) -> Resources:
+        gate = self._gate()
+        return Resources(
+            name=self.name,
+            data=self.data,
+            gate=gate,
+            runner=Runner(self._device, None if gate.has_budget else self._metrics, abort),
+            plans=self._plans,
+            registry=self.registry,
+            require_approval=self.require_approval,
+            sums=self.sums,
+            states=self._states,
+            kept=KeptStore(self._folder),
+            spending=Spending(self._folder, self._states),
+        )
+
+
+def _made(folder: Path) -> Path:
+    try:
+        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
+    return folder
+
+
+def _by_name(plans: Iterable[type[TrainingPlan]]) -> dict[str, type[TrainingPlan]]:
+    classes = list(plans) if isinstance(plans, Iterable) else [plans]
+    if not all(isinstance(plan, type) and issubclass(plan, TrainingPlan) for plan in classes):
+        raise UsageError("a plan must be a subclass of TrainingPlan, not an instance")
+    named = {plan.__name__: plan for plan in classes}
+    if len(named) < len(set(classes)):
+        raise UsageError("two plans have the same class name; requests could not tell them apart")
+    return named
+
+
+def _usable(device: torch.device | str) -> torch.device:
+    try:
+        return torch.empty(0, device=device).device
+    except Exception as error:
+        raise UsageError(f"torch cannot use the device {device!r}: {error}") from error

@@ -1,0 +1,1 @@
+"""Streaming a site's own metrics to its own files."""

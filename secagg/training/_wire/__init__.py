@@ -1,0 +1,1 @@
+"""What a training node and its collector send each other, and how tensors lie in an upload."""

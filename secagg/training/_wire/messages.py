@@ -1,0 +1,303 @@
+"""The requests that a node gets and the reply that it returns."""
+
+import json
+import math
+from collections.abc import Callable, Mapping
+from dataclasses import asdict, dataclass, field, fields
+from typing import Any, Literal, get_args
+
+import torch
+
+from ... import Noise, SecaggRound
+from ..._base.checks import instance, real, text, whole
+from ..._base.errors import PeerError, UsageError
+from ..._base.limits import MAX_INTEGER
+from ..._codec.container import decoding, pack, unpack
+from ..._codec.kinds import Kind
+from ..._codec.wire import sha256
+from .._tensors import Tensors, pack_tensors, tensors, unpack_tensors
+from .args import JointPrivacy, TrainingArgs, privacy_from_fields
+from .packing import Packing
+
+TRAIN_TAG = "train"
+MAX_REASON = 2000
+MAX_ARGS_DEPTH = 32
+
+Outcome = Literal["ok", "refused", "aborted", "failed"]
+
+
+@dataclass(frozen=True, kw_only=True, eq=False)
+class TrainingRequest:
+    """What the aggregator asks of a node.
+
+    `plan` names a class that the node has or, given `source`, a class in that source.
+    With `upload_update=False` the reply leaves the weights out, and the node keeps them for
+    later sums. With `report=True` the result also tells how many nodes were scored, why the others
+    were not, and epsilon; nodes of release 0.1 cannot read such a request.
+    `TrainingCollector` fills in the fields after `report`.
+    """
+
+    round: int
+    plan: str
+    parameters: Tensors = field(repr=False)
+    source: str | None = field(default=None, repr=False)
+    model_args: Mapping[str, Any] = field(default_factory=dict)
+    args: TrainingArgs = field(default_factory=TrainingArgs)
+    aux: Tensors = field(default_factory=dict, repr=False)
+    train: bool = True
+    upload_update: bool = True
+    report: bool = False
+    state_id: str | None = None
+    states: Mapping[str, str] = field(default_factory=dict, repr=False)
+    packing: Packing = field(default_factory=Packing, repr=False)
+    secagg: bytes | None = field(default=None, repr=False)
+
+    def __post_init__(self) -> None:
+        object.__setattr__(self, "round", whole("round", self.round))
+        text("plan", self.plan)
+        tensors("parameters", self.parameters)
+        tensors("aux", self.aux)
+        instance("args", self.args, TrainingArgs)
+        instance("train", self.train, bool)
+        instance("upload_update", self.upload_update, bool)
+        instance("report", self.report, bool)
+        instance("states", self.states, Mapping)
+        for node, state_id in self.states.items():
+            text(f"the state id of {text('a node', node)!r}", state_id)
+        instance("packing", self.packing, Packing)
+        if not self.packing.fits(self.parameters):
+            raise UsageError("the request's packing names tensors that its parameters lack")
+        object.__setattr__(self, "model_args", as_json_object(self.model_args))
+        if self.source is not None:
+            instance("source", self.source, str)
+        if self.state_id is not None:
+            text("state_id", self.state_id)
+        if self.secagg is not None:
+            instance("secagg", self.secagg, bytes)
+
+    def to_bytes(self) -> bytes:
+        return pack(
+            Kind.TRAINING_REQUEST,
+            {**_settings(self), "state_id": self.state_id, "secure": self.secagg is not None},
+            pack_tensors(self.parameters),
+            pack_tensors(self.aux),
+            self.secagg or b"",
+            version=2 if _additions(self) or isinstance(self.args.privacy, JointPrivacy) else 1,
+        )
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "TrainingRequest":
+        with decoding("the training request", PeerError):
+            values, (parameters, aux, secagg) = unpack(Kind.TRAINING_REQUEST, message)
+            args, secure = values.pop("args"), values.pop("secure")
+            privacy, packing = args.pop("privacy"), Packing(**values.pop("packing", {}))
+            return cls(
+                **values,
+                args=TrainingArgs(
+                    **args, privacy=None if privacy is None else privacy_from_fields(privacy)
+                ),
+                parameters=unpack_tensors(parameters),
+                aux=unpack_tensors(aux),
+                packing=packing,
+                secagg=secagg if secure else None,
+            )
+
+
+def _settings(request: TrainingRequest) -> dict[str, Any]:
+    names = ("round", "plan", "source", "model_args", "train", "upload_update")
+    return {
+        **{name: getattr(request, name) for name in names},
+        **_additions(request),
+        "args": asdict(request.args),
+    }
+
+
+def _additions(request: TrainingRequest) -> dict[str, Any]:
+    packing = None if request.packing == Packing() else asdict(request.packing)
+    added = {"report": request.report, "states": dict(request.states), "packing": packing}
+    return {name: value for name, value in added.items() if value}
+
+
+def binding(request: TrainingRequest, tickets: bytes = b"") -> dict[str, Any]:
+    """What all nodes of a sum must have seen alike.
+
+    The settings count too: with a tiny learning rate for all nodes but one, the sum would
+    show that node's update.
+    """
+    return {
+        "parameters": dict(request.parameters),
+        "aux": dict(request.aux),
+        "settings": pack(Kind.TRAINING_REQUEST, _settings(request)),
+        **({"tickets": tickets} if tickets else {}),
+    }
+
+
+def joint_noise(request: TrainingRequest) -> Noise | None:
+    """The sum's noise, if the request is a step of joint DP-SGD."""
+    privacy = request.args.privacy
+    if not request.train or not isinstance(privacy, JointPrivacy):
+        return None
+    return Noise(privacy.noise_multiplier, privacy.max_grad_norm, max_rows=privacy.max_rows)
+
+
+@dataclass(frozen=True, kw_only=True, repr=False, eq=False)
+class SumRequest:
+    """Asks for `function` of the update that a node trained under the request named `after`.
+
+    `like` gives each result's dtype and shape; None stands for the model's.
+    """
+
+    round: int
+    after: str
+    function: str
+    tag: str
+    weighted: bool
+    like: Mapping[str, tuple[str, tuple[int, ...]]] | None
+    packing: Packing
+    send: Tensors
+    secagg: bytes | None = None
+
+    def __post_init__(self) -> None:
+        whole("round", self.round)
+        for name in ("after", "function", "tag"):
+            text(name, getattr(self, name))
+        instance("weighted", self.weighted, bool)
+        self.expected({})
+
+    def expected(self, model: Tensors) -> Tensors:
+        """Tensors with the names, shapes and dtypes that the function must return."""
+        if self.like is None:
+            return model
+        return {
+            name: torch.empty(shape, dtype=vars(torch)[dtype], device="meta")
+            for name, (dtype, shape) in self.like.items()
+        }
+
+    @property
+    def sum_tag(self) -> str:
+        return f"sum/{self.tag}"
+
+    def binding(self, tickets: bytes) -> dict[str, Any]:
+        """What all nodes of the sum must have seen alike."""
+        settings = pack(Kind.SUM_REQUEST, self._settings(), tickets)
+        return {"send": dict(self.send), "settings": settings}
+
+    def to_bytes(self) -> bytes:
+        return pack(Kind.SUM_REQUEST, self._settings(), pack_tensors(self.send), self.secagg or b"")
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "SumRequest":
+        with decoding("the request for a later sum", PeerError):
+            values, (send, secagg) = unpack(Kind.SUM_REQUEST, message)
+            packing = Packing(**values.pop("packing"))
+            return cls(**values, packing=packing, send=unpack_tensors(send), secagg=secagg or None)
+
+    def _settings(self) -> dict[str, Any]:
+        names = ("round", "after", "function", "tag", "weighted", "like")
+        return {**{name: getattr(self, name) for name in names}, "packing": asdict(self.packing)}
+
+
+def plain_id(request: TrainingRequest) -> str:
+    """What names a plain request, which has no digest."""
+    return sha256(pack(Kind.TRAINING_REQUEST, _settings(request))).hex()
+
+
+def as_json_object(model_args: object) -> dict[str, Any]:
+    """`model_args` as a node will decode them, so that both sides build the same model."""
+    instance("model_args", model_args, Mapping)
+    try:
+        decoded: dict[str, Any] = json.loads(json.dumps({**model_args}, allow_nan=False))  # type: ignore[dict-item]
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"model_args must hold JSON values only: {error}") from None
+    level: list[Any] = [decoded]
+    for _ in range(MAX_ARGS_DEPTH):
+        nested = (each for each in level if isinstance(each, dict | list))
+        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
+    if level:
+        raise UsageError(f"model_args must nest less than {MAX_ARGS_DEPTH} deep")
+    return decoded
+
+
+@dataclass(frozen=True, repr=False, eq=False)
+class Upload:
+    """A node's share of one aggregation: `values` count by `weight`, `aux` as a plain mean."""
+
+    values: dict[str, torch.Tensor]
+    weight: int
+    aux: dict[str, torch.Tensor] = field(default_factory=dict)
+
+    def sealed(
+        self, secagg: SecaggRound | None, progress: Callable[[int, int], None] | None = None
+    ) -> bytes:
+        """The upload protected or, without secure aggregation, in the clear."""
+        if secagg is not None:
+            aux = self.aux or None
+            return secagg.protect(self.values, weight=self.weight, aux=aux, progress=progress)
+        blobs = pack_tensors(self.values), pack_tensors(self.aux)
+        return pack(Kind.TRAINING_UPLOAD, {"weight": self.weight}, *blobs)
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "Upload":
+        with decoding("the plain upload", PeerError):
+            header, (values, aux) = unpack(Kind.TRAINING_UPLOAD, message)
+            weight = whole("weight", header["weight"])
+            return cls(unpack_tensors(values), weight, unpack_tensors(aux))
+
+
+@dataclass(frozen=True, kw_only=True)
+class TrainingReply:
+    """A node's answer: an upload, or the step at which it stopped and why.
+
+    An upload comes with a `reason` if the node was not scored. `epsilon` is the privacy that the
+    node has spent so far, and `rows` its training rows, which it tells under joint DP-SGD only.
+    """
+
+    node: str
+    round: int
+    outcome: Outcome = "ok"
+    step: str | None = None
+    reason: str | None = None
+    state_id: str | None = None
+    wall_seconds: float = 0.0
+    cpu_seconds: float = 0.0
+    epsilon: float | None = None
+    rows: int | None = None
+    upload: bytes = field(default=b"", repr=False)
+
+    def __post_init__(self) -> None:
+        text("node", self.node)
+        whole("round", self.round)
+        real("wall_seconds", self.wall_seconds)
+        real("cpu_seconds", self.cpu_seconds)
+        if self.epsilon not in (None, math.inf):
+            real("epsilon", self.epsilon)
+        if self.rows is not None:
+            whole("rows", self.rows, 0, MAX_INTEGER)
+        instance("upload", self.upload, bytes)
+        if self.outcome not in get_args(Outcome):
+            raise UsageError(f"outcome must be one of {get_args(Outcome)}")
+        for name in ("step", "reason", "state_id"):
+            if getattr(self, name) is not None:
+                text(name, getattr(self, name), MAX_REASON if name == "reason" else 256)
+
+    @property
+    def ok(self) -> bool:
+        return self.outcome == "ok"
+
+    def to_bytes(self) -> bytes:
+        values = {each.name: getattr(self, each.name) for each in fields(self)}
+        upload = values.pop("upload")
+        added = {
+            name: each for name in ("epsilon", "rows") if (each := values.pop(name)) is not None
+        }
+        if self.epsilon == math.inf:
+            added["epsilon"] = "infinite"  # JSON has no such number.
+        return pack(Kind.TRAINING_REPLY, values | added, upload, version=2 if added else 1)
+
+    @classmethod
+    def from_bytes(cls, message: bytes) -> "TrainingReply":
+        with decoding("the training reply", PeerError):
+            values, (upload,) = unpack(Kind.TRAINING_REPLY, message)
+            if values.get("epsilon") == "infinite":
+                values["epsilon"] = math.inf
+            return cls(**values, upload=upload)
