@@ -6,13 +6,16 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 NATIVE := CMakeLists.txt pyproject.toml bindings/generate.py $(wildcard csrc/*)
 
-.PHONY: demo test test-integrations test-c test-model test-packaging lint bench wheel reference
+.PHONY: demo test test-long test-integrations test-c test-model test-packaging lint bench wheel reference
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
 
 test: .venv/test.done
-	$(BIN)/pytest -n auto --dist loadfile -m "not runtime and not release"
+	$(BIN)/pytest -n auto --dist loadfile -m "not runtime and not release and not long"
+
+test-long: .venv/test.done
+	$(BIN)/pytest -n auto -m long
 
 test-integrations: .venv/test.done .venv-fedbiomed/built.done
 	$(BIN)/pytest -m runtime tests/integrations --ignore-glob='*fedbiomed*'

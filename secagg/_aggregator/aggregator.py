@@ -67,8 +67,9 @@ class Aggregator(AggregatingParty):
         changes = planning.asked_changes(
             bits, noise, scheme.default_bits, base=base, scales=scales, clip=clip
         )
+        graph = Graph(self._session, members)
         if changes:
-            honest = Graph(self._session, members).honest_nodes if noise else 0
+            honest = graph.honest_nodes if noise else 0
             changes = changes._replace(slack=scheme.slack(len(members)), honest=honest)
         start = Base(base)
         layout, template = planning.plan(
@@ -93,4 +94,4 @@ class Aggregator(AggregatingParty):
             layout=layout,
         )
         state = CollectorState(request.signed_by(self._identity), template)
-        return Collector(self, request, state, start)
+        return Collector(self, request, graph, state, start)

@@ -15,6 +15,7 @@ from .._codec.kinds import Kind
 from .._codec.streams import Readable
 from .._native.base import Buffer
 from .._protocol.facts import RoundFacts
+from .._protocol.graph import Graph
 from .._protocol.request import Request
 from .._protocol.session import roster_of
 from .._schemes.scheme import Progress, no_progress
@@ -34,9 +35,15 @@ class Collector(RoundFacts):
     """Sums one round's uploads as they arrive. Get one from `Aggregator.open_round`."""
 
     def __init__(
-        self, party: AggregatingParty, request: Request, state: CollectorState, base: Base, /
+        self,
+        party: AggregatingParty,
+        request: Request,
+        graph: Graph,
+        state: CollectorState,
+        base: Base,
+        /,
     ) -> None:
-        super().__init__(party.session, request)
+        super().__init__(party.session, request, graph)
         self._roster, self._state, self._base = roster_of(party.session), state, base
         self._tally = Tally(
             party.session, identity_of(party), request, self._graph, self._format, state
@@ -182,7 +189,7 @@ class Collector(RoundFacts):
         if base is not None and start.digest != request.base_digest:
             raise UsageError("this is not the base that the round was opened with; pass that one")
         with wire.Reader(b"", Kind.COLLECTOR).validating():
-            collector = cls(party, request, state, start)
+            collector = cls(party, request, Graph(party.session, request.cohort), state, start)
             if not collector._tally.is_consistent():
                 raise PeerError("this collector is damaged: its parts do not belong together")
         return collector

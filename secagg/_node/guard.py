@@ -143,8 +143,9 @@ class Journal:
 class Permit(Journal):
     """One request that the rules allow. The constructor raises `PeerError` for any other."""
 
-    def __init__(self, file: NodeFile, request: Request, task: Task) -> None:
+    def __init__(self, file: NodeFile, request: Request, graph: Graph, task: Task) -> None:
         super().__init__(file)
+        self._graph = graph
         self._request, self._task, self._rules = request, task, file.rules
         self._budget = file.rules.budget if file.rules else None
         self._failures = failures_of(file)
@@ -288,7 +289,7 @@ class Permit(Journal):
         noise, plan = self._request.layout.noise, self._request.layout.noise_plan
         if noise is None or plan is None:
             return None
-        honest = Graph(self._file.session, self._request.cohort).honest_nodes
+        honest = self._graph.honest_nodes
         is_joint = noise.max_rows is not None
         return Cost(
             "joint" if is_joint else "update",

@@ -84,9 +84,9 @@ class Budget:
         """Each release, oldest first: its `time` in UTC, its `purpose`, and its noise."""
         return self._transaction(partial(_entries, path=self.ledger))
 
-    def check(self, cost: Cost) -> None:
-        """Raise `PeerError` if `debit` would. Nothing is written."""
-        self._transaction(partial(self._total_with, cost))
+    def check(self, cost: Cost) -> float:
+        """Return what `debit` would return, or raise its `PeerError`. Nothing is written."""
+        return self._transaction(partial(self._total_with, cost))
 
     def debit(self, cost: Cost, purpose: str) -> float:
         """Record a release durably before it leaves, or raise `PeerError`. Returns `spent`."""

@@ -211,11 +211,11 @@ def admit(
             "update, or to what was sent with it; check the aggregator"
         )
     try:
-        Graph(node.session, parsed.cohort)
+        graph = Graph(node.session, parsed.cohort)
     except UsageError as error:
         raise PeerError(f"this request breaks the session's policy: {error}") from None
-    permit = Permit(node._file, parsed, task)
-    joined = SecaggRound(node._identity, node.session, parsed, permit, base)
+    permit = Permit(node._file, parsed, graph, task)
+    joined = SecaggRound(node._identity, node.session, parsed, graph, permit, base)
     return Admitted(joined, parsed, permit)
 
 

@@ -35,12 +35,13 @@ class SecaggRound(RoundFacts):
         identity: Identity,
         session: Session,
         request: Request,
+        graph: Graph,
         journal: UploadJournal,
         base: Any,
         /,
     ) -> None:
         try:
-            super().__init__(session, request)
+            super().__init__(session, request, graph)
         except UsageError as error:
             raise PeerError(f"this request breaks the session's policy: {error}") from None
         self._name, self._journal = identity.name, journal

@@ -14,9 +14,8 @@ from .upload import upload_format
 
 
 class RoundFacts:
-    def __init__(self, session: Session, request: Request) -> None:
-        self._session, self._request = session, request
-        self._graph = Graph(session, request.cohort)
+    def __init__(self, session: Session, request: Request, graph: Graph) -> None:
+        self._session, self._request, self._graph = session, request, graph
         self._format = upload_format(session, request, self._graph)
 
     @property

@@ -30,6 +30,7 @@ class Lattice:
     # Without it, whoever saw every upload would learn the sum of the secrets, and so of the values.
     masks_with_aggregator = True
     checks_range_first = False
+    exact_words_wrap = True
 
     def __init__(self, vector: Vector, digest: bytes) -> None:
         self._vector, self._digest = vector, digest

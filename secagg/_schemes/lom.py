@@ -12,6 +12,7 @@ from .vector import Vector, Words, runs_within, windows
 class Lom:
     masks_with_aggregator = False
     checks_range_first = False
+    exact_words_wrap = True
 
     def __init__(self, vector: Vector) -> None:
         self._runs = vector.runs

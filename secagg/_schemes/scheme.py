@@ -41,6 +41,10 @@ class Scheme(Protocol):
     def checks_range_first(self) -> bool:
         """Whether a value out of range leaves a precomputed payload fit for another try."""
 
+    @property
+    def exact_words_wrap(self) -> bool:
+        """Whether an exact word whose sum overflows wraps around, and leaves the next one alone."""
+
     def precompute(self, payload: memoryview, masks: Sequence[Mask], progress: Progress) -> None:
         """Fill a zeroed payload with all that does not depend on the values."""
 

@@ -1,6 +1,7 @@
 """From a checked update to a node's plain vector, in fixed words, sized words or with noise."""
 
 import math
+import secrets
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
@@ -25,7 +26,11 @@ _MEASURED_AT_ONCE = 2**24  # values; bounds the copies of strided tensors
 
 def fixed_words(layout: Layout, update: Update) -> PlainWords:
     pieces: list[tuple[str, Piece]] = [("", _head(update))]
-    pieces += [(name, _source(layout, update, name)) for name in layout.offsets]
+    for name in layout.offsets:
+        if name in update.spoiled:
+            pieces.append((name, _spoiled(layout, update, name)))
+        else:
+            pieces.append((name, _source(layout, update, name)))
     return PlainWords(layout, pieces)
 
 
@@ -56,7 +61,9 @@ def sized_words(
     ]
     for name in layout.offsets:
         encoding = layout.encodings[name]
-        if encoding.step is not None:
+        if name in update.spoiled:
+            pieces.append((name, _spoiled(layout, update, name)))
+        elif encoding.step is not None:
             # A node that left this tensor out, or clipped it, would let the server single it out.
             random = sizes.exceeds(own_sizes[name], layout.declared[name].range)
             factor = update.weight_of(layout, name) / encoding.step
@@ -80,6 +87,25 @@ def noisy_words(
     for name in layout.offsets:
         pieces += _stepped(layout, update, base, name, factor, random=False)
     return PlainWords(layout, pieces, plan.variance(honest))
+
+
+def random_words(layout: Layout, name: str, *, may_wrap: bool) -> bytes:
+    """Words for a tensor in exact words, which hide the other nodes' sum of that tensor.
+
+    Where a sum may wrap they are uniform, and hide it perfectly. Otherwise they are uniform over
+    this node's share of the range, and tell a sum S from zero with a chance of at most
+    nodes * |S| / 2^(word bits), with S counted in units of the word.
+    """
+    run = layout.run(name)
+    if may_wrap:
+        return secrets.token_bytes(run.size)
+    limit = (2 ** (8 * run.word_bytes - 1) - 1) // layout.nodes
+    words = (secrets.randbelow(2 * limit + 1) - limit for _ in range(run.count))
+    return b"".join(word.to_bytes(run.word_bytes, "little", signed=True) for word in words)
+
+
+def _spoiled(layout: Layout, update: Update, name: str) -> Encoded:
+    return Encoded(update.spoiled[name], layout.run(name).word_bytes)
 
 
 def _head(update: Update) -> Encoded:

@@ -2,6 +2,8 @@
 
 import logging
 import warnings
+from collections.abc import Mapping
+from types import MappingProxyType
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -17,10 +19,14 @@ log = logging.getLogger("secagg")
 
 
 class Update(NamedTuple):
-    """The values of each tensor that travels, in their `STORAGE` dtype, and the weight."""
+    """The values of each tensor that travels, in their `STORAGE` dtype, and the weight.
+
+    `spoiled` holds the words to send for some tensors in place of their values.
+    """
 
     arrays: dict[str, NDArray[Any]]
     weight: int
+    spoiled: Mapping[str, bytes] = MappingProxyType({})
 
     def __repr__(self) -> str:
         return "Update(...)"

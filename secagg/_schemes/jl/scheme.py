@@ -23,6 +23,7 @@ class JoyeLibert:
     # Without it, whoever saw every upload would learn the sum of the keys, and so of the values.
     masks_with_aggregator = True
     checks_range_first = True
+    exact_words_wrap = False  # words share a plaintext, so a carry runs into the next one
 
     def __init__(self, vector: Vector, digest: bytes, modulus: int) -> None:
         self._vector, self._modulus = vector, modulus

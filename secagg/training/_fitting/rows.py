@@ -22,7 +22,15 @@ class Rows(NamedTuple):
     counts: Tensors
 
 
-def read_rows(plan: TrainingPlan, data: Any, args: TrainingArgs, node: str, private: bool) -> Rows:
+def read_rows(
+    plan: TrainingPlan,
+    data: Any,
+    args: TrainingArgs,
+    node: str,
+    private: bool,
+    *,
+    hides_failures: bool = False,
+) -> Rows:
     rows: tuple[list[int] | None, list[int] | None] = None, []
     with withholding_statistics(plan) if private else nullcontext():
         given = held_out = call_hook(plan, "training_data", data)

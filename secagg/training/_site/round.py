@@ -154,7 +154,10 @@ class NodeRound:
 
     def _split_data(self) -> None:
         own, is_private = self._own, self._privacy is not None
-        self._use(read_rows(self._plan, own.data, self._args, own.name, is_private))
+        quiet = own.gate.has_budget
+        self._use(
+            read_rows(self._plan, own.data, self._args, own.name, is_private, hides_failures=quiet)
+        )
 
     def _stand_in(self) -> None:
         counts = self._own.states.counts(self._request.plan)
