@@ -22,7 +22,7 @@ from .._fitting.loop import Runner, round_length
 from .._fitting.optimizer import checked_optimizer, needs_closure
 from .._plans.data import is_plain, row_count
 from .._plans.plan import TrainingPlan, batch_norms, shared_trainable, tagged
-from .._wire.args import JointPrivacy, Privacy, TrainingArgs
+from .._wire.args import DifferentialPrivacy, JointPrivacy, Privacy, TrainingArgs
 from .gradients import ClippedSum, RowGradients
 from .probe import RealRowError, probe
 
@@ -30,6 +30,19 @@ log = logging.getLogger("secagg.training")
 
 # A sum of four draws hides the gaps between floats that one shows (Holohan and Braghin 2021).
 DRAWS = 4
+
+
+def local_cost(loader: DataLoader[Any], args: TrainingArgs) -> Cost:
+    """What a round of local DP-SGD spends. Only the loader's length is used, and no row is read.
+
+    Raises:
+        PlanError: `args.privacy` is no `DifferentialPrivacy`, or the loader has no batch.
+    """
+    if not isinstance(args.privacy, DifferentialPrivacy):
+        raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
+    batches = len(loader)
+    _, updates = round_length(batches, args)
+    return Cost("local", args.privacy.noise_multiplier, updates, 1 / batches)
 
 
 class PrivateTraining:
@@ -47,10 +60,9 @@ class PrivateTraining:
             raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
         self._privacy = args.privacy
         self._gradients = _row_gradients(plan, loader, args.privacy, hides_failures)
-        _, updates = round_length(len(loader), args)
+        self.cost = local_cost(loader, args)
         self._rows = row_count(loader)
         self._expected_rows = max(1, self._rows // len(loader))
-        self.cost = Cost("local", args.privacy.noise_multiplier, updates, 1 / len(loader))
 
     def noised_mean(self, runner: Runner) -> ClippedSum:
         """One step's gradient. It is divided by the expected count, as the real one is secret."""
