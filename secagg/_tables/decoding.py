@@ -1,19 +1,16 @@
-"""A file's bytes as text."""
+"""A file's bytes as text. charset-normalizer says which encodings fit."""
 
 import codecs
-import re
+import math
 from collections.abc import Iterator
+from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
+from .._base.extras import require
 
-# UTF-32 comes first: its little-endian mark begins with that of UTF-16.
-_MARKS = {
-    codecs.BOM_UTF32_LE: "utf-32",
-    codecs.BOM_UTF32_BE: "utf-32",
-    codecs.BOM_UTF16_LE: "utf-16",
-    codecs.BOM_UTF16_BE: "utf-16",
-    codecs.BOM_UTF8: "utf-8",
-}
+if TYPE_CHECKING:
+    from charset_normalizer import CharsetMatch
+
 _NOT_TEXT = {
     b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
     b"\x1f\x8b": "compressed with gzip",
@@ -21,53 +18,56 @@ _NOT_TEXT = {
     b"%PDF": "a PDF",
 }
 # What spreadsheets write around the world. Among all that exist, short texts are guessed badly.
-_LEGACY = (
+_ENCODINGS = [
+    *("utf_8", "utf_16_le", "utf_16_be"),
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "gb18030", "cp949", "cp950", "euc_jp", "koi8_r", "mac_roman", "cp850"),
-)
-_SAMPLE_CELLS = 5000
-_WESTERN_SIGNS = re.compile(r"[\xa0°µ²€®“”\u2013\u2019]|£(?= ?\d)")
-_NOT_WESTERN = re.compile(r"[^\0-\x7f]{3}|^[^\0-\x7f]+$|[a-z][À-ÞŒŠŽŸ]")
+]
+_READABLE = 0.2  # charset-normalizer's own default limit on the "chaos" of a text
 
 
 def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[str, str | None]]:
-    """Yield the text, likeliest first, each with its encoding if that is only a guess."""
+    """Yield the text, likeliest first, each with its encoding if that is only a guess.
+
+    A byte-order mark settles the encoding, and failing that `encoding` does.
+    Raises UsageError if the bytes are no text, or are not valid in that encoding.
+    """
     for magic, kind in _NOT_TEXT.items():
         if data.startswith(magic):
             raise UsageError(f"{source} is {kind}; save the table as CSV or .xlsx")
-    if known := _marked(data) or encoding:
-        yield _decode(data, source, known), None
+    require("training", "charset_normalizer")
+    from charset_normalizer import from_bytes
+    from charset_normalizer.utils import identify_sig_or_bom
+
+    if stated := identify_sig_or_bom(data)[0] or encoding:
+        yield _decode(data, source, stated), None
         return
-    try:
-        text = data.decode()
-    except UnicodeDecodeError:
-        pass
-    else:
-        yield text, None
-        return
-    decoded = False
-    for guess in _guesses(data):
-        try:
-            text = data.decode(guess)
-        except UnicodeDecodeError:
-            continue
-        decoded = True
-        yield text, guess
-    if not decoded:
+    # No threshold, since a table is not prose and may look like noise in its right encoding.
+    # Nor is the text searched for a word such as "charset=", which any cell could hold.
+    matches = from_bytes(
+        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+    )
+    if not matches:
         raise UsageError(f"cannot tell the encoding of {source}; name it, or save it as UTF-8")
+    for match in sorted(matches, key=_preference):
+        name = _name(match)
+        yield str(match), None if name == "utf_8" else name
 
 
-def _marked(data: bytes) -> str | None:
-    for mark, encoding in _MARKS.items():
-        if data.startswith(mark):
-            return encoding
-    # In UTF-16 without a mark, every digit and separator has a zero byte on the same side.
-    even, odd = data[0:4096:2], data[1:4096:2]
-    if odd.count(0) > len(odd) / 2 > even.count(0):
-        return "utf-16-le"
-    if even.count(0) > len(even) / 2 > odd.count(0):
-        return "utf-16-be"
-    return None
+def _name(match: "CharsetMatch") -> str:
+    """The most usual of the encodings that give this same text."""
+    return min(match.could_be_from_charset, key=_ENCODINGS.index)
+
+
+def _preference(match: "CharsetMatch") -> int:
+    """The usual encodings come first: a table has too few words to rank them by language."""
+    name, is_readable = _name(match), match.chaos < _READABLE
+    # UTF-16 can pass for UTF-8, but then gives a text that is full of zeros.
+    if name == "utf_8" and (is_readable or "\0" not in str(match)):
+        return 0
+    if name == "cp1252" and is_readable:
+        return 1
+    return 2
 
 
 def _decode(data: bytes, source: str, encoding: str) -> str:
@@ -77,30 +77,5 @@ def _decode(data: bytes, source: str, encoding: str) -> str:
         raise UsageError(f"{encoding!r} is not a text encoding; try utf-8 or cp1252") from None
     except UnicodeDecodeError as error:
         line = data[: error.start].decode(encoding, "replace").count("\n") + 1
-        raise UsageError(f"{source}, line {line}: not valid {encoding}; save it as UTF-8") from None
-
-
-def _guesses(data: bytes) -> Iterator[str]:
-    # Digits and separators say nothing about the encoding, and would drown what does.
-    cells = dict.fromkeys(cell for cell in re.split(rb"[\r\n\t,;]+", data) if not cell.isascii())
-    sample = b" ".join(list(cells)[:_SAMPLE_CELLS])
-    if _reads_as_western(sample):
-        yield "cp1252"
-    try:
-        from charset_normalizer import from_bytes
-    except ImportError:
-        raise UsageError(
-            'guessing an encoding needs charset-normalizer: pip install ".[federation]"'
-        ) from None
-    for match in from_bytes(sample, cp_isolation=list(_LEGACY)):
-        yield match.encoding
-    yield from _LEGACY
-
-
-def _reads_as_western(sample: bytes) -> bool:
-    """Tell whether Windows-1252 gives words: accents among plain letters, in a normal case."""
-    text = _WESTERN_SIGNS.sub(" ", sample.decode("cp1252", "replace"))
-    words = [word for word in re.findall(r"[A-Za-z\x80-\uffff]{2,}", text) if not word.isascii()]
-    return "\ufffd" not in text and all(
-        word.isalpha() and not _NOT_WESTERN.search(word) for word in words
-    )
+        name = codecs.lookup(encoding).name
+        raise UsageError(f"{source}, line {line}: not valid {name}; save it as UTF-8") from None

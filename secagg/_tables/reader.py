@@ -7,7 +7,7 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator
 from contextlib import suppress
 from itertools import islice
-from typing import NamedTuple
+from typing import NamedTuple, TypedDict
 
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path, read_file
@@ -23,6 +23,15 @@ _HEADER_WITHIN_ROWS = 100
 _TOTAL = re.compile(r"(grand )?(totals?|totale|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
 
 
+class FileOptions(TypedDict, total=False):
+    """What a user may say of how a file is written: the like-named options of `read_table`."""
+
+    header: bool
+    encoding: str | None
+    decimal: str | None
+    sheet: str | None
+
+
 class _Row(NamedTuple):
     line: int
     cells: list[str]
@@ -34,6 +43,10 @@ class _Start(NamedTuple):
     separator: str
     line: int  # of the header, or of the first row where there is none
     names: list[str]
+
+    @property
+    def keys(self) -> set[str]:
+        return {column_key(name) for name in self.names}
 
 
 def read_table(
@@ -50,6 +63,8 @@ def read_table(
     Those names tell the header from any title above it, and the table's sheet from the others.
     With `header=False` the columns are named "1", "2" and so on. `encoding`, `decimal`
     ("." or ",") and `sheet` are found out unless given.
+
+    Raises StorageError if the file cannot be read, and UsageError if it holds no such table.
     """
     if decimal not in (None, ".", ","):
         raise UsageError(f"the decimal mark is '.' or ',', not {decimal!r}")
@@ -64,18 +79,25 @@ def read_table(
         text, start, guessed = _locate(data, source, expect, header, encoding)
         check_cells(source, text.count(start.separator))
         found = _rows(text, start.separator)
-        notes = [f"{source} is not UTF-8; read it as {guessed}"] if guessed else []
-    check_limit(source, sum(map(bool, start.names)), MAX_COLUMNS, "columns", "keep fewer")
+        notes = []
+        if guessed:
+            notes.append(
+                f"{source} is not UTF-8; read it as {guessed} (if its texts look wrong, name its "
+                "encoding with --encoding)"
+            )
+    named_columns = sum(1 for name in start.names if name)
+    check_limit(source, named_columns, MAX_COLUMNS, "columns", "keep fewer")
     rows = _body(found, source, start, header, notes)
     names, columns = [], []
     for index, name in enumerate(start.names):
-        column = [row.cells[index] if index < len(row.cells) else "" for row in rows]
+        column = [_cell(row, index) for row in rows]
         if name:
             names.append(name)
             columns.append(column)
         elif any(column):
             notes.append(f"{source}: skipped column {index + 1}, which has no name")
-    return Table(source, names, columns, [r.line for r in rows], start.separator, decimal, notes)
+    lines = [row.line for row in rows]
+    return Table(source, names, columns, lines, start.separator, decimal, notes)
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:
@@ -114,9 +136,9 @@ def _locate_sheet(
         title: _find_start({",": rows[:_HEADER_WITHIN_ROWS]}, wanted, header)
         for title, rows in filled.items()
     }
-    fit = [title for title, start in starts.items() if wanted <= {*map(column_key, start.names)}]
+    fit = [title for title, start in starts.items() if wanted <= start.keys]
     if not fit:
-        nearest = max(starts.values(), key=lambda s: len(wanted & {*map(column_key, s.names)}))
+        nearest = max(starts.values(), key=lambda start: len(wanted & start.keys))
         raise _lacking(source, nearest, expect, header)
     if len(fit) > 1:
         titles = ", ".join(map(quoted, fit))
@@ -133,11 +155,15 @@ def _locate(
     first = None
     for raw, guessed in readings(data, source, encoding):
         text = raw.replace("\0", "").replace("\ufeff", "")
-        heads = {s: list(islice(_rows(text, s), _HEADER_WITHIN_ROWS)) for s in _SEPARATORS}
-        if not (all(heads.values()) and any(row.cells for rows in heads.values() for row in rows)):
+        heads = {
+            separator: list(islice(_rows(text, separator), _HEADER_WITHIN_ROWS))
+            for separator in _SEPARATORS
+        }
+        has_cells = any(row.cells for rows in heads.values() for row in rows)
+        if not has_cells or not all(heads.values()):
             raise UsageError(f"{source} holds no table")
         start = _find_start(heads, wanted, header)
-        if wanted <= {*map(column_key, start.names)}:
+        if wanted <= start.keys:
             return text, start, guessed
         first = first or start
         if not header or all(key.isascii() for key in wanted):
@@ -152,13 +178,14 @@ def _lacking(source: str, first: _Start, expect: Collection[str], header: bool) 
             f"{source} seems to have no header: line {first.line} holds numbers; add a row of "
             "column names, or say that there is none (--no-header)"
         )
-    present = {*map(column_key, first.names)}
+    present = first.keys
     absent = next(name for name in expect if column_key(name) not in present)
     return no_such_column(source, absent, [name for name in first.names if name])
 
 
 def _words(cells: list[str]) -> int:
-    return sum(any(map(str.isalpha, cell)) and not parse_number(cell) for cell in cells)
+    """How many cells have a letter, and are no number such as 1e5."""
+    return sum(1 for cell in cells if any(map(str.isalpha, cell)) and not parse_number(cell))
 
 
 def _find_start(heads: dict[str, list[_Row]], wanted: set[str], header: bool) -> _Start:
@@ -167,11 +194,16 @@ def _find_start(heads: dict[str, list[_Row]], wanted: set[str], header: bool) ->
 
 def _find_header(heads: dict[str, list[_Row]], wanted: set[str]) -> _Start:
     """Take the row with most of the wanted names, then with most words; the first of equals."""
-    starts = [_Start(s, r.line, r.cells) for s, rows in heads.items() for r in rows if r.cells]
+    starts = [
+        _Start(separator, row.line, row.cells)
+        for separator, rows in heads.items()
+        for row in rows
+        if row.cells
+    ]
     return max(
         starts,
         key=lambda start: (
-            len(wanted.intersection(map(column_key, start.names))),
+            len(wanted & start.keys),
             len(start.names) > 1,
             _words(start.names),
             -start.line,
@@ -188,11 +220,18 @@ def _find_first_row(heads: dict[str, list[_Row]]) -> _Start:
             if times > count:
                 width, count, separator = usual, times, candidate
     rows = heads[separator]
-    # Only a lone text is a title: a short first row of data must be reported, not skipped.
-    first = next((r for r in rows if not (width > 1 and _is_remark(r))), rows[0])
-    while width > 1 and not any(any(row.cells[width - 1 : width]) for row in rows):
+    first = rows[0]
+    if width > 1:
+        # Only a lone text is a title: a short first row of data must be reported, not skipped.
+        first = next((row for row in rows if not _is_remark(row)), first)
+    # Separators at the ends of the lines make no columns.
+    while width > 1 and not any(_cell(row, width - 1) for row in rows):
         width -= 1
     return _Start(separator, first.line, [str(number + 1) for number in range(width)])
+
+
+def _cell(row: _Row, index: int) -> str:
+    return row.cells[index] if index < len(row.cells) else ""
 
 
 def _is_header(row: _Row, keys: list[str]) -> bool:
@@ -202,7 +241,8 @@ def _is_header(row: _Row, keys: list[str]) -> bool:
 
 
 def _is_remark(row: _Row) -> bool:
-    return sum(map(bool, row.cells)) == 1 == _words(row.cells[:1])
+    """Tell whether a row has words in its first cell, and nothing else."""
+    return _words(row.cells[:1]) == 1 and not any(row.cells[1:])
 
 
 def _body(
@@ -235,7 +275,8 @@ def _body(
 def _holds_rows(row: _Row, width: int, separator: str) -> bool:
     """Tell whether most of the lines inside a row's quotes could be rows themselves."""
     lines = [line for line in row.spans if line.strip()]
-    return width > 1 and 2 * sum(line.count(separator) >= width - 1 for line in lines) > len(lines)
+    like_rows = [line for line in lines if line.count(separator) >= width - 1]
+    return width > 1 and len(like_rows) > len(lines) / 2
 
 
 def _about_swallowed_rows(row: _Row, source: str, separator: str) -> str:
@@ -248,10 +289,13 @@ def _about_swallowed_rows(row: _Row, source: str, separator: str) -> str:
 
 def _is_total(rows: list[_Row]) -> bool:
     """Tell whether the last row starts with a word such as "Total" that no other row has there."""
-    index, word = next(((i, cell) for i, cell in enumerate(rows[-1].cells) if cell), (0, ""))
-    return bool(_TOTAL.fullmatch(word)) and all(
-        row.cells[index : index + 1] != [word] for row in rows[:-1]
-    )
+    *others, last = rows
+    for index, word in enumerate(last.cells):
+        if word:
+            if not _TOTAL.fullmatch(word):
+                return False
+            return all(_cell(row, index) != word for row in others)
+    return False
 
 
 def _check_width(row: _Row, width: int, source: str, separator: str) -> None:

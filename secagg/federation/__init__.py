@@ -2,7 +2,7 @@
 
 from .._base.extras import require
 
-require("federation", "pandas", "matplotlib", "charset_normalizer")
+require("federation", "pandas", "matplotlib")
 
 # ruff: noqa: E402
 from ..training import NodeUpdate

@@ -24,22 +24,34 @@ class Partition:
 
 
 def read_partitions(path: PathLike) -> dict[str, Partition]:
-    """The subjects of each Partition_ID, in the file's order."""
+    """The subjects of each Partition_ID, in the file's order.
+
+    Raises `StorageError` if the file cannot be read, and `UsageError` if it lacks a column or a
+    value, lists a subject twice, or has a TrainOrVal that is neither.
+    """
     table = read_table(path, expect=(NODE, SUBJECT))
     for note in table.notes:
         log.warning("%s", note)
     splits = table.texts(SPLIT) if SPLIT in table else ["train"] * len(table)
-    found: dict[str, tuple[list[str], list[str]]] = {}
+    subjects: dict[str, tuple[list[str], list[str]]] = {}
     first_row: dict[str, int] = {}
     rows = zip(table.texts(NODE), table.texts(SUBJECT), splits, strict=True)
     for row, (node, subject, split) in enumerate(rows):
         if node is None or subject is None:
             raise table.error(row, NODE if node is None else SUBJECT, "the value is missing")
-        if first_row.setdefault(subject, row) != row:
+        if subject in first_row:
             line = table.lines[first_row[subject]]
             raise table.error(row, SUBJECT, f"this subject is listed on line {line} already")
+        first_row[subject] = row
         held_out = _HELD_OUT.get((split or "").lower())
         if held_out is None:
             raise table.error(row, SPLIT, "write train or val")
-        found.setdefault(node, ([], []))[held_out].append(subject)
-    return {node: Partition(tuple(train), tuple(held)) for node, (train, held) in found.items()}
+        train, validation = subjects.setdefault(node, ([], []))
+        if held_out:
+            validation.append(subject)
+        else:
+            train.append(subject)
+    return {
+        node: Partition(tuple(train), tuple(validation))
+        for node, (train, validation) in subjects.items()
+    }

@@ -88,6 +88,29 @@ def test_a_columns_name_settles_a_legacy_encoding(read, encoding, column, site):
     assert "not UTF-8" in table.notes[0]
 
 
+@pytest.mark.parametrize(
+    ("encoding", "site"),
+    [
+        *(("utf-8", site) for site in ("Łódź", "£5", "½😀", "Ã©â€™", "charset=cp1251")),
+        *(("cp1252", site) for site in ("Genève", "Tromsø", "A Coruña", "5 µg", "37 °C")),
+        *(("utf-16-le", site) for site in ("Москва", "St Mary\u2019s")),
+    ],
+)
+def test_a_few_letters_are_enough_for_the_usual_encodings(read, encoding, site):
+    table = read(f"site,label\n{site},1\nnorth,0\n".encode(encoding))
+    assert table.texts("site") == [site, "north"]
+    guessed = re.findall(r"read it as (\S+)", " ".join(table.notes).replace("_", "-"))
+    assert guessed == ([] if encoding == "utf-8" else [encoding])
+
+
+def test_a_named_encoding_overrides_the_guess_but_not_a_byte_order_mark(read):
+    content = "site,label\nPlzeň,1\n"
+    assert read(content.encode("cp1250")).texts("site") != ["Plzeň"]
+    for saved_as in ("cp1250", "utf-8-sig", "utf-16"):
+        table = read(content.encode(saved_as), encoding="cp1250")
+        assert (table.texts("site"), table.notes) == (["Plzeň"], [])
+
+
 def test_skipped_lines_are_noted_and_rows_keep_their_line(read):
     table = read("A title\n\n" + CLEAN + "Total,1,1\n")
     assert [note.split(": ")[1] for note in table.notes] == [
