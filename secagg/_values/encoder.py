@@ -78,11 +78,8 @@ def sized_words(
 def noisy_words(
     layout: Layout, plan: NoisePlan, honest: int, update: Update, base: Base
 ) -> PlainWords:
-    norms = _measure(changes.norms, layout, update, base, layout.offsets)
-    # The last factor covers the rounding here, and in the product with each value.
-    norm = math.hypot(*(part for parts in norms.values() for part in parts)) * (1 + 2.0**-40)
-    # An infinite norm gives a factor of 0: a change that is not finite counts as zero.
-    factor = plan.max_norm / max(norm, plan.max_norm) / plan.step
+    """The whole change, scaled down to the plan's norm if it is longer, plus this node's noise."""
+    factor = _clipping_factor(layout, plan, update, base)
     pieces: list[tuple[str, Piece]] = [("", _head(update))]
     for name in layout.offsets:
         pieces += _stepped(layout, update, base, name, factor, random=False)
@@ -102,6 +99,18 @@ def random_words(layout: Layout, name: str, *, may_wrap: bool) -> bytes:
     limit = (2 ** (8 * run.word_bytes - 1) - 1) // layout.nodes
     words = (secrets.randbelow(2 * limit + 1) - limit for _ in range(run.count))
     return b"".join(word.to_bytes(run.word_bytes, "little", signed=True) for word in words)
+
+
+def _clipping_factor(layout: Layout, plan: NoisePlan, update: Update, base: Base) -> float:
+    """What turns the change into steps, so that its L2 norm is at most `plan.max_steps`."""
+    norms = _measure(changes.norms, layout, update, base, layout.offsets)
+    norm = math.hypot(*(part for parts in norms.values() for part in parts))
+    # The margin covers the rounding here, and in the product of the factor with each value.
+    norm *= 1 + 2.0**-40
+    # This must stay one division. Its result is above 2^-1024, where a double still has 50 bits.
+    # `max_norm / norm` alone can be so small that it has one bit, and rounds up to nearly double.
+    # An infinite norm gives 0, so a change that is not finite counts as no change.
+    return plan.max_steps / max(norm, plan.max_norm)
 
 
 def _spoiled(layout: Layout, update: Update, name: str) -> Encoded:

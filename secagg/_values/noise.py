@@ -80,6 +80,11 @@ class NoisePlan:
         return self.noise.clip_norm * (self.noise.max_rows or 1)
 
     @property
+    def max_steps(self) -> int:
+        """`max_norm`, in steps."""
+        return self.steps * (self.noise.max_rows or 1)
+
+    @property
     def sensitivity(self) -> int:
         """In steps. Rounding moves each value by less than one."""
         return self.steps + _root_up(self.values)

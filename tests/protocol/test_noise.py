@@ -9,8 +9,11 @@ import pytest
 from parties import Parties
 
 from secagg import Noise, PeerError, SparseGraph, UsageError
-from secagg._values.layout import Layout
+from secagg._values import encoder
+from secagg._values.base import Base
+from secagg._values.layout import Changes, Declared, Layout
 from secagg._values.noise import NoisePlan
+from secagg._values.update import checked_update
 
 FAINT = 1e-5
 
@@ -30,6 +33,39 @@ def test_the_whole_change_is_scaled_to_the_norm_whatever_the_weight(tmp_path, sc
     assert result.aux["control"] == pytest.approx((4 + 0.2 + 0) / 3, abs=1e-3)
     assert (result.total_weight, result.mean["steps"], result.scales) == (3, 5, {})
     assert result.mean["mask"] == -np.inf
+
+
+def contribution(values, base, noise):
+    """The norm of a node's words without their noise, over the norm that they may have."""
+    declared = [Declared(name, each.dtype.name, each.shape, True) for name, each in values.items()]
+    layout = Layout(declared, None, 3, Changes(noise=noise, honest=3))
+    plan, update = layout.noise_plan, checked_update(layout, values, None, 1)
+    plain = encoder.noisy_words(layout, plan, 3, update, Base(base))
+    plain._variance = None
+    start = min(layout.offsets.values())
+    words = bytearray(sum(layout.run(name).size for name in values))
+    plain.write(memoryview(words), start)
+    norm = np.linalg.norm(np.frombuffer(words, f"<i{plan.word_bits // 8}").astype(float))
+    return norm / (plan.steps * (noise.max_rows or 1) + math.sqrt(plan.values))
+
+
+@pytest.mark.parametrize("dtype", ["float16", "float32", "float64"])
+@pytest.mark.parametrize("clip_norm", [1e-30, 0.3, 1e30])
+@pytest.mark.parametrize("max_rows", [None, 2**20])
+def test_no_change_of_any_size_passes_the_bound(dtype, clip_norm, max_rows):
+    noise, limits = Noise(1, clip_norm, max_rows), np.finfo(dtype)
+    smallest, largest = float(limits.smallest_subnormal), float(limits.max)
+    sizes = [*np.geomspace(smallest, largest / 2, 20), largest, math.inf, math.nan]
+    if dtype == "float64":
+        sizes += [4e292, *np.geomspace(1e275, 1e306, 20)]  # `clip_norm / norm` is subnormal here
+    for size in sizes:
+        values = {"a": np.full(64, size, dtype), "b": np.full(36, -size, dtype)}
+        opposite = {name: -each for name, each in values.items()}
+        for base, norm in (None, 10 * float(size)), (opposite, 20 * float(size)):
+            share = contribution(values, base, noise)
+            assert share <= 1, size
+            if 2 * clip_norm * (max_rows or 1) < norm < math.inf:
+                assert share > 0.98, size
 
 
 def test_a_sum_of_rows_is_not_scaled_to_one_rows_norm(tmp_path):
