@@ -69,7 +69,7 @@ class Kind(Enum):
 
     NODE_FILE = _Entry(b"SAGG", (1, 2), is_database=True)
     PLAN_REGISTRY = _Entry(b"SAPL", is_database=True)
-    LEDGER = _Entry(b"SALG", (2,), is_database=True)
+    LEDGER = _Entry(b"SALG", (2, 3), is_database=True)
 
     @property
     def label(self) -> str:

@@ -70,16 +70,33 @@ class Cost:
             object.__setattr__(self, name, value)
 
 
+# The steps spent for each kind of cost. A kind is a `Cost` of one step.
+Totals = Counter[Cost]
+
+
+def one_step_of(cost: Cost) -> Cost:
+    return replace(cost, steps=1)
+
+
+def totals_of(costs: Iterable[Cost]) -> Totals:
+    totals: Totals = Counter()
+    for cost in costs:
+        totals[one_step_of(cost)] += cost.steps
+    return totals
+
+
 def epsilon_of(costs: Iterable[Cost], delta: float, unit: Unit = "row") -> float:
     """The epsilon of all `costs` together, for one row or one site. No cost gives 0."""
+    return epsilon_of_totals(totals_of(costs), delta, unit)
+
+
+def epsilon_of_totals(totals: Totals, delta: float, unit: Unit = "row") -> float:
+    """As `epsilon_of`, for costs that are already counted by kind."""
     delta = checked_delta(delta)
-    steps: Counter[Cost] = Counter()
-    for cost in costs:
-        steps[replace(cost, steps=1)] += cost.steps
-    if not steps:
+    if not totals:
         return 0.0
     with np.errstate(over="ignore"):
-        total = sum(float(count) * _curve(cost, unit) for cost, count in steps.items())
+        total = sum(float(steps) * _curve(kind, unit) for kind, steps in totals.items())
     # Canonne, Kamath and Steinke 2020, proposition 12.
     epsilons = total + np.log1p(-1 / ORDERS) - (math.log(delta) + np.log(ORDERS)) / (ORDERS - 1)
     return max(0.0, float(epsilons.min()))

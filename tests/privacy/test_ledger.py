@@ -13,6 +13,7 @@ from secagg._node.ledger import (
     Budget,
     budget_fields,
     budget_from_fields,
+    ledger_id,
     read_ledger,
     record,
 )
@@ -92,6 +93,7 @@ def test_a_stored_budget_does_not_start_again_at_zero(path):
     budget = Budget(3, 1e-5, path)
     stored = json.loads(json.dumps(budget_fields(budget)))
     assert budget_from_fields(stored) == budget
+    assert ledger_id(budget_from_fields(stored)) == ledger_id(Budget(1, 1e-5, path))
     path.unlink()
     with pytest.raises(StorageError, match="is gone"):
         budget_from_fields(stored).debit(STEP, "lost")

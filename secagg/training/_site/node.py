@@ -27,7 +27,7 @@ from .kept import KeptStore, NodeFunction
 from .later_sum import LaterSum, answer
 from .resources import Resources
 from .round import NodeRound
-from .spending import Spending
+from .spending import UnbudgetedLedger
 from .state import StateStore
 from .steps import NodeRecord, failure
 
@@ -218,7 +218,7 @@ class TrainingNode:
             sums=self.sums,
             states=self._states,
             kept=KeptStore(self._folder),
-            spending=Spending(self._folder, self._states),
+            spending=UnbudgetedLedger(self._folder, self._states),
         )
 
 

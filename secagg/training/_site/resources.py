@@ -11,7 +11,7 @@ from .._plans.registry import PlanRegistry, check_approved, run_source
 from .._wire.messages import TrainingRequest
 from .gate import Gate
 from .kept import KeptStore, NodeFunction
-from .spending import Spending
+from .spending import UnbudgetedLedger
 from .state import StateStore
 
 
@@ -27,7 +27,7 @@ class Resources:
     sums: Mapping[str, NodeFunction]
     states: StateStore
     kept: KeptStore
-    spending: Spending
+    spending: UnbudgetedLedger
 
     def plan_class(self, request: TrainingRequest) -> type[TrainingPlan]:
         if request.source is None:

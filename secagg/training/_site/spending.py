@@ -2,15 +2,16 @@
 
 from pathlib import Path
 
-from ..._node.accounting import Cost, Unit, epsilon_of
-from ..._node.ledger import read_ledger, record
+from ..._node.accounting import Cost, Unit, epsilon_of_totals
+from ..._node.ledger import read_totals, record
+from ..._node.ledger_file import create_if_missing
 from .state import StateStore
 
 NO_NOISE = Cost("local", 0.0)
 LARGEST_DELTA = 1e-5  # At a delta near 1, any epsilon is true and none means anything.
 
 
-class Spending:
+class UnbudgetedLedger:
     """A ledger in the state folder. It starts with the first round that has noise."""
 
     def __init__(self, folder: Path, states: StateStore) -> None:
@@ -20,18 +21,17 @@ class Spending:
         """Count one round of training; None stands for one without noise."""
         if not self._path.exists():
             if cost is None:
-                return  # Its state shows it.
-            for earlier in self._earlier_costs():
-                record(self._path, earlier, "rounds before this ledger")
+                return  # The state counts its updates, so a later ledger will start with them.
+            create_if_missing(self._path, self._earlier_costs(), "rounds before this ledger")
         record(self._path, cost or NO_NOISE, purpose)
 
     def epsilon(self, delta: float | None) -> float | None:
         """For the whole site if every round had `Noise`, else for a row. None before any noise."""
         if not self._path.exists():
             return None
-        costs = [entry.cost for entry in read_ledger(self._path)]
-        unit: Unit = "site" if all(cost.form == "update" for cost in costs) else "row"
-        return epsilon_of(costs, min(delta or LARGEST_DELTA, LARGEST_DELTA), unit)
+        totals = read_totals(self._path)
+        unit: Unit = "site" if all(kind.form == "update" for kind in totals) else "row"
+        return epsilon_of_totals(totals, min(delta or LARGEST_DELTA, LARGEST_DELTA), unit)
 
     def _earlier_costs(self) -> list[Cost]:
         """A state counts its updates and, if release 0.1 made it, those that had noise."""
