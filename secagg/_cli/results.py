@@ -3,7 +3,7 @@
 import math
 import warnings
 from argparse import Namespace
-from collections.abc import Callable, Mapping
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -13,16 +13,21 @@ from .. import Noise, Result
 from .._native.vectors import FLOATS
 from .._values import tensors as _tensors
 from .._values.tree import AUX_PREFIX
-from .checkpoints import Contents, Packing, Sink, check_destination, write_checkpoint
+from .checkpoints import (
+    Contents,
+    DtypesAndShapes,
+    ModelPacking,
+    Sink,
+    check_destination,
+    write_checkpoint,
+)
 from .outputs import check_output
 from .round_options import scales_path, write_scales
 from .terminal import show, warn
 
-Outline = Mapping[str, tuple[str, tuple[int, ...]]]
-
 
 def check_result(
-    arguments: Namespace, packing: Packing, inputs: list[str | None], *, is_sized: bool
+    arguments: Namespace, packing: ModelPacking, inputs: list[str | None], *, is_sized: bool
 ) -> None:
     check_destination(arguments.out, packing, force=arguments.force, inputs=inputs)
     if is_sized:
@@ -31,15 +36,15 @@ def check_result(
 
 def write_result(
     finish: Callable[[Sink], Result],
-    outline: Outline,
-    packing: Packing,
+    outline: DtypesAndShapes,
+    packing: ModelPacking,
     arguments: Namespace,
     *,
     has_base: bool,
     noise: Noise | None,
 ) -> None:
     """`finish` hands each tensor of the mean to its argument. It may be called twice."""
-    casts: dict[str, float] = {}
+    cast_errors: dict[str, float] = {}  # of the float tensors
     results: list[Result] = []
 
     def feed(sink: Sink) -> None:
@@ -47,10 +52,11 @@ def write_result(
             info = _tensors.describe(name, tensor)
             values = np.asarray(_tensors.as_array(name, tensor, info), order="C")
             if info.dtype in FLOATS:
-                casts[name] = _cast_error(values, info.dtype)
+                cast_errors[name] = _cast_error(values, info.dtype)
             sink(name, _tensors.restore(values, info.dtype, "numpy"))
 
-        results[:] = [finish(take)]
+        results.clear()  # only the last is kept
+        results.append(finish(take))
 
     with warnings.catch_warnings(record=True) as caught:
         warnings.simplefilter("always", RuntimeWarning)
@@ -61,40 +67,57 @@ def write_result(
         write_checkpoint(arguments.out, Contents(outline, feed), packing, overwrite=arguments.force)
     for message in dict.fromkeys(str(each.message) for each in caught):
         warn(f"note: {message}")
-    (result,) = results
+    result = results[-1]
     if result.scales or arguments.force:
         write_scales(arguments.out, result.scales, of_changes=has_base)
+    show(_summary(result, outline, cast_errors, noise, arguments.out), as_json=arguments.json)
 
-    summed = [name for name in casts if name not in result.skipped]
-    casts |= {name: 0.0 for name in summed if result.scales.get(name) == 0}  # still the base
-    bound = _rounded_up(max((result.error_bounds[n] + casts[n] for n in summed), default=0.0))
+
+def _summary(
+    result: Result,
+    outline: DtypesAndShapes,
+    cast_errors: dict[str, float],
+    noise: Noise | None,
+    path: str,
+) -> dict[str, object]:
+    bounds = []
+    for name, cast_error in cast_errors.items():
+        if name in result.skipped:
+            continue
+        is_still_the_base = result.scales.get(name) == 0
+        bounds.append(result.error_bounds[name] + (0.0 if is_still_the_base else cast_error))
     facts: dict[str, object] = {
-        "wrote": arguments.out,
+        "wrote": path,
         "nodes": list(result.nodes),
         "total_weight": result.total_weight,
         "upload_bytes": result.upload_bytes,
     }
     if noise:  # no bound holds for a mean with noise
         facts |= {"noise_multiplier": noise.multiplier, "clip_norm": noise.clip_norm}
-    elif summed or not result.skipped:
-        facts["error_bound"] = bound
-    if len(casts) < len(outline):
+    elif bounds or not result.skipped:
+        facts["error_bound"] = _rounded_up(max(bounds, default=0.0))
+    if len(cast_errors) < len(outline):
         facts["integers"] = "left at the base" if noise else "rounded to the nearest"
     if result.skipped:
         facts["skipped"] = list(result.skipped)
         warn(f"note: {len(result.skipped)} tensors were left at the base, and are no mean")
-    show(facts, as_json=arguments.json)
+    return facts
 
 
 def _cast_error(values: NDArray[Any], dtype: str) -> float:
     """Half the gap above the largest value: the most that rounding to the dtype can have cost."""
     peak = _tensors.largest_finite(values, dtype)
     digits, least_exponent = _tensors.PRECISION[dtype]
-    gap = max(math.frexp(peak)[1] - digits, least_exponent) if peak else least_exponent
-    return math.ldexp(1.0, max(gap - 1, -1074))
+    gap_exponent = least_exponent
+    if peak:
+        gap_exponent = max(math.frexp(peak)[1] - digits, least_exponent)
+    return max(math.ldexp(1.0, gap_exponent - 1), math.ulp(0.0))
 
 
 def _rounded_up(bound: float) -> float:
     """To three digits, and never down."""
     rounded = float(f"{bound:.3g}")
-    return rounded if rounded > bound or not bound else float(f"{bound * 1.006:.3g}")
+    if rounded > bound or bound == 0:
+        return rounded
+    # Rounding to three digits takes off 0.5% at most, so this lands above the bound.
+    return float(f"{bound * 1.006:.3g}")

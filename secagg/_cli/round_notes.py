@@ -6,7 +6,7 @@ from dataclasses import asdict, dataclass, field
 
 from .._base.errors import StorageError
 from .._base.files import read_file, write_file
-from .checkpoints import Packing
+from .checkpoints import ModelPacking
 
 
 def notes_path(collector: str) -> str:
@@ -19,7 +19,7 @@ class RoundNotes:
 
     base: str | None = None
     key: str | None = None
-    packing: Packing = field(default_factory=Packing)
+    packing: ModelPacking = field(default_factory=ModelPacking)
 
     def save(self, collector: str) -> None:
         path = notes_path(collector)
@@ -44,7 +44,7 @@ class RoundNotes:
                         "shards": dict(),
                     } as packing,
                 }:
-                    return cls(base, key, Packing(**packing))
+                    return cls(base, key, ModelPacking(**packing))
         except (ValueError, TypeError, RecursionError):
             pass
         raise StorageError(

@@ -9,7 +9,7 @@ from .._base.errors import UsageError
 from .._base.limits import MAX_NAME_BYTES
 from .._native.base import kernel_name, thread_count
 from .arguments import Commands, add_command, weight
-from .checkpoints import Sink, named_as, read_checkpoint
+from .checkpoints import Sink, StoredModel, named_as, read_checkpoint
 from .results import check_result, write_result
 from .round_options import add_round_options, is_sized, round_options
 from .terminal import progress, show, warn
@@ -45,26 +45,27 @@ def _simulate(arguments: Namespace) -> None:
     paths = arguments.checkpoints
     if len(paths) < 2:
         raise UsageError("an average takes two checkpoints or more")
-    weights = [weight for group in arguments.weights or [[1] * len(paths)] for weight in group]
+    weights = [1] * len(paths)
+    if arguments.weights:
+        weights = [each for group in arguments.weights for each in group]
     if len(weights) != len(paths):
         raise UsageError(f"{len(paths)} checkpoints need {len(paths)} weights, not {len(weights)}")
     checkpoints = [read_checkpoint(path, key=arguments.key) for path in paths]
     base = read_checkpoint(arguments.base, key=arguments.key) if arguments.base else None
     first, packing = base or checkpoints[0]
     if arguments.out is None:
-        suffix = Path(paths[0]).suffix.lower()
-        suffix = suffix if suffix in (".npz", ".pt", ".pth") else ".safetensors"
-        arguments.out = "mean" if packing.folder else f"mean{suffix}"
+        arguments.out = "mean" if packing.folder else f"mean{_suffix_like(paths[0])}"
     scheme = arguments.scheme or "lom"
     check_result(arguments, packing, [*paths, arguments.base], is_sized=is_sized(arguments, scheme))
 
-    # One file may know of a tie that another does not note. Where any holds values of its own
-    # under a tied name, that name travels too.
-    ties = {name: to for each in checkpoints for name, to in each.packing.ties.items()}
-    ties = {
-        name: to for name, to in ties.items() if name not in packing.ties.values()
-    } | packing.ties
-    apart = [n for c in checkpoints for n in c.tensors if n in ties and n not in c.packing.ties]
+    ties = _all_ties(checkpoints, packing.ties)
+    # Where any file holds values of its own under a tied name, that name travels too.
+    apart = [
+        name
+        for checkpoint in checkpoints
+        for name in checkpoint.tensors
+        if name in ties and name not in checkpoint.packing.ties
+    ]
     like = named_as(first, ties, [*first, *apart])
     updates = {}
     for number, (path, checkpoint) in enumerate(zip(paths, checkpoints, strict=True), 1):
@@ -77,7 +78,7 @@ def _simulate(arguments: Namespace) -> None:
     if "noise" in options and arguments.weights:
         warn("note: in a round with noise every node has weight 1, so --weights is not used")
     with progress("averaging") as report:
-        options |= {"like": like, "base": base and like, "scheme": scheme, "min_nodes": 2}
+        options |= {"like": like, "base": like if base else None, "scheme": scheme, "min_nodes": 2}
         result = simulate(updates, weights, progress=report, **options)
 
     def finish(each: Sink) -> Result:
@@ -89,6 +90,21 @@ def _simulate(arguments: Namespace) -> None:
     write_result(
         finish, outline, packing, arguments, has_base=bool(base), noise=options.get("noise")
     )
+
+
+def _suffix_like(path: str) -> str:
+    suffix = Path(path).suffix.lower()
+    return suffix if suffix in (".npz", ".pt", ".pth") else ".safetensors"
+
+
+def _all_ties(checkpoints: list[StoredModel], leading: dict[str, str]) -> dict[str, str]:
+    """One file may know of a tie that another does not note. The `leading` ties keep their way."""
+    ties = {}
+    for checkpoint in checkpoints:
+        for name, first in checkpoint.packing.ties.items():
+            if name not in leading.values():
+                ties[name] = first
+    return ties | leading
 
 
 def declare_info(commands: Commands) -> None:

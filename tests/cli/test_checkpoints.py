@@ -3,6 +3,7 @@ import collections
 import datetime
 import json
 import os
+import pickle
 import random
 import subprocess
 import sys
@@ -196,6 +197,40 @@ def test_what_trainers_keep_beside_the_weights_is_passed_over_unrun(secagg, zipp
         secagg("simulate 1.pt 3.pt")
         assert set(allowed) <= set(torch.serialization.get_safe_globals())
     torch.testing.assert_close(load("mean.pt"), state(2))
+    assert not Path("sprung").exists()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_state_dict_is_found_in_a_subclass_of_dict_and_may_be_one(secagg, zipped):
+    weights = Settings(w=torch.ones(2).as_subclass(ScoreTensor))
+    content = collections.defaultdict(list, model=weights, past=History([Settings(a=1), Caller()]))
+    torch.save(content, "a.pt", _use_new_zipfile_serialization=zipped)
+    secagg("simulate a.pt a.pt")
+    assert load("mean.pt")["w"].tolist() == [1, 1]
+    assert not Path("sprung").exists()
+
+
+class Noisy:
+    def __setstate__(self, state):
+        Path("sprung").touch()
+
+
+@pytest.mark.parametrize("zipped", [True, False])
+def test_a_class_that_another_library_has_allowed_is_not_run(secagg, zipped):
+    noisy = Noisy()
+    noisy.level = 1
+    torch.save({"model": state(1), "x": noisy}, "a.pt", _use_new_zipfile_serialization=zipped)
+    with torch.serialization.safe_globals([Noisy]):
+        secagg("simulate a.pt a.pt")
+    assert not Path("sprung").exists()
+
+
+def test_pickles_that_torch_cannot_read_as_weights_are_refused(secagg):
+    Path("plain.pt").write_bytes(pickle.dumps({"w": Caller()}))
+    torch.save({"w": Trap()}, "old.pt", _use_new_zipfile_serialization=False)
+    torch.save(state(1), "newer.pt", pickle_protocol=4)
+    for path in ("plain.pt", "old.pt", "newer.pt"):
+        assert "could run code" in secagg.fails(f"simulate {path} {path}")
     assert not Path("sprung").exists()
 
 

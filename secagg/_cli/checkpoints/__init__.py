@@ -15,13 +15,22 @@ from ..._base.errors import SecaggError, StorageError, UsageError
 from ..._base.files import check_writable, new_folder, new_stream
 from ..outputs import check_output
 from . import folder, npz_file, safetensors_file, torch_file
-from .checkpoint import Checkpoint, Contents, Packing, Sink, bare_names, named_as
+from .checkpoint import (
+    Contents,
+    DtypesAndShapes,
+    ModelPacking,
+    Sink,
+    StoredModel,
+    bare_names,
+    named_as,
+)
 
 __all__ = [
-    "Checkpoint",
     "Contents",
-    "Packing",
+    "DtypesAndShapes",
+    "ModelPacking",
     "Sink",
+    "StoredModel",
     "check_destination",
     "is_checkpoint",
     "named_as",
@@ -33,10 +42,12 @@ _ZIP_MARKS = (b"PK\x03\x04", b"PK\x05\x06")
 _FORMATS = {".safetensors": "safetensors", ".npz": "npz", ".pt": "torch", ".pth": "torch"}
 
 
-def read_checkpoint(path: str, *, key: str | None = None, values: bool = True) -> Checkpoint:
+def read_checkpoint(path: str, *, key: str | None = None, values: bool = True) -> StoredModel:
     """Read a checkpoint, whatever it is called. `key` picks one of several state dicts.
 
     Without `values` the caller wants only names, dtypes and shapes, so no size is too large.
+    Raises StorageError for a file that is missing or damaged, and UsageError for any other that
+    is no checkpoint.
     """
     if _is_folder(path):
         tensors, packing = folder.read(path, lambda file: _read_file(file, key, values))
@@ -45,10 +56,11 @@ def read_checkpoint(path: str, *, key: str | None = None, values: bool = True) -
     if not tensors:
         raise UsageError(f"{path} holds no tensors")
     bare = dict(zip(tensors, bare_names(tensors), strict=True))
-    prefix = (first := next(iter(tensors))).removesuffix(bare[first])
+    any_name = next(iter(tensors))
+    prefix = any_name.removesuffix(bare[any_name])
     ties = {name.removeprefix(prefix): bare[to] for name, to in packing.ties.items() if to in bare}
     shards = {bare[name]: file for name, file in packing.shards.items()}
-    return Checkpoint(
+    return StoredModel(
         {bare[name]: tensor for name, tensor in tensors.items()},
         replace(packing, ties=ties, shards=shards),
     )
@@ -71,7 +83,7 @@ def _head(path: str) -> bytes:
         return file.read(9)
 
 
-def _read_file(path: str, key: str | None, values: bool) -> Checkpoint:
+def _read_file(path: str, key: str | None, values: bool) -> StoredModel:
     try:
         head = _head(path)
         if head.startswith(_ZIP_MARKS):
@@ -87,7 +99,8 @@ def _read_file(path: str, key: str | None, values: bool) -> Checkpoint:
     except (SecaggError, MemoryError):
         raise
     except Exception as error:  # three foreign parsers, each with errors of its own
-        reason = getattr(error, "strerror", None) or str(error).split("\n")[0].split(". ")[0]
+        first_sentence = str(error).split("\n")[0].split(". ")[0]
+        reason = getattr(error, "strerror", None) or first_sentence
         raise StorageError(f"cannot read {path}: {reason or 'it is cut short'}") from error
     if head == b"version h":
         raise UsageError(f"{path} is only a Git LFS pointer; fetch the file with `git lfs pull`")
@@ -95,7 +108,7 @@ def _read_file(path: str, key: str | None, values: bool) -> Checkpoint:
 
 
 def check_destination(
-    path: str, packing: Packing, *, force: bool, inputs: Iterable[str | None]
+    path: str, packing: ModelPacking, *, force: bool, inputs: Iterable[str | None]
 ) -> None:
     """Raise unless `write_checkpoint` can write there, in the format that the name asks for."""
     form = _format(path, packing)
@@ -107,7 +120,7 @@ def check_destination(
         check_writable(os.path.realpath(path))
 
 
-def _format(path: str, packing: Packing) -> str:
+def _format(path: str, packing: ModelPacking) -> str:
     suffix = Path(path).suffix.lower()
     if path.endswith(os.sep) or (packing.folder and suffix not in _FORMATS):
         return "folder"
@@ -119,8 +132,13 @@ def _format(path: str, packing: Packing) -> str:
     return _FORMATS[suffix]
 
 
-def write_checkpoint(path: str, contents: Contents, packing: Packing, *, overwrite: bool) -> None:
-    form, ties = _format(path, packing), _lasting_ties(contents, packing.ties)
+def write_checkpoint(
+    path: str, contents: Contents, packing: ModelPacking, *, overwrite: bool
+) -> None:
+    """Raises UsageError for what the format cannot hold, and StorageError if the write fails."""
+    form = _format(path, packing)
+    ties = _lasting_ties(contents, packing.ties)
+    # The names under which each tensor is written: none, if it is tied to one that is.
     names = {name: [] if name in ties else [name] for name in contents.outline}
     if form == "npz":  # the one format without ties
         for name, first in ties.items():
@@ -143,7 +161,10 @@ def write_checkpoint(path: str, contents: Contents, packing: Packing, *, overwri
 def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]:
     """Nodes may have trained apart what the round's checkpoint had tied."""
     ties = {name: first for name, first in ties.items() if first in contents.outline}
-    compared = {each for tie in ties.items() if tie[0] in contents.outline for each in tie}
+    compared: set[str] = set()
+    for name, first in ties.items():
+        if name in contents.outline:
+            compared.update((name, first))
     digests = {}
 
     def note(name: str, values: NDArray[Any]) -> None:
@@ -169,4 +190,5 @@ def _copies(contents: Contents, names: Mapping[str, list[str]]) -> Contents:
 
         contents.feed(copy)
 
-    return Contents({each: contents.outline[n] for n in names for each in names[n]}, feed)
+    outline = {each: contents.outline[name] for name, copies in names.items() for each in copies}
+    return Contents(outline, feed)

@@ -21,7 +21,7 @@ _WRAPPER_PARTS = frozenset(
 
 
 @dataclass(frozen=True)
-class Packing:
+class ModelPacking:
     """How a checkpoint lay on the disk, so that its mean can be written the same way."""
 
     ties: dict[str, str] = field(default_factory=dict)
@@ -31,19 +31,20 @@ class Packing:
     """In a folder, each tensor's file."""
 
 
-class Checkpoint(NamedTuple):
+class StoredModel(NamedTuple):
     tensors: dict[str, Any]
     """Arrays that take no memory before they are read. Only `packing` may know a tied name."""
-    packing: Packing
+    packing: ModelPacking
 
 
+DtypesAndShapes = Mapping[str, tuple[str, tuple[int, ...]]]
 Sink = Callable[[str, NDArray[Any]], object]
 
 
 class Contents(NamedTuple):
     """What is to be written. Each call of `feed` hands every tensor to a sink, one at a time."""
 
-    outline: Mapping[str, tuple[str, tuple[int, ...]]]  # dtypes and shapes
+    outline: DtypesAndShapes
     feed: Callable[[Sink], object]
 
 
@@ -60,18 +61,24 @@ def named_as(tensors: Mapping[str, Any], ties: Mapping[str, str], asked: Collect
 
     What finds no place there keeps its name, so that the round's own check reports it.
     """
-    own = {name: name for name in tensors}
+    # For each name that we can answer to, the name under which `tensors` has its values.
+    held_as = {name: name for name in tensors}
     for name, first in ties.items():
-        held = [each for each in (first, *(n for n in ties if ties[n] == first)) if each in tensors]
-        if held:
-            own.setdefault(name, held[0])
-            own.setdefault(first, held[0])
-    ours, theirs = _by_plain_name(own), _by_plain_name(asked)
+        tied_names = [first, *(other for other in ties if ties[other] == first)]
+        present = [each for each in tied_names if each in tensors]
+        if present:
+            held_as.setdefault(name, present[0])
+            held_as.setdefault(first, present[0])
+
+    # For each name that is asked for, ours. The very same name wins over one without wrappers.
+    ours, theirs = _by_plain_name(held_as), _by_plain_name(asked)
     matches = {theirs[plain]: ours[plain] for plain in ours.keys() & theirs.keys()}
-    matches |= {name: name for name in asked if name in own}
-    sent = {ties.get(name, name) for name in matches.values()}
-    rest = {name: held for name, held in tensors.items() if ties.get(name, name) not in sent}
-    return {name: tensors[own[matches[name]]] for name in asked if name in matches} | rest
+    matches |= {name: name for name in asked if name in held_as}
+
+    renamed = {name: tensors[held_as[matches[name]]] for name in asked if name in matches}
+    placed = {ties.get(name, name) for name in matches.values()}
+    unplaced = {name: held for name, held in tensors.items() if ties.get(name, name) not in placed}
+    return renamed | unplaced
 
 
 def _by_plain_name(names: Iterable[str]) -> dict[str, str]:

@@ -11,7 +11,7 @@ from ..._base.checks import quoted
 from ..._base.errors import StorageError, UsageError
 from ..._base.files import read_file
 from ..terminal import warn
-from .checkpoint import Checkpoint, Contents, Packing
+from .checkpoint import Contents, ModelPacking, StoredModel
 from .safetensors_file import Writer
 
 INDEX_SUFFIX = ".index.json"
@@ -27,7 +27,7 @@ _OF_ONE_SITE = re.compile(r"trainer_state\.json|.*_results\.json")  # its losses
 _SHARD_NUMBER = re.compile(r"-\d+-of-\d+")
 
 
-def read(path: str, read_one: Callable[[str], Checkpoint]) -> Checkpoint:
+def read(path: str, read_one: Callable[[str], StoredModel]) -> StoredModel:
     """`path` is the folder, or an index in it."""
     start = Path(path) if Path(path).is_file() else _weights_in(Path(path))
     listed = _read_index(start) if start.name.endswith(INDEX_SUFFIX) else {}
@@ -41,12 +41,15 @@ def read(path: str, read_one: Callable[[str], Checkpoint]) -> Checkpoint:
                 tensors[name], shards[name] = tensor, file
     if lost := sorted(listed.keys() - tensors.keys()):
         raise StorageError(f"{start} lists {quoted(lost)}, which the shards lack; copy it again")
-    return Checkpoint(tensors, Packing(ties, str(start.parent.absolute()), shards))
+    return StoredModel(tensors, ModelPacking(ties, str(start.parent.absolute()), shards))
 
 
 def _weights_in(folder: Path) -> Path:
     usual = [folder / name for name in _WEIGHTS if (folder / name).is_file()]
-    found = usual[:1] or [*folder.glob(f"*{INDEX_SUFFIX}")] or [*folder.glob("*.safetensors")]
+    if usual:
+        found = [usual[0]]
+    else:
+        found = list(folder.glob(f"*{INDEX_SUFFIX}")) or list(folder.glob("*.safetensors"))
     if len(found) != 1:
         raise UsageError(f"{folder} has no model.safetensors or index; name the checkpoint's file")
     if _SHARD_NUMBER.search(found[0].name):
@@ -57,26 +60,31 @@ def _weights_in(folder: Path) -> Path:
 def _read_index(index: Path) -> dict[str, str]:
     try:
         listed = dict(json.loads(read_file(index))["weight_map"])
-        if listed and all(file == Path(file).name != ".." for file in listed.values()):
+        if listed and all(_is_plain_name(file) for file in listed.values()):
             return listed
     except (ValueError, TypeError, LookupError, RecursionError):
         pass
     raise StorageError(f"{index} is damaged: its weight_map must name files that lie beside it")
 
 
-def check_replaceable(path: str, packing: Packing) -> None:
+def _is_plain_name(file: str) -> bool:
+    """Tell whether a file's name stays within its folder."""
+    return file == Path(file).name and file != ".."
+
+
+def check_replaceable(path: str, packing: ModelPacking) -> None:
     """Replacing a folder removes all that it holds, so it may hold only what would be written."""
-    written = {file.name for file in _settings(packing)}
-    if kept := [
-        each.name
-        for each in sorted(Path(path).iterdir())
-        if each.is_dir()
-        or (each.name not in written and _SHARD_NUMBER.sub("", each.name) not in _WEIGHTS)
-    ]:
+    settings = {file.name for file in _settings(packing)}
+    kept = []
+    for each in sorted(Path(path).iterdir()):
+        is_weights = _SHARD_NUMBER.sub("", each.name) in _WEIGHTS
+        if each.is_dir() or not (is_weights or each.name in settings):
+            kept.append(each.name)
+    if kept:
         raise StorageError(f"replacing {path} would remove {quoted(kept)}; choose another folder")
 
 
-def _settings(packing: Packing) -> list[Path]:
+def _settings(packing: ModelPacking) -> list[Path]:
     if packing.folder is None:
         return []
     if not Path(packing.folder).is_dir():
@@ -93,7 +101,7 @@ def _settings(packing: Packing) -> list[Path]:
     ]
 
 
-def write(folder: Path, contents: Contents, ties: Mapping[str, str], packing: Packing) -> None:
+def write(folder: Path, contents: Contents, ties: Mapping[str, str], packing: ModelPacking) -> None:
     for file in _settings(packing):
         shutil.copyfile(file, folder / file.name)
     if packing.folder is None:

@@ -8,10 +8,10 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._base.errors import StorageError, UsageError
-from .checkpoint import Checkpoint, Contents, Packing, check_memory
+from .checkpoint import Contents, ModelPacking, StoredModel, check_memory
 
 
-class _Member:
+class _LazyArray:
     """An array in the archive, known by its header alone."""
 
     def __init__(self, path: str, archive: zipfile.ZipFile, entry: zipfile.ZipInfo) -> None:
@@ -48,15 +48,17 @@ class _Member:
         return self._values
 
 
-def read(path: str, *, values: bool) -> Checkpoint:
+def read(path: str, *, values: bool) -> StoredModel:
     archive = zipfile.ZipFile(path)  # open for as long as its members live
     if values:
         check_memory(path, sum(entry.file_size for entry in archive.infolist()))
-    members = [_Member(path, archive, entry) for entry in archive.infolist() if not entry.is_dir()]
+    members = [
+        _LazyArray(path, archive, entry) for entry in archive.infolist() if not entry.is_dir()
+    ]
     tensors = {member.name: member for member in members}
     if len(tensors) < len(members):
         raise StorageError(f"{path} holds two arrays of one name; save it again")
-    return Checkpoint(tensors, Packing())
+    return StoredModel(tensors, ModelPacking())
 
 
 def write(file: BinaryIO, contents: Contents) -> None:

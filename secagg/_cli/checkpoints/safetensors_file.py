@@ -14,7 +14,7 @@ from numpy.typing import NDArray
 
 from ..._base.errors import UsageError
 from ..._native.vectors import STORAGE
-from .checkpoint import Checkpoint, Packing, numpy_dtype
+from .checkpoint import DtypesAndShapes, ModelPacking, StoredModel, numpy_dtype
 
 _DTYPES = {
     **{"F16": "float16", "BF16": "bfloat16", "F32": "float32", "F64": "float64", "BOOL": "bool"},
@@ -27,17 +27,20 @@ _LENGTH_BYTES = 8
 _METADATA = "__metadata__"
 
 
-def read(path: str) -> Checkpoint:
+def read(path: str) -> StoredModel:
     from safetensors import safe_open
 
     with safe_open(path, "np") as checked:
         metadata = checked.metadata() or {}
     with open(path, "rb") as file:
-        header = json.loads(file.read(int.from_bytes(file.read(_LENGTH_BYTES), "little")))
-        start, mapped = file.tell(), mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
+        header_size = int.from_bytes(file.read(_LENGTH_BYTES), "little")
+        header = json.loads(file.read(header_size))
+        start = file.tell()
+        mapped = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
     tensors = {}
     for name in sorted(header.keys() - {_METADATA}):
-        code, shape, (offset, _) = (header[name][key] for key in ("dtype", "shape", "data_offsets"))
+        entry = header[name]
+        code, shape, offset = entry["dtype"], entry["shape"], entry["data_offsets"][0]
         if code not in _DTYPES:
             raise UsageError(f"{name!r} in {path} has dtype {code}; convert it to bfloat16")
         dtype = numpy_dtype(_DTYPES[code])
@@ -49,7 +52,7 @@ def read(path: str) -> Checkpoint:
         for name, first in sorted(metadata.items())
         if first in tensors and name not in tensors and name != "format"
     }
-    return Checkpoint(tensors, Packing(ties))
+    return StoredModel(tensors, ModelPacking(ties))
 
 
 class Writer:
@@ -58,7 +61,7 @@ class Writer:
     def __init__(
         self,
         file: BinaryIO,
-        outline: Mapping[str, tuple[str, tuple[int, ...]]],
+        outline: DtypesAndShapes,
         ties: Mapping[str, str],
     ) -> None:
         if _METADATA in outline:

@@ -1,14 +1,18 @@
-"""Harmless stand-ins for the classes that a training checkpoint holds beside its weights.
+"""Loading a .pt file with harmless stand-ins for all that it holds beside tensors and plain data.
 
-torch's weights-only reader refuses a whole file for one NumPy score or settings object. It can be
-told what to use for each such name, so it gets classes that do nothing. The names are found by
-reading the file's instructions, not by following them, and nothing that they name is imported.
+A .pt file is a pickle. torch's weights-only reader builds tensors and plain containers from it,
+and refuses the whole file for any other name, such as that of a NumPy score or a settings object.
+torch can list those names without following them, and can be told what to use for each. It gets
+classes that do nothing, so nothing that a file names is ever imported or called.
 """
 
-import pickletools
-from _compat_pickle import IMPORT_MAPPING, NAME_MAPPING
+import io
+import pickle
+import zipfile
 from collections import OrderedDict
-from typing import IO, Any
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from typing import Any
 
 
 class Unread:
@@ -21,65 +25,72 @@ class Unread:
         pass
 
 
-def _mapping(*_: object) -> object:
-    return OrderedDict()
+def load_with_stand_ins(torch: Any, content: bytes, load: Callable[[], object]) -> object:
+    """Return what `load` gives. It is a weights-only `torch.load` of a file that has this pickle.
+
+    Raises `pickle.UnpicklingError` where torch refuses the file even so.
+    """
+    with _nothing_else_allowed(torch):
+        stand_ins = {name: _stand_in(torch, name) for name in _unsafe_names(torch, content)}
+        while True:
+            allowed = [(kind, name) for name, kind in stand_ins.items()]
+            try:
+                with torch.serialization.safe_globals([Unread, *allowed]):
+                    return load()
+            except (pickle.UnpicklingError, TypeError) as error:  # TypeError: in older torch
+                # A name does not tell whether its class is a kind of dict or list. If it is, the
+                # file goes on to put items in it, and torch names the stand-in that took none.
+                refusal = str(error)
+                name = next((name for name in stand_ins if _label(name) in refusal), None)
+                if name is None or stand_ins[name] in (_BecomesList, _BecomesDict):
+                    raise
+                stand_ins[name] = _BecomesList if " lists, " in refusal else _BecomesDict
 
 
-def _list(*_: object) -> object:
-    return []
+def _unsafe_names(torch: Any, content: bytes) -> list[str]:
+    """torch lists names only from a zip, so the pickle gets one: older files have none."""
+    file = io.BytesIO()
+    with zipfile.ZipFile(file, "w") as archive:
+        archive.writestr("archive/data.pkl", content)
+        archive.writestr("archive/version", "3")
+    file.seek(0)
+    return list(torch.serialization.get_unsafe_globals_in_checkpoint(file))
 
 
-def _method(*_: object) -> object:
-    return Unread
+def _stand_in(torch: Any, name: str) -> type:
+    if name == "builtins.getattr":  # how a file names a method, which it may go on to call
+        return _BecomesMethod
+    if name.endswith("Tensor"):  # MONAI's MetaTensor, for one, whose values are kept
+        return type(_label(name), (torch.Tensor,), {"__setstate__": Unread.__setstate__})
+    return type(_label(name), (Unread,), {})
 
 
-_FILLED_AS = {"SETITEM": _mapping, "SETITEMS": _mapping, "APPEND": _list, "APPENDS": _list}
+def _label(name: str) -> str:
+    return f"<stand-in for {name}>"
 
 
-def for_names_in(file: IO[bytes], tensor: type) -> list[tuple[type, str]]:
-    """Read one pickle's instructions, and return a stand-in for each name in them."""
-    stand_ins: list[tuple[type, str]] = [(Unread, "Unread")]
-    for name, make in _uses(file).items():
-        if name == "builtins.getattr":  # how a file names a method, which it may go on to call
-            make = _method
-        if make is None and name.endswith("Tensor"):  # MONAI's MetaTensor, for one
-            kind = type("Tensor", (tensor,), {"__setstate__": Unread.__setstate__})
-        else:
-            kind = type(name.rpartition(".")[2], (Unread,), {"__new__": make} if make else {})
-        stand_ins.append((kind, name))
-    return stand_ins
+# torch calls only what is allowed, and fills only plain containers, not their subclasses.
+class _BecomesMethod:
+    def __new__(cls, *_: object) -> Any:
+        return Unread
 
 
-def _uses(file: IO[bytes]) -> dict[str, Any]:
-    """By name: what stands in for its objects, if the file goes on to fill them."""
-    uses: dict[str, Any] = {}
-    frames: list[list[str | None]] = [[]]  # the stack, split at marks: each object's class name
-    memo: dict[Any, str | None] = {}
-    for code, argument, _ in pickletools.genops(file):
-        if code.name == "MARK":
-            frames.append([])
-        elif code.name in ("BINPUT", "LONG_BINPUT"):
-            memo[argument] = frames[-1][-1]
-        elif code.name in ("BINGET", "LONG_BINGET"):
-            frames[-1].append(memo.get(argument))
-        elif code.name == "GLOBAL":
-            frames[-1].append(name := _full_name(str(argument)))
-            uses.setdefault(name, None)
-        else:
-            operands = code.stack_before
-            if pickletools.markobject in operands:
-                frames.pop()
-                operands = operands[: operands.index(pickletools.markobject)]
-            taken = [frames[-1].pop() for _ in operands]
-            keeps = code.name in ("REDUCE", "NEWOBJ", "BUILD", *_FILLED_AS)
-            subject = taken[-1] if keeps else None
-            if subject and code.name in _FILLED_AS:
-                uses[subject] = _FILLED_AS[code.name]
-            frames[-1] += [subject] * len(code.stack_after)
-    return uses
+class _BecomesList:
+    def __new__(cls, *_: object) -> Any:
+        return []
 
 
-def _full_name(argument: str) -> str:
-    """torch writes the names of Python 2, and reads them as those of Python 3."""
-    module, _, name = argument.partition(" ")
-    return ".".join(NAME_MAPPING.get((module, name), (IMPORT_MAPPING.get(module, module), name)))
+class _BecomesDict:
+    def __new__(cls, *_: object) -> Any:
+        return OrderedDict()  # unlike a dict, it takes attributes too
+
+
+@contextmanager
+def _nothing_else_allowed(torch: Any) -> Iterator[None]:
+    """A class that another library has allowed would not be listed, and its code would run."""
+    others = torch.serialization.get_safe_globals()
+    torch.serialization.clear_safe_globals()
+    try:
+        yield
+    finally:
+        torch.serialization.add_safe_globals(others)

@@ -1,11 +1,10 @@
 """PyTorch's files, read as weights only. They alone need torch."""
 
+import pickle
 import pickletools
-import re
 import warnings
 import zipfile
 from collections.abc import Iterator, Mapping
-from contextlib import contextmanager
 from typing import Any, BinaryIO
 
 from numpy.typing import NDArray
@@ -16,68 +15,75 @@ from ..._base.limits import MAX_NESTING
 from ..._values import tensors as _tensors
 from ..terminal import warn
 from . import stand_ins
-from .checkpoint import Checkpoint, Contents, Packing, check_memory, numpy_dtype
+from .checkpoint import Contents, ModelPacking, StoredModel, check_memory, numpy_dtype
 
 _USUAL_KEYS = ("state_dict", "model_state_dict", "model")
 _PICKLES_BEFORE_CONTENT = 3  # in the format before torch 1.6: a mark, a version, the platform
 
 
-def read(path: str, key: str | None, *, zipped: bool) -> Checkpoint:
+def read(path: str, key: str | None, *, zipped: bool) -> StoredModel:
     torch = import_torch(path)
     state = _state_dict(_load(torch, path, zipped), path, key, torch)
     tensors, ties = {}, {}
-    firsts: dict[object, str] = {}
+    first_name_at: dict[object, str] = {}
     for name, tensor in state.items():
         if not torch.is_tensor(tensor):
             warn(f"note: {name!r} in {path} is no tensor, and is left out")
             continue
         tensors[name] = _as_numpy(torch, name, tensor)
         place = _tensors.storage_key(tensor)
-        if place is not None and firsts.setdefault(place, name) != name:
-            ties[name] = firsts[place]
-    return Checkpoint(tensors, Packing(ties))
+        if place in first_name_at:
+            ties[name] = first_name_at[place]
+        elif place is not None:
+            first_name_at[place] = name
+    return StoredModel(tensors, ModelPacking(ties))
 
 
 def _load(torch: Any, path: str, zipped: bool) -> object:
-    mappable = False
     if zipped:
         with zipfile.ZipFile(path) as archive:
-            packed = [each for each in archive.infolist() if each.compress_type]
-            check_memory(path, sum(each.file_size for each in packed))
-            mappable = not packed and not path.endswith(".safetensors")
-            content = next(name for name in archive.namelist() if name.endswith("/data.pkl"))
-            if content.removesuffix("data.pkl") + "constants.pkl" in archive.namelist():
-                raise _not_weights(path)  # TorchScript
-            with archive.open(content) as member:
-                harmless = stand_ins.for_names_in(member, torch.Tensor)
+            compressed = [entry for entry in archive.infolist() if entry.compress_type]
+            check_memory(path, sum(entry.file_size for entry in compressed))
+            content = _pickle_in_zip(archive, path)
+        # Given such a path, torch would take the file for what its name says.
+        mappable = not compressed and not path.endswith(".safetensors")
     else:
+        content, mappable = _pickle_in_old_format(path), False
+
+    def load() -> object:
         with open(path, "rb") as file:
-            for _ in range(_PICKLES_BEFORE_CONTENT):
-                if any(code.name.endswith("GLOBAL") for code, _, _ in pickletools.genops(file)):
-                    raise _not_weights(path)
-            harmless = stand_ins.for_names_in(file, torch.Tensor)
-    with open(path, "rb") as file, warnings.catch_warnings():
+            source = path if mappable else file
+            return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
+
+    with warnings.catch_warnings():
         warnings.simplefilter("ignore")
         try:
-            with _allowing_only(torch.serialization, harmless):
-                source = path if mappable else file
-                return torch.load(source, map_location="cpu", weights_only=True, mmap=mappable)
-        except Exception as error:
-            if not re.search("weights.only", str(error), re.IGNORECASE):
-                raise
+            return stand_ins.load_with_stand_ins(torch, content, load)
+        except pickle.UnpicklingError as error:
             raise _not_weights(path) from error
 
 
-@contextmanager
-def _allowing_only(serialization: Any, harmless: list[tuple[type, str]]) -> Iterator[None]:
-    """A class that another library has allowed could otherwise win over its stand-in."""
-    others = serialization.get_safe_globals()
-    serialization.clear_safe_globals()
-    try:
-        with serialization.safe_globals(harmless):
-            yield
-    finally:
-        serialization.add_safe_globals(others)
+def _pickle_in_zip(archive: zipfile.ZipFile, path: str) -> bytes:
+    names = archive.namelist()
+    content = next(name for name in names if name.endswith("/data.pkl"))
+    is_torchscript = content.removesuffix("data.pkl") + "constants.pkl" in names
+    if is_torchscript:
+        raise _not_weights(path)
+    return archive.read(content)
+
+
+def _pickle_in_old_format(path: str) -> bytes:
+    """The pickles follow one another with no lengths. pickletools finds each one's end, unrun."""
+    with open(path, "rb") as file:
+        for _ in range(_PICKLES_BEFORE_CONTENT):
+            if any(code.name.endswith("GLOBAL") for code, _, _ in pickletools.genops(file)):
+                raise _not_weights(path)  # a pickle that torch.save did not write
+        start = file.tell()
+        for _ in pickletools.genops(file):
+            pass
+        size = file.tell() - start
+        file.seek(start)
+        return file.read(size)
 
 
 def _not_weights(path: str) -> UsageError:
@@ -90,58 +96,69 @@ def _not_weights(path: str) -> UsageError:
 def _as_numpy(torch: Any, name: str, tensor: Any) -> NDArray[Any]:
     dtype = str(tensor.dtype).removeprefix("torch.")
     if dtype.startswith("float8"):  # no round takes it, but `inspect` shows it
-        return tensor.detach().view(torch.uint8).numpy().view(numpy_dtype(dtype))  # type: ignore[no-any-return]
+        bits: NDArray[Any] = tensor.detach().view(torch.uint8).numpy()
+        return bits.view(numpy_dtype(dtype))
     info = _tensors.describe(name, tensor)
     return _tensors.as_array(name, tensor, info).view(numpy_dtype(dtype))
 
 
 def _state_dict(content: object, path: str, key: str | None, torch: Any) -> Mapping[str, Any]:
     """Find the one state dict in a .pt file; never pick a part of a model in silence."""
-
-    def belongs(name: object, value: object) -> bool:
-        # A layer's `get_extra_state` may return anything.
-        return isinstance(name, str) and (torch.is_tensor(value) or name.endswith("_extra_state"))
-
-    def is_state(value: object) -> bool:
-        return isinstance(value, Mapping) and all(belongs(*item) for item in value.items())
-
-    seen: set[int] = set()
-
-    def states(holder: Mapping[Any, Any], depth: int) -> Iterator[tuple[str, Any]]:
-        """By their keys, joined with '/'. An optimizer's state holds none."""
-        if depth < MAX_NESTING and id(holder) not in seen and "param_groups" not in holder:
-            seen.add(id(holder))
-            for name, value in holder.items():
-                if is_state(value) and value:
-                    yield str(name), value
-                elif isinstance(value, Mapping):
-                    yield from ((f"{name}/{n}", state) for n, state in states(value, depth + 1))
-
     if isinstance(content, stand_ins.Unread):
         raise _not_weights(path)
     if not isinstance(content, Mapping):
         raise UsageError(f"{path} holds a {type(content).__name__}, not a state dict")
-    if is_state(content):
+    if _is_state_dict(content, torch):
         return content
-    found: dict[str, Mapping[str, Any]] = dict(states(content, 0))
+    found = dict(_state_dicts_in(content, torch, depth=0, seen=set()))
     if key in found:
         return found[key]
-    outermost = {name: state for name, state in found.items() if name in map(str, content)}
-    # Where the model's own entry is no state dict, what lies beside it is not the model.
-    odd_model = [name for name in _USUAL_KEYS if name in content and name not in found]
-    odd_model = [name for name in odd_model if isinstance(content[name], stand_ins.Unread)]
+    whole_models = [name for name in _USUAL_KEYS if isinstance(content.get(name), stand_ins.Unread)]
     if not found:
-        odd = odd_model or [name for name, value in content.items() if not belongs(name, value)]
+        strangers = [name for name, value in content.items() if not _is_state(name, value, torch)]
+        example = (whole_models or strangers)[0]
         raise UsageError(
-            f"{path} holds no state dict: {odd[0]!r} is not a tensor; save model.state_dict()"
+            f"{path} holds no state dict: {example!r} is not a tensor; save model.state_dict()"
         )
-    (name, state), *others = (outermost or found).items()
-    tensors_beside = any(torch.is_tensor(value) and value.ndim for value in content.values())
-    usual = name.rpartition("/")[2] in _USUAL_KEYS
-    plain_guess = outermost and not tensors_beside and not odd_model
-    if key is None and not others and (usual or plain_guess):
-        return state
+    outer_keys = {str(name) for name in content}
+    outermost = [name for name in found if name in outer_keys]
+    candidates = outermost or list(found)
+    if key is None and len(candidates) == 1:
+        (name,) = candidates
+        if name.rpartition("/")[2] in _USUAL_KEYS:
+            return found[name]
+        # Beside loose tensors or a whole model, a state dict may be only a part, such as a loss's.
+        has_loose_tensors = any(torch.is_tensor(value) and value.ndim for value in content.values())
+        if outermost and not has_loose_tensors and not whole_models:
+            return found[name]
     raise UsageError(f"say which entry of {path} is the model, with --key: {quoted(found)}")
+
+
+def _is_state(name: object, value: object, torch: Any) -> bool:
+    # A layer's `get_extra_state` may return anything.
+    return isinstance(name, str) and (torch.is_tensor(value) or name.endswith("_extra_state"))
+
+
+def _is_state_dict(mapping: Mapping[Any, Any], torch: Any) -> bool:
+    return all(_is_state(name, value, torch) for name, value in mapping.items())
+
+
+def _state_dicts_in(
+    holder: Mapping[Any, Any], torch: Any, *, depth: int, seen: set[int]
+) -> Iterator[tuple[str, Mapping[str, Any]]]:
+    """Each with its keys, joined with '/'. A file can make a dict hold itself, hence `seen`."""
+    is_optimizer_state = "param_groups" in holder
+    if is_optimizer_state or depth >= MAX_NESTING or id(holder) in seen:
+        return
+    seen.add(id(holder))
+    for name, value in holder.items():
+        if not isinstance(value, Mapping) or not value:
+            continue
+        if _is_state_dict(value, torch):
+            yield str(name), value
+        else:
+            for inner, state in _state_dicts_in(value, torch, depth=depth + 1, seen=seen):
+                yield f"{name}/{inner}", state
 
 
 def write(file: BinaryIO, contents: Contents, ties: Mapping[str, str]) -> None:
