@@ -1,14 +1,15 @@
 """The aggregator's identity in one session, which its collectors act under."""
 
-from typing import NoReturn
-
 from .._base.checks import instance
 from .._base.errors import UsageError
+from .._base.unpicklable import Uncopyable
 from .._protocol.identity import Identity
 from .._protocol.session import Session
 
 
-class AggregatingParty:
+class AggregatingParty(Uncopyable):
+    _instead = "in another process, make it again from Session.load and Identity.load"
+
     def __init__(self, session: Session, identity: Identity) -> None:
         instance("session", session, Session)
         instance("identity", identity, Identity)
@@ -26,12 +27,6 @@ class AggregatingParty:
 
     def __repr__(self) -> str:
         return f"Aggregator(name={self._identity.name!r})"
-
-    def __reduce__(self) -> NoReturn:
-        raise UsageError(
-            "an Aggregator holds a private key, and cannot be pickled or copied; in another "
-            "process, make it again from Session.load and Identity.load"
-        )
 
 
 def identity_of(party: AggregatingParty) -> Identity:

@@ -7,15 +7,26 @@ from .errors import UsageError
 U = TypeVar("U", bound="Unpicklable")
 
 
-class Unpicklable:
-    """A copy is the object itself, so a subclass keeps no changing state in memory."""
+class Uncopyable:
+    """Refuses `pickle`, and `copy` too, which works through the same method.
 
-    _instead: ClassVar[str]
+    This suits an object whose state changes: a copy could spend its keys a second time.
+    """
+
+    _instead: ClassVar[str]  # the way out, for the error
 
     def __reduce__(self) -> NoReturn:
         raise UsageError(
-            f"this {type(self).__name__} holds private keys, and is never pickled; {self._instead}"
+            f"this {type(self).__name__} holds private keys, and is never pickled or duplicated; "
+            f"{self._instead}"
         )
+
+
+class Unpicklable(Uncopyable):
+    """Refuses `pickle`, but `copy` returns the object itself.
+
+    So a subclass must keep no changing state in memory.
+    """
 
     def __copy__(self: U) -> U:
         return self

@@ -71,15 +71,15 @@ class Cost:
 
 
 # The steps spent for each kind of cost. A kind is a `Cost` of one step.
-Totals = Counter[Cost]
+CostTotals = Counter[Cost]
 
 
 def one_step_of(cost: Cost) -> Cost:
     return replace(cost, steps=1)
 
 
-def totals_of(costs: Iterable[Cost]) -> Totals:
-    totals: Totals = Counter()
+def totals_of(costs: Iterable[Cost]) -> CostTotals:
+    totals: CostTotals = Counter()
     for cost in costs:
         totals[one_step_of(cost)] += cost.steps
     return totals
@@ -90,7 +90,7 @@ def epsilon_of(costs: Iterable[Cost], delta: float, unit: Unit = "row") -> float
     return epsilon_of_totals(totals_of(costs), delta, unit)
 
 
-def epsilon_of_totals(totals: Totals, delta: float, unit: Unit = "row") -> float:
+def epsilon_of_totals(totals: CostTotals, delta: float, unit: Unit = "row") -> float:
     """As `epsilon_of`, for costs that are already counted by kind."""
     delta = checked_delta(delta)
     if not totals:

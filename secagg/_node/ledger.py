@@ -16,7 +16,7 @@ from .._base.checks import real
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import PathLike, as_path
 from . import ledger_file
-from .accounting import Cost, Totals, Unit, checked_delta, epsilon_of_totals, totals_of
+from .accounting import Cost, CostTotals, Unit, checked_delta, epsilon_of_totals, totals_of
 from .ledger_file import LedgerEntry as LedgerEntry
 from .ledger_file import OpenLedger
 
@@ -98,7 +98,7 @@ class Budget:
         if self.unit not in get_args(Unit):
             raise UsageError('unit must be "row" or "site"')
 
-    def _epsilon_with(self, cost: Cost, spent: Totals) -> float:
+    def _epsilon_with(self, cost: Cost, spent: CostTotals) -> float:
         if self.unit == "site" and cost.form != "update":
             raise PeerError(
                 "the node's budget protects the whole site, and DP-SGD protects rows only; "
@@ -145,7 +145,7 @@ def read_ledger(path: PathLike) -> list[LedgerEntry]:
     return ledger_file.use(as_path(path), OpenLedger.entries)
 
 
-def read_totals(path: PathLike) -> Totals:
+def read_totals(path: PathLike) -> CostTotals:
     """The steps spent for each kind of cost, for a site that counts them with `record`.
 
     If the file's summary lacks some entries, it is brought up to date, so they are read only once.

@@ -30,11 +30,11 @@ from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import new_file
 from .._codec import wire
 from .._codec.kinds import Kind
-from .accounting import Cost, Totals, one_step_of
+from .accounting import Cost, CostTotals, one_step_of
 from .database import DRAFT, connected, pragma, transaction
 
 T = TypeVar("T")
-Row = tuple[Any, ...]
+_Fetched = tuple[Any, ...]  # a row of the table `entries`, or some of its columns
 
 _FORMAT_2 = f"""
 {DRAFT}
@@ -80,9 +80,9 @@ class _Summary:
     count: int = 0
     chain: bytes = _NO_HASH  # a hash of all of them, in order
     previous: bytes = _NO_HASH  # the chain before the last of them, with which to check that one
-    totals: Totals = field(default_factory=Counter)
+    totals: CostTotals = field(default_factory=Counter)
 
-    def add(self, rows: list[Row]) -> None:
+    def add(self, rows: list[_Fetched]) -> None:
         """Take in the next entries."""
         for row in rows:
             if row[0] != self.count + 1:
@@ -128,7 +128,7 @@ class OpenLedger:
         self._summary.add(self._rows_after(self._summary.count))
 
     @property
-    def totals(self) -> Totals:
+    def totals(self) -> CostTotals:
         return self._summary.totals
 
     def entries(self) -> list[LedgerEntry]:
@@ -188,7 +188,7 @@ class OpenLedger:
         if self._database.execute(query).fetchone():
             raise _Damaged("its version does not match its tables")
 
-    def _rows_after(self, count: int) -> list[Row]:
+    def _rows_after(self, count: int) -> list[_Fetched]:
         query = "SELECT rowid, * FROM entries WHERE rowid > ? ORDER BY rowid"
         return self._database.execute(query, (count,)).fetchall()
 
@@ -258,12 +258,12 @@ def _read_cost(columns: Iterable[Any]) -> Cost:
 
 
 @lru_cache(maxsize=1024)  # A ledger repeats a few costs many times, and checking one is slow.
-def _encoded_cost(columns: Row) -> bytes:
+def _encoded_cost(columns: _Fetched) -> bytes:
     form, *numbers = astuple(_read_cost(columns))
     return wire.text(form) + _COST_NUMBERS.pack(*numbers)
 
 
-def _next_hash(chain: bytes, row: Row) -> bytes:
+def _next_hash(chain: bytes, row: _Fetched) -> bytes:
     try:
         time, purpose = row[1].encode(), row[2].encode()
     except AttributeError:

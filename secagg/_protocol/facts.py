@@ -2,9 +2,8 @@
 
 from collections.abc import Mapping
 from types import MappingProxyType
-from typing import NoReturn
 
-from .._base.errors import UsageError
+from .._base.unpicklable import Uncopyable
 from .._values.encoding import TensorEncoding
 from .._values.noise import Noise
 from .graph import Graph
@@ -13,7 +12,11 @@ from .session import Session, roster_of
 from .upload import upload_format
 
 
-class RoundFacts:
+class RoundFacts(Uncopyable):
+    _instead = (
+        "in another process, use Collector.save and load, or Node.open and join the request again"
+    )
+
     def __init__(self, session: Session, request: Request, graph: Graph) -> None:
         self._session, self._request, self._graph = session, request, graph
         self._format = upload_format(session, request, self._graph)
@@ -66,9 +69,3 @@ class RoundFacts:
     def __repr__(self) -> str:
         nodes = len(self._request.cohort)
         return f"{type(self).__name__}(round={self.round}, tag={self.tag!r}, nodes={nodes})"
-
-    def __reduce__(self) -> NoReturn:
-        raise UsageError(
-            f"a {type(self).__name__} holds keys, and cannot be pickled or copied; in another "
-            "process, use Collector.save and load, or Node.open and join the request again"
-        )

@@ -8,10 +8,11 @@ from math import floor
 import numpy as np
 
 from .._base.checks import quoted
-from .._base.errors import PeerError, UsageError
+from .._base.errors import UsageError
 from .._base.limits import MAX_DENSE_NODES
 from .._codec import wire
 from .agreement import Agreement, exact_threshold, format_of, roster_of
+from .refusals import refusal
 from .session import Session, id_of
 from .sparse import counts_of, sharing, sharing_in_format_1
 
@@ -70,19 +71,19 @@ class Graph:
         """Refuse a survivor list, or the nodes of a second sum, that no sum may cover."""
         counted = frozenset(nodes)
         if not counted.issubset(self.cohort):
-            raise _refusal("the survivor list reaches beyond the cohort")
+            raise refusal("the survivor list reaches beyond the cohort")
         if len(counted) < self.min_survivors:
-            raise _refusal(f"the survivor list has {len(counted)} nodes, not {self.min_survivors}")
+            raise refusal(f"the survivor list has {len(counted)} nodes, not {self.min_survivors}")
         for group in self.groups:
             if not (counted.isdisjoint(group) or counted.issuperset(group)):
                 names = quoted(self._roster.names(group))
-                raise _refusal(f"the survivor list holds only a part of the group [{names}]")
+                raise refusal(f"the survivor list holds only a part of the group [{names}]")
 
     def check_unsigned(self, node: int, nodes: Collection[int]) -> None:
         """As `check_counted`, for a list that `node` is to accept with nobody's signature."""
         self.check_counted(nodes)
         if len(set(self.holders(node)).intersection(nodes)) < self.share_threshold:
-            raise _refusal("the survivor list holds too few of this node's neighbours")
+            raise refusal("the survivor list holds too few of this node's neighbours")
 
     def neighbours(self, node: int) -> list[int]:
         if not self._ring:
@@ -156,10 +157,6 @@ def whole_groups(terms: Agreement, names: Iterable[str]) -> list[str]:
     present = set(listed)
     left_out = {name for group in terms.groups if not present.issuperset(group) for name in group}
     return [name for name in listed if name not in left_out]
-
-
-def _refusal(reason: str) -> PeerError:
-    return PeerError(f"refused, and nothing released: {reason}; check the aggregator")
 
 
 def _shuffled(session: Session, cohort: Sequence[int]) -> list[int]:

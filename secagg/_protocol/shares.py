@@ -3,7 +3,6 @@
 import os
 from collections.abc import Iterable, Mapping, Sequence
 
-from .._base.errors import PeerError
 from .._base.limits import MAX_NODES
 from .._codec import wire
 from .._codec.kinds import Kind
@@ -13,6 +12,8 @@ from .._native.vectors import SEED_BYTES
 from .graph import Graph
 from .identity import SIGNATURE_BYTES, has_signed
 from .keys import NONCE_BYTES, TAG_BYTES, RoundKeys
+from .refusals import refusal as refusal
+from .refusals import second_list as second_list
 from .session import Session
 
 
@@ -88,11 +89,3 @@ def release(
             released.append(shares[place * SEED_BYTES : (place + 1) * SEED_BYTES])
     reader.end()
     return b"".join(released)
-
-
-def refusal(reason: str) -> PeerError:
-    return PeerError(f"refused, and nothing released: {reason}; check the aggregator")
-
-
-def second_list() -> PeerError:
-    return refusal("this node has signed another survivor list, and two could expose an update")

@@ -24,7 +24,7 @@ _TOLERANCE = {"float16": 2.0**-14, "bfloat16": 2.0**-11, "float32": 2.0**-21, "f
 _SMALL_SHARE, _SMALL_TOLERANCE = 0.01, 2.0**-10  # and the same for the smallest hundredth
 
 
-class Column(NamedTuple):
+class HeldTensor(NamedTuple):
     """One tensor as each node holds it, in its `STORAGE` dtype, with the nodes' whole weights."""
 
     arrays: Sequence[NDArray[Any]]
@@ -82,26 +82,26 @@ class Fit:
         return math.ldexp(sent, -int(measured.min())) + math.ulp(0.0) if measured.size else 0.0
 
 
-def choose_fit(column: Column, encoding: TensorEncoding, nodes: int) -> Fit | None:
+def choose_fit(held: HeldTensor, encoding: TensorEncoding, nodes: int) -> Fit | None:
     """None if the round's own words serve, or if the caller chose them with `clip`."""
-    dtype, first = column.dtype, column.arrays[0]
-    if encoding.clip or not first.size or not column.counted():
+    dtype, first = held.dtype, held.arrays[0]
+    if encoding.clip or not first.size or not held.counted():
         return None
     if dtype not in tensors.PRECISION:
-        wraps = first.itemsize < 8 and _largest_product(column) * nodes >= 2**63
+        wraps = first.itemsize < 8 and _largest_product(held) * nodes >= 2**63
         return Fit(dtype, "int64") if wraps else None
     is_finite = tensors.is_finite(first, dtype)
     if encoding.step is not None or not encoding.word_bits:  # sized words fit what is finite
         if is_finite:
             return None
         infinite = ~np.isfinite(tensors.as_float64(first, dtype))
-        return Fit(dtype, dtype, np.asarray(infinite & _shared(column)), first.copy())
+        return Fit(dtype, dtype, np.asarray(infinite & _shared(held)), first.copy())
     room = encoding.word_bits - 1 - encoding.fraction_bits - (nodes - 1).bit_length()
-    if is_finite and _largest_product(column) < 2**room and _is_fine(column, encoding):
+    if is_finite and _largest_product(held) < 2**room and _is_fine(held, encoding):
         return None
-    shared = _shared(column)
+    shared = _shared(held)
     largest = np.full(first.shape, _NO_EXPONENT, np.int32)
-    for array, weight in column.counted():
+    for array, weight in held.counted():
         values = tensors.as_float64(array, dtype)
         exponents = np.frexp(np.where(np.isfinite(values), values, 1.0))[1] + weight.bit_length()
         largest = np.maximum(largest, np.where(values == 0, _NO_EXPONENT, exponents))
@@ -109,9 +109,9 @@ def choose_fit(column: Column, encoding: TensorEncoding, nodes: int) -> Fit | No
     return Fit(dtype, "float64", shared, first.copy(), powers)
 
 
-def is_unchanged(column: Column) -> bool:
-    first = column.arrays[0]
-    for array in column.arrays[1:]:
+def is_unchanged(held: HeldTensor) -> bool:
+    first = held.arrays[0]
+    for array in held.arrays[1:]:
         if array is not first and not (
             np.array_equal(array.flat[:8], first.flat[:8]) and np.array_equal(array, first)
         ):
@@ -125,41 +125,41 @@ def _peak(array: NDArray[Any], dtype: str) -> float:
     return max(int(array.max(initial=0)), -int(array.min(initial=0)))
 
 
-def _largest_product(column: Column) -> float:
-    return max(_peak(array, column.dtype) * weight for array, weight in column.counted())
+def _largest_product(held: HeldTensor) -> float:
+    return max(_peak(array, held.dtype) * weight for array, weight in held.counted())
 
 
-def _is_fine(column: Column, encoding: TensorEncoding) -> bool:
+def _is_fine(held: HeldTensor, encoding: TensorEncoding) -> bool:
     """Whether rounding to the words is small beside nearly all entries that are not zero."""
-    size, total = column.arrays[0].size, sum(column.weights)
+    size, total = held.arrays[0].size, sum(held.weights)
     # Steps of the golden ratio fall on every row and column of any shape.
     places = (np.arange(min(size, _SAMPLE)) * 0.6180339887498949 % 1 * size).astype(np.intp)
     places = np.arange(size) if size <= _SAMPLE else places
-    usual = _magnitudes(column, places, total)
+    usual = _magnitudes(held, places, total)
     if not usual.size:  # nearly all entries are zero
-        nonzero = [np.flatnonzero(array)[:_SAMPLE] for array, _ in column.counted()]
-        usual = _magnitudes(column, np.unique(np.concatenate(nonzero)), total)
+        nonzero = [np.flatnonzero(array)[:_SAMPLE] for array, _ in held.counted()]
+        usual = _magnitudes(held, np.unique(np.concatenate(nonzero)), total)
     if not usual.size:
         return True
-    rounding = math.ldexp(len(column.arrays) / total, -encoding.fraction_bits - 1)
+    rounding = math.ldexp(len(held.arrays) / total, -encoding.fraction_bits - 1)
     small, middle = np.sort(usual)[[int(usual.size * _SMALL_SHARE), usual.size // 2]]
-    return bool(rounding <= min(small * _SMALL_TOLERANCE, middle * _TOLERANCE[column.dtype]))
+    return bool(rounding <= min(small * _SMALL_TOLERANCE, middle * _TOLERANCE[held.dtype]))
 
 
-def _magnitudes(column: Column, places: NDArray[np.intp], total: int) -> NDArray[np.float64]:
+def _magnitudes(held: HeldTensor, places: NDArray[np.intp], total: int) -> NDArray[np.float64]:
     """The weighted mean of the magnitudes at these places, where it is finite and above zero."""
     means = np.zeros(places.size)
-    for array, weight in column.counted():
-        means += np.abs(tensors.as_float64(array.flat[places], column.dtype)) * (weight / total)
+    for array, weight in held.counted():
+        means += np.abs(tensors.as_float64(array.flat[places], held.dtype)) * (weight / total)
     return means[(means > 0) & np.isfinite(means)]
 
 
-def _shared(column: Column) -> NDArray[np.bool_]:
+def _shared(held: HeldTensor) -> NDArray[np.bool_]:
     """NaN is never the same: it stays an error."""
-    first = tensors.as_float64(column.arrays[0], column.dtype)
+    first = tensors.as_float64(held.arrays[0], held.dtype)
     shared = np.asarray(first == first)
-    for array in column.arrays[1:]:
-        shared &= tensors.as_float64(array, column.dtype) == first
+    for array in held.arrays[1:]:
+        shared &= tensors.as_float64(array, held.dtype) == first
     return shared
 
 

@@ -8,7 +8,7 @@ import numpy as np
 
 from .._base.errors import UsageError
 from .._values import tensors, tree
-from .fitting import Column
+from .fitting import HeldTensor
 
 
 @contextmanager
@@ -52,9 +52,9 @@ class Tree:
         return tree.rebuild(outline, lambda name: self._replaced.get(name, leaves[name]))
 
 
-def column_of(
+def held_tensor(
     name: str, like: Tree, updates: Mapping[str, Tree], weights: list[int]
-) -> Column | None:
+) -> HeldTensor | None:
     """None if some node's tensor is not the round's: that node then says so itself."""
     wanted, arrays = tensors.describe(name, like.leaves[name]), []
     for node, update in updates.items():
@@ -68,7 +68,7 @@ def column_of(
             if (info.dtype, info.shape) != (wanted.dtype, wanted.shape):
                 return None
             arrays.append(tensors.as_array(name, leaf, info))
-    return Column(arrays, weights, wanted.dtype) if arrays else None
+    return HeldTensor(arrays, weights, wanted.dtype) if arrays else None
 
 
 def untie_what_differs(like: Tree, others: list[Tree]) -> None:

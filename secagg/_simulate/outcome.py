@@ -12,7 +12,7 @@ from .._values.decoder import DIVISION_ERROR
 from .._values.encoding import TensorEncoding
 from .._values.result import Result
 from .fitting import Fit, choose_fit, is_unchanged
-from .inputs import Tree, column_of
+from .inputs import Tree, held_tensor
 from .weights import Weights
 
 _WIDE_STEP = 2.0**-64  # of 128-bit words
@@ -46,28 +46,26 @@ class Fitting:
                 continue
             encoding = encodings[first]
             weights = [self.weights.sent[node] if own.weighted else 1 for node in updates]
-            column = column_of(name, self.like, updates, weights)
-            if column is None:
+            held = held_tensor(name, self.like, updates, weights)
+            if held is None:
                 continue
-            is_float = column.dtype in tensors.PRECISION
+            is_float = held.dtype in tensors.PRECISION
             if own.weighted and is_float and self.weights.factor != 1:
-                self.peaks[name] = max(
-                    tensors.largest_finite(a, column.dtype) for a in column.arrays
-                )
+                self.peaks[name] = max(tensors.largest_finite(a, held.dtype) for a in held.arrays)
             is_fixed = encoding.step is None and bool(encoding.word_bits)
             if is_float and not is_fixed and name in base.leaves:
                 continue  # a change from the base is sized, and is 0 where both are infinite
-            if fit := choose_fit(column, encoding, nodes):
+            if fit := choose_fit(held, encoding, nodes):
                 self.fits[name] = fit
                 for update, array, weight in zip(
-                    updates.values(), column.arrays, weights, strict=True
+                    updates.values(), held.arrays, weights, strict=True
                 ):
                     sent = tensors.restore(fit.sent(array, weight), fit.sent_dtype, "numpy")
                     update.replace(name, sent)
                 self.like.replace(name, sent)
                 base.replace(name, np.zeros_like(sent))
-            elif is_float and is_fixed and not encoding.clip and is_unchanged(column):
-                self.unchanged[name] = column.arrays[0], nodes * 2.0**-encoding.fraction_bits
+            elif is_float and is_fixed and not encoding.clip and is_unchanged(held):
+                self.unchanged[name] = held.arrays[0], nodes * 2.0**-encoding.fraction_bits
 
     def undo(self, result: Result) -> Result:
         """The result in the caller's terms, which is `result` itself if they are the same."""

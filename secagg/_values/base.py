@@ -1,6 +1,6 @@
 """The model that a round's changes are measured from."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from typing import Any
 
 import numpy as np
@@ -26,26 +26,26 @@ class Base:
     def __init__(self, model: Any) -> None:
         leaves = {} if model is None else tree.flatten(model, by_field=True)[0]
         self._infos = {name: tensors.describe(name, leaf) for name, leaf in leaves.items()}
-        self._arrays = {n: tensors.as_array(n, leaves[n], info) for n, info in self._infos.items()}
-        self._digests = {
-            name: wire.sha256(hashing.chunk_digests([_bytes_of(array).data]))
-            for name, array in self._arrays.items()
+        # Tied tensors share their memory, so it is fetched, hashed and checksummed only once.
+        self._first_names = tensors.first_names(leaves)
+        self._arrays = {
+            name: tensors.as_array(name, leaves[name], self._infos[name])
+            for name, first in self._first_names.items()
+            if name == first
         }
+        self._digests = self._for_each_name(_digest)
         entries = (
-            wire.text(name)
-            + wire.text(info.dtype)
-            + wire.blob(b"".join(wire.uint(size, 8) for size in info.shape))
-            + self._digests[name]
+            tree.digest_heading(name, info) + self._digests[name]
             for name, info in sorted(self._infos.items())
         )
         self.digest = b"" if model is None else wire.sha256(b"secagg base", *entries)
-        self._first_checksums = self._checksums()
+        self._first_checksums = self._for_each_name(_checksum)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._arrays
+        return name in self._infos
 
     def get(self, name: str) -> NDArray[Any] | None:
-        return self._arrays.get(name)
+        return self._arrays[self._first_names[name]] if name in self else None
 
     def same(self, first: str, second: str) -> bool:
         return self._digests.get(first) == self._digests.get(second)
@@ -68,15 +68,20 @@ class Base:
 
     def check_unchanged(self, since: str) -> None:
         """A model that is trained in place takes its base along, and its change would be zero."""
-        now = self._checksums()
+        now = self._for_each_name(_checksum)
         if changed := [name for name, first in self._first_checksums.items() if now[name] != first]:
             raise UsageError(
                 f"the base has changed since {since}, in {quoted(changed, 3)}; pass as base= a "
                 "copy that training does not touch, such as copy.deepcopy(model.state_dict())"
             )
 
-    def _checksums(self) -> dict[str, bytes]:
-        return {name: _checksum(_bytes_of(array)) for name, array in self._arrays.items()}
+    def _for_each_name(self, summarize: Callable[[NDArray[np.uint8]], bytes]) -> dict[str, bytes]:
+        distinct = {name: summarize(_bytes_of(array)) for name, array in self._arrays.items()}
+        return {name: distinct[first] for name, first in self._first_names.items()}
+
+
+def _digest(data: NDArray[np.uint8]) -> bytes:
+    return wire.sha256(hashing.chunk_digests([data.data]))
 
 
 def _checksum(data: NDArray[np.uint8]) -> bytes:

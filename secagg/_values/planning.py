@@ -1,6 +1,6 @@
 """From the arguments of `open_round` to a layout."""
 
-from collections.abc import Hashable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any
 
 from .._base.checks import instance, name_list, quoted, real
@@ -93,14 +93,11 @@ def _ranges(scales: Mapping[str, float] | None, names: set[str]) -> dict[str, fl
 
 def _ties(leaves: Mapping[str, Any], base: Base) -> dict[str, str]:
     """For each tensor that shares its storage with an earlier one, the first of them."""
-    firsts: dict[Hashable, str] = {}
-    ties = {}
-    for name, leaf in leaves.items():
-        if (key := tensors.storage_key(leaf)) is not None:
-            first = firsts.setdefault(key, name)
-            if first != name and base.same(first, name):
-                ties[name] = first
-    return ties
+    return {
+        name: first
+        for name, first in tensors.first_names(leaves).items()
+        if first != name and base.same(first, name)
+    }
 
 
 def _check_base(base: Base, names: Iterable[str], layout: Layout) -> None:

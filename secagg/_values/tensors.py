@@ -4,7 +4,7 @@ import array
 import numbers
 import re
 import sys
-from collections.abc import Hashable
+from collections.abc import Hashable, Mapping
 from importlib import import_module
 from typing import Any, NamedTuple
 
@@ -98,6 +98,16 @@ def storage_key(leaf: Any) -> Hashable | None:
     shape = tuple(leaf.shape)
     steps = tuple(stride for size, stride in zip(shape, strides, strict=True) if size > 1)
     return None if 0 in shape or 0 in steps else (place, shape, steps, str(leaf.dtype))
+
+
+def first_names(leaves: Mapping[str, Any]) -> dict[str, str]:
+    """For each leaf, the first of the names under which its storage appears. Often its own."""
+    by_storage: dict[Hashable, str] = {}
+    firsts = {}
+    for name, leaf in leaves.items():
+        key = storage_key(leaf)
+        firsts[name] = name if key is None else by_storage.setdefault(key, name)
+    return firsts
 
 
 def can_restore(library: str, shape: tuple[int, ...]) -> bool:

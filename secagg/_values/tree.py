@@ -127,6 +127,12 @@ def _in_label_order(table: Any, like: Any) -> Any:
     return table.reindex_like(like)
 
 
+def digest_heading(name: str, info: _tensors.TensorInfo) -> bytes:
+    """What precedes a tensor's values in a digest: its name, dtype and shape."""
+    shape = b"".join(wire.uint(size, 8) for size in info.shape)
+    return wire.text(name) + wire.text(info.dtype) + wire.blob(shape)
+
+
 def model_digest(model: Any) -> bytes:
     """Hash names, dtypes, shapes and values, whatever the key order and the array library."""
     walk = _Walk("", by_field=False, bytes_are_leaves=True)
@@ -139,7 +145,6 @@ def model_digest(model: Any) -> bytes:
         if isinstance(leaf, bytes | bytearray | memoryview):
             leaf = np.frombuffer(wire.as_bytes(leaf), np.uint8)
         info = _tensors.describe(name, leaf)
-        shape = b"".join(wire.uint(size, 8) for size in info.shape)
-        state.update(wire.text(name) + wire.text(info.dtype) + wire.blob(shape))
+        state.update(digest_heading(name, info))
         state.update(_tensors.as_array(name, leaf, info).ravel().data)
     return state.digest()

@@ -1,3 +1,4 @@
+import copy
 import pickle
 
 import pytest
@@ -36,5 +37,6 @@ def test_parties_say_why_they_cannot_be_pickled(tmp_path):
     parties = Parties(tmp_path)
     collector = parties.hub.open_round(1, like=1.0)
     for party in (parties.hub, collector, parties.node("a").join(collector.request)):
-        with pytest.raises(UsageError, match="another process"):
-            pickle.dumps(party)
+        for duplicate in (pickle.dumps, copy.copy, copy.deepcopy):
+            with pytest.raises(UsageError, match="another process"):
+                duplicate(party)
