@@ -16,7 +16,7 @@ ROWS = [
     ["_node", "_aggregator"],
 ]
 ROW_OF = {room: row for row, rooms in enumerate(ROWS) for room in rooms} | {"_libsecagg": 0}
-ABOVE = {"training": 1, "federation": 2, "integrations": 3, "_cli": 4}
+ABOVE = {"training": 1, "federation": 2, "integrations": 3, "_table_study": 3, "_cli": 4}
 TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

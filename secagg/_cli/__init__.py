@@ -7,7 +7,7 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._base.errors import SecaggError
-from . import aggregator, audit, inspection, node, parties, sites, table_predict, tools, train
+from . import aggregator, audit, inspection, node, parties, predict, sites, tools, train
 from .arguments import Parser
 from .terminal import warn
 
@@ -62,7 +62,7 @@ def _parser() -> Parser:
         audit.declare_reset_failures,
         tools.declare_simulate,
         train.declare_train,
-        table_predict.declare_predict,
+        predict.declare_predict,
         inspection.declare_inspect,
         tools.declare_info,
     ):

@@ -3,16 +3,15 @@
 import logging
 import sys
 from argparse import Namespace
-from collections.abc import Callable, Collection, Iterator
+from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
-from .._base.errors import UsageError
 from .arguments import Parser
 from .terminal import warn
 
 if TYPE_CHECKING:
-    from .._tables import Table
+    from .._tables.reader import FileOptions
 
 
 def add_file_options(parser: Parser) -> None:
@@ -23,34 +22,25 @@ def add_file_options(parser: Parser) -> None:
     add("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns)")
 
 
-def read(path: str, expect: Collection[str], arguments: Namespace) -> "Table":
-    from .._tables import read_table  # Here, so that the other commands start without it.
-
-    return read_table(
-        path,
-        expect=expect,
-        header=not arguments.no_header,
-        encoding=arguments.encoding,
-        decimal=arguments.decimal,
-        sheet=arguments.sheet,
-    )
-
-
-def missing_extra(command: str) -> UsageError:
-    return UsageError(f'`secagg {command}` needs an extra: pip install ".[federation]"')
+def file_options(arguments: Namespace) -> "FileOptions":
+    return {
+        "header": not arguments.no_header,
+        "encoding": arguments.encoding,
+        "decimal": arguments.decimal,
+        "sheet": arguments.sheet,
+    }
 
 
 class Notes:
     """Says each note once, on standard error, and keeps them in `said`."""
 
     def __init__(self) -> None:
-        self.said: dict[str, None] = {}
+        self.said: dict[str, None] = {}  # a set that keeps its order
 
-    def __call__(self, *notes: str) -> None:
-        for note in notes:
-            if note not in self.said:
-                self.said[note] = None
-                warn(f"note: {note}")
+    def __call__(self, note: str) -> None:
+        if note not in self.said:
+            self.said[note] = None
+            warn(f"note: {note}")
 
 
 class _Forward(logging.Handler):

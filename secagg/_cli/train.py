@@ -1,22 +1,16 @@
-"""`secagg train`: its options, and reading the tables. Nothing here needs torch."""
+"""`secagg train`: its flags, and how its result is printed."""
 
 import os
 from argparse import Namespace
-from contextlib import suppress
-from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
-from .._base.checks import real
 from .._base.errors import UsageError
-from .._node.accounting import checked_delta
 from .._schemes.registry import SCHEMES
+from .._table_study.settings import DEFAULT_DELTA, STRATEGY_NAMES, TableSettings
 from .arguments import Commands, add_command, fraction, given, whole
-from .table_options import Notes, add_file_options, beside_the_result, missing_extra, read
+from .table_options import Notes, add_file_options, beside_the_result, file_options
 from .terminal import show
-
-MEAN_STRATEGIES = ("fedavg", "fedavgm", "fedadam", "fedyogi")  # they need no other sum
-STRATEGY_NAMES = (*MEAN_STRATEGIES, "scaffold", "clipped", "regsimagg")
-_DELTA = 1e-5
 
 
 def declare_train(commands: Commands) -> None:
@@ -41,118 +35,78 @@ def declare_train(commands: Commands) -> None:
     add_file_options(parser)
 
     add = parser.add_argument_group("the experiment").add_argument
-    add("--rounds", type=whole, default=20, metavar="N", help="in all (default: 20)")
-    add("--strategy", type=str.lower, choices=STRATEGY_NAMES, default="fedavg")
-    add("--scheme", type=str.lower, choices=(*SCHEMES, "plain"), default="lom")
+    add("--rounds", type=whole, metavar="N", help="in all (default: 20)")
+    add("--strategy", type=str.lower, choices=STRATEGY_NAMES)
+    add("--scheme", type=str.lower, choices=(*SCHEMES, "plain"))
     add("--bits", type=int, choices=(8, 16, 32), help="per value, for smaller uploads")
-    add("--seed", type=whole, default=0, metavar="N", help="of the split and training (default: 0)")
+    add("--seed", type=whole, metavar="N", help="of the split and training (default: 0)")
     add("--plan", metavar="FILE.py[:CLASS]", help="your own TrainingPlan")
-    add("--held-out", type=fraction, default=0.2, metavar="SHARE", help="of a site (default: 0.2)")
+    add("--held-out", type=fraction, metavar="SHARE", help="of a site (default: 0.2)")
     add("--epochs", type=float, metavar="N", help="per round (default: 1)")
     add("--batch-size", type=whole, metavar="N", help="default: the plan's, or 32")
     add("--learning-rate", type=float, metavar="RATE", help="default: the plan's")
-    add("--min-nodes", type=whole, default=3, metavar="N", help="the fewest sites (default: 3)")
+    add("--min-nodes", type=whole, metavar="N", help="the fewest sites (default: 3)")
 
     add = parser.add_argument_group("differential privacy").add_argument
     add(
         "--epsilon", type=float, metavar="E", help="what the whole run may spend of a row's privacy"
     )
-    add("--delta", type=float, metavar="D", help=f"with --epsilon (default: {_DELTA:g})")
+    add("--delta", type=float, metavar="D", help=f"with --epsilon (default: {DEFAULT_DELTA:g})")
 
 
 def _train(arguments: Namespace) -> None:
-    _check(arguments)
-    notes, private = Notes(), arguments.epsilon is not None
-    facts = _run(arguments, notes)
-    if arguments.json:
-        facts["notes"] = [] if private else list(notes.said)  # they count rows, without noise
-    else:
-        del facts["features"]
-        if not facts["dropped_rows"]:
-            del facts["dropped_rows_by_site"]
-        facts = {name: _readable(name, facts) for name in facts if not name.endswith("_noise")}
-    show(facts, as_json=arguments.json)
+    # Imported here, so that the other commands start without the reader of tables.
+    from .._table_study.study import train_on_tables
+    from .._tables.records import Roles
 
-
-def _run(arguments: Namespace, notes: Notes) -> dict[str, Any]:
-    from .._tables.records import Roles, gather_records
-
-    named = given(arguments, "site", "label", "group")
-    tables = [read(path, named.values(), arguments) for path in arguments.files]
+    _check_files(arguments.files, arguments.site)
     roles = Roles(
-        **named,
-        **given(arguments, "task", "ignore", "categorical", "numeric"),
+        **given(arguments, "label", "site", "group", "task", "ignore", "categorical", "numeric"),
         impute=arguments.missing == "impute",
     )
-    records = gather_records(tables, roles)
-    if not arguments.resume:
-        tables.clear()  # they take more memory than all that follows
-    notes(*records.notes)
-    _check_sites(len(records.site_names), arguments.min_nodes)
-    try:
-        from ..federation import ResumeError
-        from .table_experiment import explained, run_experiment
-    except ImportError as error:
-        raise missing_extra("train") from error
+    settings = TableSettings(
+        **given(arguments, "rounds", "strategy", "scheme", "bits", "seed", "plan", "held_out"),
+        **given(arguments, "epochs", "batch_size", "learning_rate", "min_nodes"),
+        **given(arguments, "epsilon", "delta"),
+        out=None if arguments.out is None else Path(arguments.out),
+        resume=arguments.resume,
+    )
+    notes = Notes()
     # A private run's rounds have no scores, on purpose, and the experiment would warn of each.
-    with beside_the_result(notes, muted=arguments.epsilon and "secagg.federation"):
-        try:
-            return run_experiment(records, arguments, notes)
-        except ResumeError as error:
-            with suppress(UsageError):
-                earlier = gather_records(tables, replace(roles, as_first_release=True))
-                facts = run_experiment(earlier, arguments, notes)
-                notes("whatever the notes above say, this run keeps the columns that 0.1 chose")
-                return facts
-            raise explained(error, arguments.out) from error
+    muted = "secagg.federation" if settings.is_private else None
+    with beside_the_result(notes, muted=muted):
+        facts = train_on_tables(arguments.files, file_options(arguments), roles, settings, notes)
+    if arguments.json:
+        # Notes count rows without noise, so they stay out of a private run's result.
+        facts["notes"] = [] if settings.is_private else list(notes.said)
+        show(facts, as_json=True)
+    else:
+        show(_for_reading(facts), as_json=False)
 
 
-def _readable(name: str, facts: dict[str, Any]) -> object:
-    fact, noise = facts[name], facts.get(f"{name}_noise")
-    if not isinstance(fact, float):
-        return fact
-    number = f"{fact:.4f}" if name.endswith(("accuracy", "auc", "r2")) else f"{fact:.5g}"
-    return f"{number}, with noise of deviation {noise:.2g}" if noise else number
-
-
-def _check_sites(count: int, fewest: int) -> None:
-    if count < fewest:
-        way_out = ", or pass --min-nodes 2: then each site can work out the other's update"
-        raise UsageError(
-            f"a secure sum needs {fewest} sites, and the data has {count}; add more"
-            + (way_out if count == 2 else "")
-        )
-
-
-def _check(arguments: Namespace) -> None:
-    if arguments.site is None and len(arguments.files) == 1:
+def _check_files(files: list[str], site_column: str | None) -> None:
+    if site_column is None and len(files) == 1:
         raise UsageError("say who holds each row with --site COLUMN, or give one file per site")
-    if len({*map(os.path.realpath, arguments.files)}) < len(arguments.files):
+    if len({os.path.realpath(path) for path in files}) < len(files):
         raise UsageError("a file is given twice; give each once")
-    if arguments.resume and arguments.out is None:
-        raise UsageError("--resume needs the --out of the run to go on with")
-    if arguments.rounds < 1:
-        raise UsageError("--rounds must be 1 or more")
-    if not 0 < arguments.held_out < 1:
-        raise UsageError("--held-out is a share between 0 and 1, such as 0.2")
-    if arguments.epsilon is not None:
-        _check_private(arguments)
-    elif arguments.delta is not None:
-        raise UsageError("--delta goes with --epsilon")
 
 
-def _check_private(arguments: Namespace) -> None:
-    real("--epsilon", arguments.epsilon, 0, 1000, above=True)
-    arguments.delta = checked_delta(_DELTA if arguments.delta is None else arguments.delta)
-    if arguments.resume:
-        raise UsageError("a run with --epsilon spends all of it, so it cannot be resumed")
-    if arguments.epochs is not None or arguments.batch_size is not None:
-        raise UsageError(
-            "with --epsilon a round is one step over all rows; leave out --epochs and --batch-size"
-        )
-    if arguments.bits:
-        raise UsageError("with --epsilon the noise sets the size of uploads; leave out --bits")
-    if arguments.scheme == "plain":
-        raise UsageError("--epsilon puts noise inside a secure sum; choose another --scheme")
-    if arguments.strategy not in MEAN_STRATEGIES:
-        raise UsageError(f"with --epsilon, --strategy is one of {', '.join(MEAN_STRATEGIES)}")
+def _for_reading(facts: dict[str, Any]) -> dict[str, object]:
+    """Without the long and the empty, and with each figure rounded and beside its noise."""
+    left_out = {"features"}
+    if not facts["dropped_rows"]:
+        left_out.add("dropped_rows_by_site")
+    shown = {}
+    for name, fact in facts.items():
+        if name in left_out or name.endswith("_noise"):
+            continue
+        if isinstance(fact, float):
+            fact = _figure(name, fact, facts.get(f"{name}_noise"))
+        shown[name] = fact
+    return shown
+
+
+def _figure(name: str, value: float, noise: float | None) -> str:
+    is_share = name.endswith(("accuracy", "auc", "r2"))
+    number = f"{value:.4f}" if is_share else f"{value:.5g}"
+    return f"{number}, with noise of deviation {noise:.2g}" if noise else number

@@ -10,28 +10,28 @@ from numpy.typing import NDArray
 from .table import Table
 
 Floats = NDArray[np.float64]
-Mask = NDArray[np.bool_]
+Booleans = NDArray[np.bool_]
 Codes = NDArray[np.int64]
 
 
 @dataclass(frozen=True, repr=False, eq=False)
-class Column:
+class TableColumn:
     name: str
     values: Floats  # numbers, or indices into `categories`; NaN where missing
     categories: Sequence[str] | None = None
 
     @property
-    def gaps(self) -> Mask:
+    def gaps(self) -> Booleans:
         return np.isnan(self.values)
 
-    def only(self, rows: Mask) -> "Column":
+    def only(self, rows: Booleans) -> "TableColumn":
         """Return the column for some rows, with just the categories that they have."""
         values = self.values[rows]
         if self.categories is None:
-            return Column(self.name, values)
+            return TableColumn(self.name, values)
         used = np.unique(values[~np.isnan(values)]).astype(int)
         codes = np.where(np.isnan(values), np.nan, np.searchsorted(used, values))
-        return Column(self.name, codes, [self.categories[index] for index in used])
+        return TableColumn(self.name, codes, [self.categories[index] for index in used])
 
     def holders(self, groups: Codes | None = None) -> Codes:
         """For each category, how many rows have it, or how many groups of rows."""
@@ -42,15 +42,15 @@ class Column:
         return np.bincount(codes, minlength=count)
 
 
-def as_numbers(tables: Sequence[Table], name: str) -> Column:
-    return Column(name, np.concatenate([table.numbers(name) for table in tables]))
+def as_numbers(tables: Sequence[Table], name: str) -> TableColumn:
+    return TableColumn(name, np.concatenate([table.numbers(name) for table in tables]))
 
 
-def as_categories(tables: Sequence[Table], name: str) -> Column:
+def as_categories(tables: Sequence[Table], name: str) -> TableColumn:
     return coded(name, [text for table in tables for text in table.texts(name)])
 
 
-def coded(name: str, texts: Sequence[str | None]) -> Column:
+def coded(name: str, texts: Sequence[str | None]) -> TableColumn:
     """Number the texts in sorted order."""
     spellings: dict[str, str] = {}
     keys: dict[str | None, str] = {}
@@ -59,7 +59,7 @@ def coded(name: str, texts: Sequence[str | None]) -> Column:
         spellings.setdefault(keys[text], _spelling(text))
     codes = {key: code for code, key in enumerate(sorted(spellings))}
     values = np.array([codes[keys[text]] if text else np.nan for text in texts], np.float64)
-    return Column(name, values, [spellings[key] for key in codes])
+    return TableColumn(name, values, [spellings[key] for key in codes])
 
 
 def category_key(text: str) -> str:

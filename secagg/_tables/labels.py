@@ -6,7 +6,7 @@ import numpy as np
 
 from .._base.errors import UsageError
 from .cells import quoted
-from .columns import Codes, Column, as_categories, as_numbers
+from .columns import Codes, TableColumn, as_categories, as_numbers
 from .limits import MAX_CLASSES
 from .table import Table
 
@@ -14,7 +14,9 @@ FEWEST_HOLDERS = 5  # of a category or class that is named in what a run writes
 RARE = "(rare)"
 
 
-def read_labels(tables: Sequence[Table], name: str, task: str | None, notes: list[str]) -> Column:
+def read_labels(
+    tables: Sequence[Table], name: str, task: str | None, notes: list[str]
+) -> TableColumn:
     """Numbers are classes where they are few enough, unless `task` says which they are."""
     if task == "regression":
         return as_numbers(tables, name)
@@ -23,7 +25,7 @@ def read_labels(tables: Sequence[Table], name: str, task: str | None, notes: lis
         numbers = as_numbers(tables, name)
         classes = np.unique(numbers.values[~numbers.gaps])
         codes = np.where(numbers.gaps, np.nan, np.searchsorted(classes, numbers.values))
-        labels = Column(name, codes, [f"{number:.15g}" for number in classes])
+        labels = TableColumn(name, codes, [f"{number:.15g}" for number in classes])
     else:
         labels = as_categories(tables, name)
     count, rows = len(labels.categories or ()), len(labels.values)
@@ -42,8 +44,8 @@ def read_labels(tables: Sequence[Table], name: str, task: str | None, notes: lis
 
 
 def pool_rare_classes(
-    labels: Column, groups: Codes | None, fewest: int, notes: list[str]
-) -> Column:
+    labels: TableColumn, groups: Codes | None, fewest: int, notes: list[str]
+) -> TableColumn:
     names, is_common = labels.categories or (), labels.holders(groups) >= fewest
     if is_common.all():
         return labels
@@ -57,4 +59,4 @@ def pool_rare_classes(
     notes.append(f"{rare}; those count as one class, {RARE!r}")
     codes = np.where(is_common, is_common.cumsum() - 1, is_common.sum()).astype(np.float64)
     common = [name for name, keep in zip(names, is_common, strict=True) if keep]
-    return Column(labels.name, codes[labels.values.astype(int)], [*common, RARE])
+    return TableColumn(labels.name, codes[labels.values.astype(int)], [*common, RARE])

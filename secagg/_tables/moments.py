@@ -5,7 +5,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .columns import Floats, Mask
+from .columns import Booleans, Floats
 from .sums import ExactSums, NoisySums
 
 # The shares of the privacy that finding the columns' sizes takes, and each step after it.
@@ -35,7 +35,7 @@ def _mean(values: Floats) -> Floats:
     return np.asarray(np.nansum(values, 0) / len(values))
 
 
-def noisy_moments(rows: Sequence[Floats], sums: NoisySums) -> tuple[Floats, Floats, Mask]:
+def noisy_moments(rows: Sequence[Floats], sums: NoisySums) -> tuple[Floats, Floats, Booleans]:
     """Return each column's centre and spread, and whether the noise hid even its size.
 
     Nothing bounds a column beforehand. A histogram of its powers of two gives a first range, and

@@ -12,10 +12,10 @@ from numpy.typing import NDArray
 from .._base.errors import UsageError
 from . import screening
 from .cells import column_key, quoted
-from .columns import Codes, Column, Floats, Mask, as_categories, as_numbers, coded, counted
+from .columns import Booleans, Codes, Floats, TableColumn, as_categories, as_numbers, coded, counted
 from .labels import FEWEST_HOLDERS, pool_rare_classes, read_labels
 from .limits import MAX_CATEGORIES, MAX_CELLS, MAX_COLUMNS, MAX_SITES, check_limit
-from .recipe import Input, feature_matrix, feature_names
+from .preprocessing import Input, feature_matrix, feature_names
 from .table import Table, no_such_column
 
 # Missing elsewhere, but also Namibia, North America and a province of Thailand.
@@ -59,7 +59,10 @@ class Records:
 
 
 def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
-    """Every column without a role is a feature, unless a note says why not."""
+    """Every column without a role is a feature, unless a note says why not.
+
+    Raises UsageError if the roles do not fit the tables, or nothing is left to learn from.
+    """
     _check_roles(roles)
     notes = [note for table in tables for note in table.notes]
     sites = _sites(tables, roles, notes)
@@ -72,20 +75,27 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
 
     sites, labels = sites.only(kept), labels.only(kept)
     groups = group[0].only(kept).values.astype(np.int64) if group else None
-    if not np.ptp(labels.values):
+    if labels.values.min() == labels.values.max():
         raise UsageError(f"every complete row has the same {quoted(roles.label)}; is it the label?")
     fewest = 1 if roles.as_first_release else FEWEST_HOLDERS
     if screening.has_near_twins(labels):
         notes.append(f"the label {quoted(roles.label)} has classes {screening.NEAR_TWINS}")
     if labels.categories:
         labels = pool_rare_classes(labels, groups, fewest, notes)
-    kept_columns = (column.only(kept) for column in columns)
-    used = [(i, c) for c in kept_columns if (i := _input(c, groups, fewest, notes))]
+    inputs, used = [], []
+    for whole_column in columns:
+        column = whole_column.only(kept)
+        if found := _input(column, groups, fewest, notes):
+            inputs.append(found)
+            used.append(column)
     if not used:
         raise UsageError("; ".join(["no column is left to learn from", *notes]))
-    inputs, columns = [each for each, _ in used], [column for _, column in used]
+    columns = used
     _check_size(inputs, len(labels.values))
-    if texts := [f"{quoted(i.column)} ({len(i.categories)})" for i in inputs if i.categories]:
+    texts = [
+        f"{quoted(each.column)} ({len(each.categories)})" for each in inputs if each.categories
+    ]
+    if texts:
         notes.append(f"read as categories: {', '.join(texts)}")
     if filled := counted((column.name, int(column.gaps.sum())) for column in columns):
         notes.append(f"filled missing values with their column's mean: {filled}")
@@ -104,14 +114,16 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
 
 
 def _check_roles(roles: Roles) -> None:
-    named = [column_key(n) for n in (roles.site, roles.label, roles.group) if n is not None]
-    if len({*named}) < len(named):
+    keys = [column_key(name) for name in (roles.site, roles.label, roles.group) if name is not None]
+    if len(set(keys)) < len(keys):
         raise UsageError("the site, the label and the group must be different columns")
-    if both := [n for n in roles.numeric if column_key(n) in map(column_key, roles.categorical)]:
-        raise UsageError(f"{quoted(both[0])} cannot be both --numeric and --categorical")
+    categorical = {column_key(name) for name in roles.categorical}
+    for name in roles.numeric:
+        if column_key(name) in categorical:
+            raise UsageError(f"{quoted(name)} cannot be both --numeric and --categorical")
 
 
-def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> Column:
+def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> TableColumn:
     if roles.site is None:
         return _site_per_file(tables)
     name = roles.site
@@ -133,27 +145,30 @@ def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> Column:
     return sites
 
 
-def _site_per_file(tables: Sequence[Table]) -> Column:
+def _site_per_file(tables: Sequence[Table]) -> TableColumn:
     check_limit("the command", len(tables), MAX_SITES, "files", "each is a site, so join some")
     names = [Path(table.source).stem for table in tables]
     if len({name.casefold() for name in names}) < len(names):
         names = [table.source for table in tables]
     order = sorted(names, key=str.casefold)
     codes = [float(order.index(name)) for name in names]
-    return Column("site", np.repeat(codes, [len(table) for table in tables]), order)
+    return TableColumn("site", np.repeat(codes, [len(table) for table in tables]), order)
 
 
 def _feature_columns(
-    tables: Sequence[Table], roles: Roles, sites: Column, usable: Mask, notes: list[str]
-) -> list[Column]:
-    categorical, numeric = ({*map(column_key, n)} for n in (roles.categorical, roles.numeric))
+    tables: Sequence[Table], roles: Roles, sites: TableColumn, usable: Booleans, notes: list[str]
+) -> list[TableColumn]:
+    categorical = {column_key(name) for name in roles.categorical}
+    numeric = {column_key(name) for name in roles.numeric}
     names, columns = _feature_names(tables, roles), []
     for name in names:
         key = column_key(name)
-        asked, is_code = key in categorical or key in numeric, screening.is_code(name)
-        is_numeric = key in numeric or (
-            not (asked or is_code) and any(table.is_numeric(name) for table in tables)
-        )
+        asked = key in categorical or key in numeric
+        is_code = screening.is_code(name)
+        if asked:
+            is_numeric = key in numeric
+        else:
+            is_numeric = not is_code and any(table.is_numeric(name) for table in tables)
         column = as_numbers(tables, name) if is_numeric else as_categories(tables, name)
         reason = screening.why_useless(column, usable, any_count=is_numeric or asked)
         if not (asked or roles.as_first_release):
@@ -173,7 +188,7 @@ def _feature_columns(
 
 
 def _why_identifier(
-    column: Column, sites: Column, roles: Roles, reason: str | None, *, is_alone: bool
+    column: TableColumn, sites: TableColumn, roles: Roles, reason: str | None, *, is_alone: bool
 ) -> str | None:
     """Returns the `reason` that there is already, with any advice that it lacks."""
     keep = "--numeric" if column.categories is None else "--categorical"
@@ -207,11 +222,11 @@ def _feature_names(tables: Sequence[Table], roles: Roles) -> list[str]:
     return [names[key] for key in keys]
 
 
-def _complete(columns: Sequence[Column]) -> Mask:
+def _complete(columns: Sequence[TableColumn]) -> Booleans:
     return np.asarray(~np.any([column.gaps for column in columns], axis=0))
 
 
-def _rows_to_keep(columns: Sequence[Column], notes: list[str]) -> Mask:
+def _rows_to_keep(columns: Sequence[TableColumn], notes: list[str]) -> Booleans:
     kept = _complete(columns)
     causes = counted((column.name, int(column.gaps.sum())) for column in columns)
     if not kept.any():
@@ -224,7 +239,7 @@ def _rows_to_keep(columns: Sequence[Column], notes: list[str]) -> Mask:
     return kept
 
 
-def _lost_by_site(sites: Column, kept: Mask, notes: list[str]) -> dict[str, int]:
+def _lost_by_site(sites: TableColumn, kept: Booleans, notes: list[str]) -> dict[str, int]:
     names = sites.categories or ()
     lost = np.bincount(sites.values[~(kept | sites.gaps)].astype(int), minlength=len(names))
     counts = list(zip(names, lost.tolist(), sites.holders().tolist(), strict=True))
@@ -239,7 +254,9 @@ def _lost_by_site(sites: Column, kept: Mask, notes: list[str]) -> dict[str, int]
     return {name: gone for name, gone, _ in counts}
 
 
-def _input(column: Column, groups: Codes | None, fewest: int, notes: list[str]) -> Input | None:
+def _input(
+    column: TableColumn, groups: Codes | None, fewest: int, notes: list[str]
+) -> Input | None:
     """A category that few have could point at them, so it gets no feature and is never named."""
     if column.categories is None:
         return Input(column.name)
@@ -256,13 +273,18 @@ def _input(column: Column, groups: Codes | None, fewest: int, notes: list[str]) 
             f"column {name}: {rare} of its {rare + len(common)} categories have under {fewest} "
             f"{unit}; those count as one, and are not named"
         )
-    # The second of two categories says nothing that the first does not.
-    return Input(column.name, common[len(common) == 2 and not rare :], common, bool(rare))
+    features = common
+    is_yes_or_no = len(common) == 2 and not rare
+    if is_yes_or_no:  # one feature is enough, as it is 0 just where the other would be 1
+        features = [common[1]]
+    return Input(column.name, features, common, has_rare=rare > 0)
 
 
 def _check_size(inputs: Sequence[Input], rows: int) -> None:
     count = sum(len(each.features) for each in inputs)
     widest = max(inputs, key=lambda each: len(each.features))
-    way_out = "--ignore some columns" + f", such as {quoted(widest.column)}" * (count > len(inputs))
+    way_out = "--ignore some columns"
+    if len(widest.features) > 1:
+        way_out += f", such as {quoted(widest.column)}"
     check_limit("the table", count, MAX_COLUMNS, "features", way_out)
     check_limit("the table", count * rows, MAX_CELLS, "values (rows times features)", way_out)

@@ -61,8 +61,10 @@ def _class_counts(site: Scored, classes: int, edges: dict[int, Floats]) -> Float
     right = site.outputs.argmax(1) == site.labels
     parts = [np.array([2 * right.sum() - len(right)]), np.bincount(site.labels, minlength=classes)]
     for each, own in edges.items():
-        bins = np.searchsorted(own, site.outputs[:, each]) + (len(own) + 1) * (site.labels == each)
-        parts.append(np.bincount(bins, minlength=2 * (len(own) + 1)))
+        bins = np.searchsorted(own, site.outputs[:, each])
+        is_member = site.labels == each
+        parts.append(np.bincount(bins[~is_member], minlength=len(own) + 1))
+        parts.append(np.bincount(bins[is_member], minlength=len(own) + 1))
     return np.concatenate(parts).astype(np.float64)
 
 

@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 import numpy as np
 
 from .cells import column_key, quoted
-from .columns import Column, Floats, Mask
+from .columns import Booleans, Floats, TableColumn
 from .table import Table
 
 _MOST_TEXTS = 100
@@ -32,7 +32,7 @@ def is_code(name: str) -> bool:
     return bool(_CODE.search(name))
 
 
-def why_useless(column: Column, rows: Mask, *, any_count: bool) -> str | None:
+def why_useless(column: TableColumn, rows: Booleans, *, any_count: bool) -> str | None:
     present = column.values[rows & ~column.gaps]
     distinct = len(np.unique(present))
     if 2 * len(present) < rows.sum():
@@ -46,23 +46,24 @@ def why_useless(column: Column, rows: Mask, *, any_count: bool) -> str | None:
     return None
 
 
-def names_people(column: Column) -> bool:
+def names_people(column: TableColumn) -> bool:
     """Judged by its name, or by many texts that each have few rows."""
     present = column.values[~column.gaps]
     distinct = len(np.unique(present))
     if _PERSON.fullmatch(re.sub(r"[.-]", "", column_key(column.name))):
         whole = np.array_equal(present, present.round())
         return whole and (distinct > _FEW_VALUES or 2 < distinct == len(present))
-    return column.categories is not None and 10 * distinct > max(len(present), 10 * _ENOUGH_ROWS)
+    has_few_rows_each = len(present) < 10 * distinct
+    return column.categories is not None and distinct > _ENOUGH_ROWS and has_few_rows_each
 
 
-def repeats(column: Column, sites: Column) -> bool:
+def repeats(column: TableColumn, sites: TableColumn) -> bool:
     """Whether some site has a value twice. Two sites may each count from 1."""
     pairs = np.stack([sites.values, column.values], 1)[~(sites.gaps | column.gaps)]
     return len(np.unique(pairs, axis=0)) < len(pairs)
 
 
-def counts_rows(column: Column, sites: Column) -> bool:
+def counts_rows(column: TableColumn, sites: TableColumn) -> bool:
     """Whole numbers that all differ and leave few gaps, in the whole table or at each site."""
     values = column.values[~column.gaps]
     if column.categories is not None or len(values) < _ENOUGH_ROWS or (values % 1).any():
@@ -77,13 +78,13 @@ def _is_dense(values: Floats) -> bool:
     return 1 < count == len(np.unique(values)) and float(np.ptp(values)) < 1.25 * count
 
 
-def has_near_twins(column: Column) -> bool:
+def has_near_twins(column: TableColumn) -> bool:
     """Signs stay, since "A+" is not "A-"."""
     names = [unicodedata.normalize("NFKC", name).casefold() for name in column.categories or ()]
     return len({re.sub(r"[ _*]|[.,;:]$", "", name) for name in names}) < len(names)
 
 
-def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[str]:
+def doubts(column: TableColumn, tables: Sequence[Table], sites: TableColumn) -> Iterator[str]:
     """What may make a column that is used mean something else. No cell is quoted."""
     name = column.name
     if column.categories is not None:
@@ -99,7 +100,9 @@ def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[s
         return
     spread = values[-2] - values[1]
     for end, neighbour in ((values[0], values[1]), (values[-1], values[-2])):
-        if end in _SENTINELS and (abs(end - neighbour) > spread or end < -2 < 0 <= neighbour):
+        is_far = abs(end - neighbour) > spread
+        is_only_negative = end < 0 <= neighbour
+        if end in _SENTINELS and (is_far or is_only_negative):
             yield f"has {end:g} far from its other values; if that means missing, empty the cells"
     is_whole = not (values % 1).any()
     if is_whole and _SERIAL_DATES[0] <= values[0] and values[-1] < _SERIAL_DATES[1]:
@@ -108,7 +111,8 @@ def doubts(column: Column, tables: Sequence[Table], sites: Column) -> Iterator[s
         yield "has long whole numbers that all differ; if it is an identifier, --ignore it"
     present = ~(column.gaps | sites.gaps)
     owners, count = sites.values[present].astype(int), len(sites.categories or ())
-    rows, nonzero = (np.bincount(owners, w, count) for w in (None, column.values[present] != 0))
+    rows = np.bincount(owners, minlength=count)
+    nonzero = np.bincount(owners[column.values[present] != 0], minlength=count)
     for site in np.flatnonzero((rows >= _ENOUGH_ROWS) & (nonzero == 0)).tolist():
         where = quoted((sites.categories or ())[site])
         yield f"is always 0 at site {where}; if that means missing, empty the cells or --ignore it"

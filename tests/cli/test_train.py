@@ -1,6 +1,8 @@
 import io
 import json
 import os
+import shutil
+from contextlib import redirect_stdout, suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -9,12 +11,13 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from secagg import Noise, simulate
-from secagg._cli import table_experiment
-from secagg._cli.train import STRATEGY_NAMES
+from secagg import Noise, StorageError, simulate
+from secagg._cli import main
 from secagg._node.accounting import Cost, epsilon_of
+from secagg._table_study import experiment, run_folder, study
+from secagg._table_study.settings import STRATEGY_NAMES
 from secagg._tables import records, sums
-from secagg.federation import STRATEGIES, Experiment
+from secagg.federation import STRATEGIES, Experiment, ExperimentResult
 
 SITES = ("Genève", "Lyon", "Zürich")
 TRAIN = "train t.csv --site site --label ill"
@@ -46,9 +49,40 @@ def write(sites=SITES):
 
 
 @pytest.fixture
-def train(secagg):
+def train(secagg, monkeypatch):
+    """Runs `secagg train` on t.csv. The plot costs as much as ten rounds, so it is left out."""
+    monkeypatch.setattr(ExperimentResult, "plot", lambda *_, **__: None)
     write()
     return lambda options="", start=TRAIN: json.loads(secagg(f"{start} --json {options}"))
+
+
+@pytest.fixture(scope="module")
+def shared_run(tmp_path_factory):
+    """A folder with t.csv and a run of three rounds on it, plot and all, and the run's facts."""
+    folder = tmp_path_factory.mktemp("shared")
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.chdir(folder)
+        write()
+        assert main(f"{TRAIN} --json --rounds 3 --epochs 3 --out run".split()) == 0
+    return folder, json.loads(printed.getvalue())
+
+
+@pytest.fixture
+def finished(train, shared_run):
+    """Copies the shared run to ./run, and gives its facts."""
+    folder, facts = shared_run
+    shutil.copytree(folder / "run", "run")
+    return facts
+
+
+@pytest.fixture(scope="module")
+def one_round(tmp_path_factory):
+    """The facts of one round on t.csv with every default."""
+    with pytest.MonkeyPatch.context() as patch, redirect_stdout(io.StringIO()) as printed:
+        patch.chdir(tmp_path_factory.mktemp("clean"))
+        write()
+        assert main(f"{TRAIN} --json --rounds 1".split()) == 0
+    return json.loads(printed.getvalue())
 
 
 def predict(secagg, options="", file="t.csv"):
@@ -69,16 +103,17 @@ def test_it_offers_every_strategy():
 
 @pytest.mark.parametrize("strategy", STRATEGY_NAMES)
 def test_each_strategy_learns(train, strategy):
-    facts = train(f"--strategy {strategy} --rounds 8")
+    facts = train(f"--strategy {strategy} --rounds 2 --epochs 4")
     assert facts["accuracy"] >= 0.9
     assert facts["sites"]["site1"] == {"name": "Genève", "training_rows": 80, "held_out_rows": 20}
 
 
-def test_schemes_agree_and_seeds_differ(train):
-    lom, jl, plain = (train(f"--rounds 2 --scheme {scheme}") for scheme in ("lom", "jl", "plain"))
-    assert lom["accuracy"] == jl["accuracy"] == plain["accuracy"]
-    assert train("--rounds 2 --seed 1")["features"] != lom["features"]
-    assert train("--rounds 2 --scheme lattice")["auc"] == pytest.approx(lom["auc"], abs=0.005)
+def test_schemes_agree_and_seeds_differ(train, one_round):
+    jl, plain = (train(f"--rounds 1 --scheme {scheme}") for scheme in ("jl", "plain"))
+    assert one_round["accuracy"] == jl["accuracy"] == plain["accuracy"]
+    assert train("--rounds 1 --seed 1")["features"] != one_round["features"]
+    lattice = train("--rounds 1 --scheme lattice")
+    assert lattice["auc"] == pytest.approx(one_round["auc"], abs=0.005)
 
 
 def test_bits_shrink_the_uploads_of_a_wide_table(train):
@@ -93,15 +128,14 @@ def test_bits_shrink_the_uploads_of_a_wide_table(train):
     assert small < whole / 3
 
 
-def test_a_file_from_a_spreadsheet_trains_like_the_clean_one(train, secagg):
-    clean = train("--rounds 2")
+def test_a_file_from_a_spreadsheet_trains_like_the_clean_one(train, secagg, one_round):
     body = [row.replace(",", ";").replace(".", ",") for row in rows()]
     lines = ["Study 7;;;", "", " SITE;cost ;dose;Ill", "Lyon;?;0,1;1", ";;;", *body, "Lyon;1;1;NA"]
     Path("t.csv").write_bytes("\r\n".join(lines).encode("cp1252"))
-    messy = train("--rounds 2")
+    messy = train("--rounds 1")
     assert "dropped 2 of 302 rows" in secagg.err
     lost = {"Genève": 0, "Lyon": 2, "Zürich": 0}
-    assert messy == clean | {
+    assert messy == one_round | {
         "dropped_rows": 2,
         "dropped_rows_by_site": lost,
         "notes": messy["notes"],
@@ -109,31 +143,73 @@ def test_a_file_from_a_spreadsheet_trains_like_the_clean_one(train, secagg):
     assert messy["columns"] == ["cost", "dose"]
 
 
-def test_one_file_per_site_with_or_without_a_header(train):
-    whole = train("--rounds 2")
+def test_one_file_per_site_with_or_without_a_header(train, one_round):
     files = " ".join(f"{site}.csv" for site in reversed(SITES))
     for header, options in ((["cost,dose,ill"], "--label ill"), ([], "--label 3 --no-header")):
         for site in SITES:
             own = [row.partition(",")[2] for row in rows() if row.startswith(site)]
             Path(f"{site}.csv").write_text("\n".join(header + own))
-        split = train(f"--rounds 2 {options}", start=f"train {files}")
-        assert (split["accuracy"], split["sites"]) == (whole["accuracy"], whole["sites"])
+        split = train(f"--rounds 1 {options}", start=f"train {files}")
+        assert (split["accuracy"], split["sites"]) == (one_round["accuracy"], one_round["sites"])
 
 
-def test_a_resumed_run_ends_like_an_unbroken_one(train, secagg):
-    unbroken = train("--rounds 4 --out whole")
-    train("--rounds 2 --out parts")
-    assert "--resume" in secagg.fails(f"{TRAIN} --rounds 4 --out parts")
-    error = secagg.fails(f"{TRAIN} --rounds 4 --out parts --resume --epochs 2 --bits 16")
+def test_a_resumed_run_ends_like_an_unbroken_one(train, secagg, finished):
+    train("--rounds 1 --epochs 3 --out parts")
+    assert "--resume" in secagg.fails(f"{TRAIN} --rounds 3 --out parts")
+    error = secagg.fails(f"{TRAIN} --rounds 3 --out parts --resume --epochs 2 --bits 16")
     assert "differs in --epochs; --bits;" in error
-    assert train("--rounds 4 --out parts --resume") == unbroken
-    np.testing.assert_equal(*(load_file(f"{run}/last.safetensors") for run in ("whole", "parts")))
+    assert train("--rounds 3 --epochs 3 --out parts --resume") == finished
+    np.testing.assert_equal(*(load_file(f"{run}/last.safetensors") for run in ("run", "parts")))
+    assert secagg("predict parts t.csv") == secagg("predict run t.csv")
     Path("t.csv").write_bytes(Path("t.csv").read_bytes() + b"\nLyon,1,1,1")
-    assert "differs in its rows" in secagg.fails(f"{TRAIN} --rounds 5 --out parts --resume")
+    assert "differs in its rows" in secagg.fails(f"{TRAIN} --epochs 3 --out parts --resume")
 
 
-def test_the_kept_files_are_enough_to_predict(train):
-    train("--rounds 8 --out run")
+def test_a_run_keeps_its_plot(finished):
+    assert Path("run/scores.png").read_bytes().startswith(b"\x89PNG")
+
+
+def flip(path, position, bit=0):
+    content = bytearray(Path(path).read_bytes())
+    content[position] ^= 1 << bit
+    Path(path).write_bytes(content)
+
+
+@pytest.mark.parametrize(("model", "option"), [("last", ""), ("best", "--best")])
+def test_a_damaged_model_is_refused_and_a_resume_mends_it(train, secagg, finished, model, option):
+    line = f"predict run t.csv {option}"
+    expected = secagg(line)
+    flip(f"run/{model}.safetensors", -2)
+    assert f"{model}.safetensors is not the model" in secagg.fails(line)
+    train("--rounds 3 --epochs 3 --out run --resume")
+    assert secagg(line) == expected
+
+
+def test_a_flipped_bit_anywhere_in_the_features_is_refused_or_changes_no_value(secagg, finished):
+    path = Path("run/features.json")
+    whole = path.read_bytes()
+    for position in range(len(whole)):
+        flip(path, position, bit=position % 8)
+        with suppress(StorageError):
+            run_folder.read_features(Path("run"), "last.safetensors")
+            assert json.loads(path.read_bytes()) == json.loads(whole)  # such as a 17th digit
+        path.write_bytes(whole)
+    flip(path, whole.index(b'"mean": ') + len(b'"mean": '))
+    assert "features.json is damaged" in secagg.fails("predict run t.csv")
+
+
+def test_features_with_another_layout_or_from_release_0_2_predict_alike(secagg, finished):
+    expected = secagg("predict run t.csv")
+    path = Path("run/features.json")
+    content = json.loads(path.read_text())
+    path.write_text(json.dumps(content, indent=4, sort_keys=True), newline="\r\n")
+    assert secagg("predict run t.csv") == expected
+    del content["sha256"], content["model_sha256"]
+    path.write_text(json.dumps(content))
+    assert secagg("predict run t.csv") == expected
+
+
+def test_the_kept_files_are_enough_to_predict(finished):
     recipe = json.loads(Path("run/features.json").read_text())
     model = load_file("run/best.safetensors")
     table = np.array([row.split(",")[1:] for row in rows()], float)
@@ -161,7 +237,7 @@ def test_a_site_name_is_never_a_path_or_a_formula(train):
 
 def test_the_users_own_plan(train, secagg):
     Path("plan.py").write_text(PLAN)
-    assert train("--plan plan.py --rounds 3 --out run")["accuracy"] >= 0.9
+    assert train("--plan plan.py --rounds 1 --epochs 3 --out run")["accuracy"] >= 0.9
     assert load_file("run/last.safetensors").keys() == {"weight", "bias"}
     Path("plan.py").write_text(PLAN.replace("print", "str") + "class Other(Mine): pass")
     assert "plan.py:CLASS" in secagg.fails(f"{TRAIN} --plan plan.py")
@@ -218,15 +294,15 @@ def test_two_sites_must_be_asked_for(train, secagg):
 
 def test_a_rare_outcome_shows_its_baseline(train, secagg):
     change_table(lambda table: table.assign(ill=(table.index % 25 == 0).astype(int)))
-    facts = train("--rounds 3")
+    facts = train("--rounds 2")
     assert facts["accuracy"] == pytest.approx(facts["baseline_accuracy"])
     assert facts["accuracy"] > 0.9 > facts["auc"]
     assert "as accurate as this model" in secagg.err
 
 
-def test_a_workbook_trains_like_its_csv(train):
+def test_a_workbook_trains_like_its_csv(train, one_round):
     pd.read_csv("t.csv").to_excel("t.xlsx", index=False)
-    assert train("--rounds 1", start=TRAIN.replace("csv", "xlsx")) == train("--rounds 1")
+    assert train("--rounds 1", start=TRAIN.replace("csv", "xlsx")) == one_round
 
 
 def test_groups_keep_a_model_from_scoring_on_patients_that_it_knows(train):
@@ -234,13 +310,13 @@ def test_groups_keep_a_model_from_scoring_on_patients_that_it_knows(train):
     patients = pd.DataFrame(draw.normal(size=(90, 60)).round(2)).add_prefix("x")
     patients = patients.assign(site=SITES * 30, patient=range(90), ill=draw.integers(0, 2, 90))
     patients.loc[patients.index.repeat(6)].to_csv("t.csv", index=False)
-    options = "--rounds 4 --epochs 3 --learning-rate 0.3"
+    options = "--rounds 2 --epochs 3 --learning-rate 0.3"
     assert train(f"{options} --group patient")["accuracy"] < 0.8 < train(options)["accuracy"]
 
 
 def test_gaps_are_imputed_in_training_and_in_predictions(train, secagg):
     change_table(lambda table: table.assign(cost=table.cost.mask(table.index % 4 == 0)))
-    facts = train("--rounds 3 --missing impute --out run")
+    facts = train("--rounds 1 --missing impute --out run")
     assert (facts["rows"], facts["features"][0]["mean"]) == (300, pytest.approx(5000, abs=200))
     Path("new.csv").write_text(f"dose,cost\n0.004,\n0.004,{facts['features'][0]['mean']}\n?,?")
     chances = predict(secagg, file="new.csv").probability_1
@@ -250,7 +326,7 @@ def test_gaps_are_imputed_in_training_and_in_predictions(train, secagg):
 
 def test_a_number_is_predicted_in_its_own_unit(train, secagg):
     change_table(lambda table: table.assign(ill=table.cost + 1e5 * table.dose + 1e6))
-    facts = train("--rounds 12 --out run")
+    facts = train("--rounds 3 --epochs 4 --out run")
     assert (facts["task"], facts["baseline_mae"]) == ("regression", pytest.approx(1130, rel=0.3))
     assert facts["mae"] < facts["rmse"] < 250
     assert facts["r2"] > 0.95
@@ -262,7 +338,7 @@ def test_a_number_is_predicted_in_its_own_unit(train, secagg):
 def test_predictions_say_what_they_could_not_use(train, secagg):
     wards, sexes = ["kuru", *["heart", "lung"] * 150][:300], ["f", "f", "m", "m"] * 75
     change_table(lambda table: table.assign(ward=wards, sex=sexes))
-    train("--rounds 5 --out run")
+    train("--rounds 2 --epochs 3 --out run")
     assert not any(b"kuru" in path.read_bytes() for path in Path("run").glob("*.*"))
     assert accuracy_of(predict(secagg, "--keep ill --best")) > 0.9
     lines = ["=cmd(),LUNG,M,0.02,7000", "b,eye,f,-0.02,3000", "c,lung,male,0,5000", "d,lung,m,,1"]
@@ -287,17 +363,19 @@ def test_predictions_say_what_they_could_not_use(train, secagg):
 
 def test_a_run_of_the_first_release_predicts_and_resumes(train, secagg, monkeypatch):
     change_table(lambda table: table.assign(MRN=table.index, sex=["f", "m"] * 150))
+
+    def gather_as_then(tables, roles):
+        return records.gather_records(tables, replace(roles, as_first_release=True))
+
     with monkeypatch.context() as patch:
-        gather = records.gather_records
-        old = lambda tables, roles: gather(tables, replace(roles, as_first_release=True))  # noqa: E731
-        patch.setattr(records, "gather_records", old)
-        train("--rounds 4 --out run")
+        patch.setattr(study, "gather_records", gather_as_then)
+        train("--rounds 1 --out run")
     now = json.loads(Path("run/features.json").read_text())
     then = {"version": 1, "features": now["features"], "classes": now["classes"]}
     expected = predict(secagg)
     Path("run/features.json").write_text(json.dumps(then))
     assert predict(secagg).equals(expected)
-    assert "MRN" in train("--rounds 5 --out run --resume")["columns"]
+    assert "MRN" in train("--rounds 2 --out run --resume")["columns"]
 
 
 @pytest.mark.parametrize("task", ["classification", "regression"])
@@ -318,7 +396,7 @@ def test_epsilon_counts_every_sum_of_a_private_run(train, secagg, monkeypatch, t
             return runs[-1][1]
 
     monkeypatch.setattr(sums, "simulate", watched_sum)
-    monkeypatch.setattr(table_experiment, "Experiment", Watched)
+    monkeypatch.setattr(experiment, "Experiment", Watched)
     facts = train(f"--rounds 8 --epsilon 30 --delta 1e-6 --out run --task {task}")
     ((privacy, result),) = runs
     assert all(isinstance(noise, Noise) for noise in noises)

@@ -1,0 +1,113 @@
+"""The built-in training plan for tables, and the rows that a site gives to any plan."""
+
+from typing import Any
+
+import torch
+from numpy.typing import NDArray
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from .._tables.columns import Booleans, Floats
+from .._tables.preprocessing import Preprocessing
+from ..training import TrainingPlan
+
+_HIDDEN_UNITS = 32
+
+
+def node_name(number: int) -> str:
+    """Nodes are numbered, so a site's name reaches no file name and no cell that we write."""
+    return f"site{number + 1}"
+
+
+class SiteRows(TensorDataset):
+    """A site's training rows as (features, label); `held_out` has the others."""
+
+    def __init__(self, features: Floats, labels: NDArray[Any], is_training: Booleans) -> None:
+        x, y = torch.tensor(features, dtype=torch.float32), torch.tensor(labels)
+        if y.is_floating_point():
+            y = y.float()[:, None]  # shaped as the model's one output
+        chosen = torch.tensor(is_training)
+        super().__init__(x[chosen], y[chosen])
+        self.held_out = TensorDataset(x[~chosen], y[~chosen])
+
+
+class SiteRowsPlan(TrainingPlan):
+    """The data hooks of a plan whose sites each hold `SiteRows`."""
+
+    def training_data(self, data: SiteRows) -> TensorDataset:
+        return data
+
+    def validation_data(self, data: SiteRows) -> TensorDataset:
+        return data.held_out
+
+
+class _TableModel(nn.Module):
+    """Logistic regression, plus one hidden layer for what a line cannot separate."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, classes)
+        self.hidden = nn.Linear(features, _HIDDEN_UNITS)
+        self.output = nn.Linear(_HIDDEN_UNITS, classes, bias=False)
+
+    def forward(self, rows: torch.Tensor) -> Any:
+        return self.linear(rows) + self.output(self.hidden(rows).relu())
+
+
+class _LinearModel(nn.Module):
+    """Under differential privacy every weight gets noise, and a hidden layer's cost too much."""
+
+    def __init__(self, features: int, classes: int) -> None:
+        super().__init__()
+        self.linear = nn.Linear(features, classes)
+        for each in self.parameters():
+            nn.init.zeros_(each)
+
+    def forward(self, rows: torch.Tensor) -> Any:
+        return self.linear(rows)
+
+
+class TablePlan(SiteRowsPlan):
+    """With one class, the label is a number. Stored checkpoints hold this class's name."""
+
+    output_kind = "logits"
+
+    def init_model(self) -> nn.Module:
+        kind = _LinearModel if self.model_args.get("private") else _TableModel
+        return kind(self.model_args["features"], self.model_args["classes"])
+
+    def init_optimizer(self) -> torch.optim.Optimizer:
+        is_number = self.model_args["classes"] == 1
+        if self.model_args.get("private"):  # few steps, and each is clipped
+            rate = 0.3 if is_number else 1.0
+        else:  # squared errors curve by as much as there are features
+            rate = min(0.05, 1 / self.model_args["features"]) if is_number else 0.1
+        return torch.optim.SGD(self.model.parameters(), lr=rate)
+
+    def training_step(self, batch: Any) -> torch.Tensor:
+        features, labels = batch
+        if self.model_args["classes"] == 1:  # squared, but for errors that could blow a step up
+            return nn.functional.huber_loss(self.model(features), labels, delta=3)
+        return nn.functional.cross_entropy(self.model(features), labels)
+
+
+def model_args_for(preprocessing: Preprocessing) -> dict[str, Any]:
+    model_args = {"features": len(preprocessing.mean), "classes": preprocessing.outputs}
+    if preprocessing.private:
+        model_args["private"] = True
+    return model_args
+
+
+def unscored(plan: type[TrainingPlan]) -> type[TrainingPlan]:
+    """The plan without held-out rows: an experiment's scores carry no noise."""
+
+    def validation_data(self: TrainingPlan, data: SiteRows) -> TensorDataset:
+        return TensorDataset(*(each[:0] for each in data.tensors))
+
+    return type(plan.__name__, (plan,), {"validation_data": validation_data})
+
+
+def takes_table_rows(plan: TrainingPlan) -> bool:
+    """Whether the shared model is all of it, and is scored on the features as we make them."""
+    has_own_rows = type(plan).validation_data is not SiteRowsPlan.validation_data
+    return not (has_own_rows or plan.local or plan.persistent)

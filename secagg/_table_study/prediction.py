@@ -1,0 +1,105 @@
+"""A finished study's model, applied to a table of new rows."""
+
+import csv
+import io
+from collections.abc import Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from .._base.errors import UsageError
+from .._base.extras import require
+from .._tables.cells import clean, parse_number
+from .._tables.columns import Floats
+from .._tables.new_rows import encode_rows
+from .._tables.preprocessing import Preprocessing
+from .._tables.reader import FileOptions, read_table
+from .run_folder import read_features
+from .settings import OnNote
+
+if TYPE_CHECKING:
+    from .predictor import Predictor
+
+
+def predict_table(
+    model: Path,
+    file: str,
+    options: FileOptions,
+    *,
+    keep: Sequence[str],
+    plan: str | None,
+    note: OnNote,
+) -> str:
+    """Return a CSV text with a prediction for each row of `file`, and its columns in `keep`.
+
+    `model` is a model's file in a run's folder, and `plan` is the run's FILE.py[:CLASS], if any.
+    Raises StorageError for a file that is missing or damaged, and UsageError if the table or the
+    plan does not fit the run.
+    """
+    preprocessing = read_features(model.parent, model.name)
+    needed = [each.column for each in preprocessing.inputs]
+    table = read_table(file, expect=[*needed, *keep], **options)
+    notes = list(table.notes)
+    features, is_usable = encode_rows(table, preprocessing, notes)
+    for each in notes:
+        note(each)
+
+    outputs = _load_predictor(model, preprocessing, plan, note)(features)
+    has_failed = is_usable & np.isnan(outputs).any(1)
+    if has_failed.any():
+        line = table.lines[int(has_failed.argmax())]
+        note(f"the model gives no number for {has_failed.sum()} rows, the first on line {line}")
+
+    answer_names = ["prediction", *(f"probability_{name}" for name in preprocessing.classes)]
+    kept_columns = [table.cells(name) for name in keep]
+    text = io.StringIO()
+    writer = csv.writer(text, lineterminator="\n")
+    writer.writerow(_as_text(name) for name in ["line", *keep, *answer_names])
+    for row, line in enumerate(table.lines):
+        answer = [""] * len(answer_names)
+        if is_usable[row] and not has_failed[row]:
+            answer = _answer(outputs[row], preprocessing)
+        writer.writerow([line, *(_as_text(cells[row]) for cells in kept_columns), *answer])
+    return text.getvalue()
+
+
+def _load_predictor(
+    model: Path, preprocessing: Preprocessing, place: str | None, note: OnNote
+) -> "Predictor":
+    require("training", "torch")
+    from .plan_file import load_plan
+    from .plans import TablePlan, model_args_for, takes_table_rows
+    from .predictor import Predictor
+
+    # A run's folder may come from anyone, so it never says which code to run.
+    if preprocessing.plan and not place:
+        raise UsageError(
+            f"this run was trained with the plan {preprocessing.plan!r}; pass it as --plan"
+        )
+    plan_class = load_plan(place)[0] if place else TablePlan
+    plan = plan_class(model_args_for(preprocessing))
+    if plan.local or plan.persistent:
+        raise UsageError("this plan's local layers never left the sites, so it cannot predict here")
+    if not takes_table_rows(plan):
+        note("the plan's validation_data is not applied: its predict gets the features as they are")
+    try:
+        plan.import_model(model)
+    except UsageError as error:
+        raise UsageError(f"{error}; pass the --plan that the run had, if any") from error
+    return Predictor(plan, preprocessing, note)
+
+
+def _answer(outputs: Floats, preprocessing: Preprocessing) -> list[str]:
+    if not preprocessing.classes:
+        return [f"{outputs[0] * preprocessing.label_scale + preprocessing.label_mean:.10g}"]
+    likeliest = preprocessing.classes[int(outputs.argmax())]
+    chances = np.exp(-np.logaddexp(0, -outputs))  # the logistic function, without overflow
+    return [_as_text(likeliest), *(f"{each:.6g}" for each in chances)]
+
+
+def _as_text(cell: str) -> str:
+    """A spreadsheet would run a cell that starts like a formula."""
+    cell = clean(cell)
+    is_formula = len(cell) > 1 and cell[0] in "=+-@" and not parse_number(cell)
+    return f"'{cell}" if is_formula else cell
