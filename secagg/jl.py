@@ -43,6 +43,11 @@ def protect(
 
     Two messages for one period reveal their difference, so a key takes rising periods only. To
     keep that guard across restarts, save the key again before the message leaves.
+
+    Raises:
+        UsageError: the key is not a node's, it has protected this period or a later one, or the
+            values are not a vector of integers.
+        RangeError: a value is too large for the sum to fit.
     """
     if not isinstance(key, Key) or key.index == 0:
         raise UsageError("protect needs a node's key, from generate_keys or Key.load")
@@ -64,9 +69,10 @@ def protect(
             vectors.encode(words, [source])
         except vectors.OutOfRange:
             limit = (2 ** (word_bits - 1) - 1) // key.nodes
+            way_out = " or use word_bits=64" if word_bits < 64 else ""
             raise RangeError(
                 f"{key.nodes} nodes with {word_bits}-bit words can sum values up to {limit:,} in "
-                f"size; scale the values down{' or use word_bits=64' if word_bits < 64 else ''}"
+                f"size; scale the values down{way_out}"
             ) from None
         cipher.make_pads(pads, dealt.secret, progress or no_progress)
         with secret_buffer(cipher.size // 2) as plaintexts:
@@ -79,7 +85,13 @@ def protect(
 def aggregate(
     key: Key, period: int, messages: Iterable[Buffer], *, progress: Progress | None = None
 ) -> NDArray[np.int64]:
-    """Return the sum of the nodes' vectors, given one message from each node, in any order."""
+    """Return the sum of the nodes' vectors, given one message from each node, in any order.
+
+    Raises:
+        UsageError: the key is not the aggregator's, or an argument has the wrong type.
+        PeerError: a message is damaged, repeated, or for another period or set of keys.
+        DropoutError: a node's message is missing.
+    """
     if not isinstance(key, Key) or key.index != 0:
         raise UsageError("aggregate needs the aggregator's key, from generate_keys or Key.load")
     period = whole("period", period, 0, MAX_INTEGER)

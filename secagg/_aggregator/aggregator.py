@@ -19,7 +19,11 @@ from .party import AggregatingParty
 
 
 class Aggregator(AggregatingParty):
-    """Opens the rounds of a session. `identity` is the one that the session names for it."""
+    """Opens the rounds of a session. `identity` is the one that the session names for it.
+
+    Raises:
+        UsageError: `identity` is not the session's aggregator.
+    """
 
     def open_round(
         self,
@@ -61,6 +65,11 @@ class Aggregator(AggregatingParty):
                 round has finished.
             scales: with `bits`, the last round's `Result.scales`. They save a follow-up.
             noise: the nodes clip their changes and add noise inside the sum.
+
+        Raises:
+            UsageError: an argument is not valid, the options do not go together, or the session's
+                terms forbid this cohort.
+            RangeError: at this `clip` and `max_weight`, the sum could overflow its words.
         """
         members = roster_of(self._session).cohort(cohort)
         scheme = SCHEMES[self._session.scheme]

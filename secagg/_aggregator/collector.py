@@ -72,6 +72,11 @@ class Collector(RoundFacts):
 
         It may be whole, a list of its parts in order, or a binary file, which is read to its end
         a part at a time. An identical duplicate is ignored.
+
+        Raises:
+            PeerError: the message is damaged, forged, late, or for another request.
+            UsageError: `message` is neither bytes, a list of bytes, nor a binary file.
+            StorageError: a file cannot be read, or held on disk until it is verified.
         """
         incoming, tally = Incoming(message), self._tally
         header = incoming.header
@@ -99,8 +104,11 @@ class Collector(RoundFacts):
         """Close the open phase and return the next asks by node; in the end, `{}`.
 
         A threshold or a sparse graph takes two follow-ups, and a sized round may take one more.
-        Where dropouts are allowed but too many nodes are silent, this raises `DropoutError`, and
-        the phase stays open. Where all must reply, it returns `{}`, and `finish` raises.
+        Where all must reply and one is silent, this returns `{}`, and `finish` raises.
+
+        Raises:
+            DropoutError: dropouts are allowed, but too many nodes are silent. The phase stays open.
+            PeerError: the masks do not cancel, or the sum is one that honest nodes cannot give.
         """
         with self._lock:
             tally, phase = self._tally, self._state.phase
@@ -150,6 +158,11 @@ class Collector(RoundFacts):
                 `Result.skipped`. The round stays open, so late answers still count.
             each: called with the name and mean of each tensor of `like`, in order. They are then
                 not kept, and `Result.mean` is None.
+
+        Raises:
+            DropoutError: too few nodes have replied. Late replies can still be added.
+            UsageError: follow-ups are still to be sent, or the base is missing or has changed.
+            PeerError: the masks do not cancel, or the sum is one that honest nodes cannot give.
         """
         with self._lock:
             if self._result is not None and each is None:
@@ -165,7 +178,12 @@ class Collector(RoundFacts):
             return result
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the round so far (mode 0600), less its base. It replaces an earlier save."""
+        """Write the round so far (mode 0600), less its base. It replaces an earlier save.
+
+        Raises:
+            StorageError: the file cannot be written, or holds something else and `overwrite` is
+                not set.
+        """
         with self._lock:
             with suppress(OSError), as_path(path).open("rb") as file:
                 overwrite = overwrite or self._state.is_saved_in(file)
@@ -177,6 +195,10 @@ class Collector(RoundFacts):
         """Resume a saved round. `pending_asks` then gives what is left to send.
 
         Only `finish` needs the `base` of a round that has one.
+
+        Raises:
+            StorageError: the file is missing, damaged, or from another session.
+            UsageError: `aggregator` is no `Aggregator`, or `base` is not the round's.
         """
         if not isinstance(aggregator, AggregatingParty):
             raise UsageError("pass the Aggregator that opened the round")

@@ -34,8 +34,12 @@ def drive(collector: Collecting[R_co], exchange: Exchange) -> R_co:
             is called for the request, and then once for each follow-up. For a node that failed it
             may yield a `PeerError` in place of the reply, which gives the reason.
 
-    A node whose reply is refused counts as silent. With too few replies this raises
-    `DropoutError`, with the reasons; calling it again then asks only the silent nodes.
+    A node whose reply is refused counts as silent.
+
+    Raises:
+        DropoutError: too few nodes replied. It gives their reasons. Calling `drive` again then
+            asks only the silent nodes.
+        PeerError: the replies do not add up to a valid sum.
     """
     failures: dict[str, str] = {}
     try:

@@ -67,8 +67,11 @@ class Incoming:
             size += len(part)
             part = read_up_to(self._stream, min(BLOCK_BYTES, format.tags.start - size))
         tags = read_up_to(self._stream, format.size - format.tags.start + 1)
-        if (size := size + len(tags)) != format.size:
-            raise self._wrong_size(f"{size:,}{' or more' * (size > format.size)}", format)
+        size += len(tags)
+        if size > format.size:
+            raise self._wrong_size(f"{size:,} or more", format)
+        if size < format.size:
+            raise self._wrong_size(f"{size:,}", format)
         if not hmac.compare_digest(tags, tagger.finish()):
             raise self.header.not_authentic()
         return Authentic(

@@ -38,8 +38,10 @@ def norms(changes: Sequence[Change]) -> list[float]:
     bounds = []
     for change, total in zip(scaled, _measure(lib.secagg_sum_squared_changes, scaled), strict=True):
         margin = 1 + 2.0**-38 + change.values.size * 2.0**-68  # over the header's error
-        # The last step covers a quotient that is subnormal, and so rounds coarsely.
-        bounds.append(math.sqrt(total) * margin / change.factor + math.ulp(0.0) * (total > 0))
+        bound = math.sqrt(total) * margin / change.factor
+        if total > 0:
+            bound += math.ulp(0.0)  # covers a quotient that is subnormal, and so rounds coarsely
+        bounds.append(bound)
     return bounds
 
 

@@ -1,6 +1,10 @@
 """What noise costs in privacy: each release has a Renyi curve, and the curves add up.
 
-Two data sets are neighbours if one row's contribution, or one site's, is replaced by zero.
+Two data sets are neighbours if one row's contribution, or one site's, is replaced by zero. A curve
+bounds the Renyi divergence between their outputs, at each of a fixed list of orders. Every order
+gives a valid epsilon, so the least of them is reported. Wherever a curve is not known exactly,
+because noise is discrete or an integral is numerical, the error is added to it. The figure may
+therefore be a little too high, but is not too low.
 """
 
 import math
@@ -110,18 +114,25 @@ def noise_multiplier(
     It protects whatever is clipped: a site under `Noise`, a row under DP-SGD, where each step
     counts as a round. To protect a row under `Noise`, double it. `sample_rate` is the chance
     with which DP-SGD puts a row into a step.
+
+    Raises:
+        UsageError: an argument is out of range, or no noise reaches this epsilon at this delta.
     """
     epsilon, rounds = real("epsilon", epsilon, 0, 1e6, above=True), whole("rounds", rounds, 1)
 
     def fits(multiplier: float) -> bool:
         return epsilon_of([Cost("local", multiplier, rounds, sample_rate)], delta) <= epsilon
 
+    # Bisect on a logarithmic scale. `high` always fits, and is what is returned.
     low, high = 1 / MAX_MULTIPLIER, MAX_MULTIPLIER / 2
     if not fits(high):
         raise UsageError(f"no noise reaches epsilon={epsilon:g}; raise epsilon or delta")
     while high > low * 1.0001:
         middle = math.sqrt(low * high)
-        low, high = (low, middle) if fits(middle) else (middle, high)
+        if fits(middle):
+            high = middle
+        else:
+            low = middle
     # Five digits, so that it can be copied into a file. They move it by under 0.005%.
     return float(f"{high * MARGIN:.5g}")
 
@@ -135,21 +146,25 @@ def checked_delta(delta: float) -> float:
 @lru_cache(maxsize=4096)
 def _curve(cost: Cost, unit: Unit) -> Curve:
     """One step's Renyi divergence at each order."""
-    # One row can turn a clipped update around, which moves it by twice the bound.
-    multiplier = cost.multiplier / (2 if (cost.form, unit) == ("update", "row") else 1)
-    if multiplier < 1e-100 or (unit == "site" and cost.form != "update"):
+    multiplier = cost.multiplier
+    if cost.form == "update" and unit == "row":
+        multiplier /= 2  # One row can turn a clipped update around: a move of twice the bound.
+    protects_unit = unit == "row" or cost.form == "update"  # DP-SGD protects rows only.
+    if multiplier < 1e-100 or not protects_unit:
         return np.full_like(ORDERS, math.inf)
+
     gap = cost.values * _gap_to_one_gaussian(cost.shares, cost.deviation)
-    curve: Curve = ORDERS * (0.5 / multiplier**2 + gap)
+    unsampled: Curve = ORDERS * (0.5 / multiplier**2 + gap)
     if cost.sample_rate == 1 or cost.form == "update":
-        return curve
+        return unsampled
+
     if cost.shares:
         # Rounding reads no data, so the continuous Gaussian's curve holds, but for the factor.
         multiplier *= math.sqrt(1 - ROUNDING_VARIANCE / (cost.shares * cost.deviation**2))
         gap += cost.values * ROUNDING_ERROR
     moments = np.array([_log_moment(order, multiplier, cost.sample_rate) for order in ORDERS])
     sampled: Curve = (moments + FLOAT_ERROR + (2 * ORDERS - 1) * gap) / (ORDERS - 1)
-    return np.minimum(curve, sampled)
+    return np.minimum(unsampled, sampled)
 
 
 def _gap_to_one_gaussian(shares: int, deviation: float) -> float:
@@ -162,19 +177,25 @@ def _gap_to_one_gaussian(shares: int, deviation: float) -> float:
 
 def _log_moment(order: float, multiplier: float, rate: float) -> float:
     """log E[(P / Q)^order] for the sampled Gaussian (Mironov, Talwar and Zhang 2019)."""
-    out, within, half = math.log1p(-rate), math.log(rate), 0.5 / multiplier**2
+    # The logarithms of the chances that a row is left out of the sample, and that it is taken.
+    log_left, log_taken = math.log1p(-rate), math.log(rate)
+    slope = 0.5 / multiplier**2  # Without sampling, the divergence is this times the order.
+    # Each branch gives the logarithms of terms whose sum is the moment, or a bound on it.
     if order.is_integer():
+        # The binomial expansion, which is exact.
         k = np.arange(order + 1)
-        binomials = np.concatenate([[0.0], np.log((order - k[:-1]) / k[1:]).cumsum()])
-        terms = binomials + (order - k) * out + k * within + k * (k - 1) * half
+        log_binomials = np.concatenate([[0.0], np.log((order - k[:-1]) / k[1:]).cumsum()])
+        terms = log_binomials + (order - k) * log_left + k * log_taken + k * (k - 1) * slope
     elif multiplier < LEAST_INTEGRATED_MULTIPLIER:
-        terms = np.array([out, within + order * (order - 1) * half])  # by convexity
+        # By convexity, a mixture's moment is at most the same mixture of its parts' moments.
+        terms = np.array([log_left, log_taken + order * (order - 1) * slope])
     else:
-        # The integrand is analytic within pi * multiplier of the real line, so the trapezoid
-        # rule's error at this step is about exp(-79).
+        # The trapezoid rule, out to 12 deviations beyond the two peaks. The integrand is analytic
+        # within pi * multiplier of the real line, so the error at this step is about exp(-79).
         step = min(multiplier, 1.0) / 4
         x = np.arange(-math.ceil(12 / step), math.ceil((order / multiplier + 12) / step)) * step
-        ratios = np.logaddexp(out, within + x / multiplier - half)
-        terms = order * ratios - x * x / 2 + math.log(step / math.sqrt(2 * math.pi))
-    top = float(terms.max())
-    return max(0.0, top + math.log(np.exp(terms - top).sum()))
+        log_ratios = np.logaddexp(log_left, log_taken + x / multiplier - slope)
+        terms = order * log_ratios - x * x / 2 + math.log(step / math.sqrt(2 * math.pi))
+    # The largest term is factored out, so that no exponential overflows.
+    largest = float(terms.max())
+    return max(0.0, largest + math.log(np.exp(terms - largest).sum()))

@@ -1,4 +1,8 @@
-"""The SQLite files that a node must never forget: each call has a connection of its own."""
+"""The SQLite files that a node must never forget: each call has a connection of its own.
+
+Processes exclude each other through SQLite's file locks. Many network file systems do not keep
+those locks, so these files belong on a local disk.
+"""
 
 import sqlite3
 from collections.abc import Callable

@@ -1,4 +1,13 @@
-"""Who masks with whom in a cohort, who holds whose shares, and which nodes a sum may cover."""
+"""Who masks with whom in a cohort, who holds whose shares, and which nodes a sum may cover.
+
+By default every node masks with every other. Under a `SparseGraph` the cohort is shuffled into a
+ring, and each node masks with those nearest to it.
+
+Each party builds the graph for itself, from the session and the cohort alone, so a request cannot
+state a weaker one. A cohort is refused unless every sum that it could give covers whole groups and
+at least two honest nodes. With a threshold on the complete graph, it is also refused if colluders
+could get two different survivor lists signed: the difference of two sums could be one update.
+"""
 
 import hashlib
 from collections.abc import Collection, Iterable, Sequence
@@ -14,13 +23,20 @@ from .._codec import wire
 from .agreement import Agreement, exact_threshold, format_of, roster_of
 from .refusals import refusal
 from .session import Session, id_of
-from .sparse import counts_of, sharing, sharing_in_format_1
+from .sparse import Sharing, counts_of, sharing, sharing_in_format_1
 
 
 class Graph:
     """Nodes are roster positions, listed in ascending order. Both relations are symmetric.
 
     Both sides build it for every request, so both refuse a cohort that the terms forbid.
+
+    Attributes:
+        degree: how many neighbours each node masks with.
+        holder_count: how many nodes get shares of each node's seeds; 0 if nobody may drop out.
+        share_threshold: how many of those shares give a seed; 0 if nobody may drop out.
+        min_survivors: the fewest nodes that a sum may cover.
+        honest_nodes: the fewest honest nodes in any sum.
     """
 
     def __init__(self, session: Session, cohort: Sequence[int]) -> None:
@@ -34,33 +50,31 @@ class Graph:
         self.cohort = cohort
         self._roster = roster_of(session)
         self.groups = self._groups_in(session)
-        self.degree = size - 1
-        self.share_threshold = self.holder_count = 0  # without dropouts nothing is shared
-        threshold, corrupt = exact_threshold(session), session.colluders
-        fewest = size if threshold is None else quorum(size, threshold, session.min_nodes)
 
-        if threshold is not None:
-            self.share_threshold = floor(threshold * size) + 1
-            self.holder_count = size
+        threshold, corrupt = exact_threshold(session), session.colluders
         if session.sparse:
-            declared, dropping = counts_of(session.sparse, size)
-            corrupt = max(corrupt, declared)
-            fewest = max(size - dropping, self.share_threshold)
-            self.degree, self.holder_count, self.share_threshold = (
-                sharing_in_format_1(size, corrupt, dropping)
-                if format_of(session) == 1
-                else sharing(size, corrupt, dropping, threshold)
-            )
-        elif self.holder_count > MAX_DENSE_NODES:
-            raise UsageError(
-                f"with a threshold a cohort holds at most {MAX_DENSE_NODES} nodes, not {size}; "
-                "make a session with sparse=SparseGraph(...), or choose a smaller cohort"
-            )
+            declared_corrupt, dropping = counts_of(session.sparse, size)
+            corrupt = max(corrupt, declared_corrupt)
+            if format_of(session) == 1:
+                shape = sharing_in_format_1(size, corrupt, dropping)
+            else:
+                shape = sharing(size, corrupt, dropping, threshold)
+            fewest = size - dropping
+            if threshold is not None:
+                fewest = max(fewest, quorum(size, threshold, session.min_nodes))
+        elif threshold is not None:
+            shape = _complete_sharing(size, threshold)
+            fewest = quorum(size, threshold, session.min_nodes)
+        else:
+            shape = Sharing(degree=size - 1, holder_count=0, share_threshold=0)
+            fewest = size
+        self.degree, self.holder_count, self.share_threshold = shape
         self.min_survivors = self._whole_size(max(fewest, self.share_threshold, session.min_nodes))
-        self.honest_nodes = self.min_survivors - corrupt  # in any sum, at the least
+        self.honest_nodes = self.min_survivors - corrupt
         self._check_colluders(session)
 
-        self._ring = _shuffled(session, cohort) if self.degree < size - 1 else []
+        is_complete = self.degree == size - 1
+        self._ring = [] if is_complete else _shuffled(session, cohort)
         self._places = {node: place for place, node in enumerate(self._ring)}
 
     @property
@@ -88,27 +102,33 @@ class Graph:
     def neighbours(self, node: int) -> list[int]:
         if not self._ring:
             return [other for other in self.cohort if other != node]
-        place, reach, size = self._places[node], self.degree // 2, len(self._ring)
-        return sorted(
-            self._ring[(place + step) % size] for step in range(-reach, reach + 1) if step
-        )
+        place, reach = self._places[node], self.degree // 2
+        nearby = (place + offset for offset in range(-reach, reach + 1) if offset != 0)
+        return sorted(self._ring[each % len(self._ring)] for each in nearby)
 
     def holders(self, node: int) -> Sequence[int]:
         """Those who get shares of this node's seeds, and whose shares it gets."""
         if not self.survives_dropouts:
             return ()
-        return self.cohort if self.holder_count > self.degree else self.neighbours(node)
+        if self.holder_count > self.degree:  # the complete graph, where a node holds its own too
+            return self.cohort
+        return self.neighbours(node)
 
     def released_seeds(self, owner: int, survivors: frozenset[int]) -> list[tuple[int, int]]:
         """(place in the owner's list of seeds, partner) for each seed that unmasking needs.
 
         The self seed comes first, with the owner as its partner; then pair seeds with the dropped.
         """
-        pairs = enumerate(self.neighbours(owner), start=1)
-        return [(0, owner), *((place, other) for place, other in pairs if other not in survivors)]
+        seeds = [(0, owner)]
+        for place, neighbour in enumerate(self.neighbours(owner), start=1):
+            if neighbour not in survivors:
+                seeds.append((place, neighbour))
+        return seeds
 
     def _groups_in(self, session: Session) -> tuple[tuple[int, ...], ...]:
-        members, found = frozenset(self.cohort if session.groups else ()), []
+        if not session.groups:
+            return ()
+        members, found = frozenset(self.cohort), []
         for names in session.groups:
             group = tuple(sorted(self._roster.positions[name] for name in names))
             if members.issuperset(group):
@@ -124,11 +144,13 @@ class Graph:
         """The size of the smallest union of the cohort's groups that has `least` nodes or more."""
         if not self.groups:
             return least
-        sizes = 1  # bit i is set if some union has i nodes
+        # A set of sizes, as the bits of a number: bit i is set if some union has i nodes.
+        sizes = 1
         for group in self.groups:
             sizes |= sizes << len(group)
-        sizes >>= least
-        return least + (sizes & -sizes).bit_length() - 1
+        large_enough = sizes >> least
+        lowest_bit = large_enough & -large_enough
+        return least + lowest_bit.bit_length() - 1
 
     def _check_colluders(self, session: Session) -> None:
         colluders, size, t = session.colluders, len(self.cohort), self.share_threshold
@@ -159,7 +181,17 @@ def whole_groups(terms: Agreement, names: Iterable[str]) -> list[str]:
     return [name for name in listed if name not in left_out]
 
 
+def _complete_sharing(size: int, threshold: Fraction) -> Sharing:
+    if size > MAX_DENSE_NODES:
+        raise UsageError(
+            f"with a threshold a cohort holds at most {MAX_DENSE_NODES} nodes, not {size}; "
+            "make a session with sparse=SparseGraph(...), or choose a smaller cohort"
+        )
+    return Sharing(degree=size - 1, holder_count=size, share_threshold=floor(threshold * size) + 1)
+
+
 def _shuffled(session: Session, cohort: Sequence[int]) -> list[int]:
+    """The cohort in a pseudorandom order, which every party works out alike."""
     source = hashlib.shake_256(b"secagg graph" + id_of(session) + wire.bitmap(cohort))
     ranks = np.frombuffer(source.digest(8 * len(cohort)), "<u8")
     ring: list[int] = np.asarray(cohort)[np.argsort(ranks, kind="stable")].tolist()

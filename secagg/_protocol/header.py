@@ -1,4 +1,10 @@
-"""The header of uploads, asks and replies, and the encrypted form of the last two."""
+"""The header of uploads, asks and replies, and the encrypted form of the last two.
+
+A header names its message's kind, request and node. It travels in the clear, so that the receiver
+can find the key, and it is authenticated along with the content. Until then, nothing in it is
+trusted for more than finding that key and wording an error. Each message has a fresh random nonce,
+so two messages under one key do not share one.
+"""
 
 import os
 import struct
@@ -29,7 +35,7 @@ class Header:
     digest: bytes
     node: str  # the sender, or an ask's recipient
     round: int
-    marks: bytes
+    marks: bytes  # the request's, to say how two requests differ
     nonce: bytes = field(default_factory=_fresh_nonce)
 
     @classmethod
@@ -39,8 +45,10 @@ class Header:
     @classmethod
     def parse(cls, message: memoryview, *kinds: Kind) -> "Header":
         reader = wire.open_message(message, *kinds)
-        digest, name, *rest = _FIELDS.unpack(reader.take(_FIELDS.size))
-        header = cls(reader.kind, digest, name.rstrip(b"\0").decode(errors="ignore"), *rest)
+        digest, padded_name, round_number, marks, nonce = _FIELDS.unpack(reader.take(_FIELDS.size))
+        # A name that is not UTF-8 loses bytes here, and so fails the comparison below.
+        name = padded_name.rstrip(b"\0").decode(errors="ignore")
+        header = cls(reader.kind, digest, name, round_number, marks, nonce)
         if header.to_bytes() != message[:HEADER_BYTES]:
             raise reader.damaged("its header is not in canonical form")
         return header
@@ -55,7 +63,9 @@ class Header:
     def check_belongs_to(self, request: Request) -> None:
         if self.digest == request.digest:
             return
-        differing = [f"round ({self.round}, not {request.round})"] * (self.round != request.round)
+        differing = []
+        if self.round != request.round:
+            differing.append(f"round ({self.round}, not {request.round})")
         for index, aspect in enumerate(ASPECTS):
             mark = slice(index * MARK_BYTES, (index + 1) * MARK_BYTES)
             if self.marks[mark] != request.marks[mark]:
@@ -73,10 +83,11 @@ class Header:
     def unseal(
         self, keys: RoundKeys, sender: int, message: memoryview, most: int = MAX_SEALED_BYTES
     ) -> bytes:
-        content = None
-        if len(message) <= most:
-            sealed = message[HEADER_BYTES:]
-            content = keys.decrypt(self.kind, sender, self.nonce, sealed, self.to_bytes())
+        """The content of a message that starts with this header, and has at most `most` bytes."""
+        if len(message) > most:
+            raise self.not_authentic()
+        sealed = message[HEADER_BYTES:]
+        content = keys.decrypt(self.kind, sender, self.nonce, sealed, self.to_bytes())
         if content is None:
             raise self.not_authentic()
         return content

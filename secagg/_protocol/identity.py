@@ -70,7 +70,11 @@ class Identity(Stored, Unpicklable):
 
     @classmethod
     def generate(cls, name: str) -> "Identity":
-        """Make fresh keys, from the operating system's randomness."""
+        """Make fresh keys, from the operating system's randomness.
+
+        Raises:
+            UsageError: `name` is empty, too long, or not printable text.
+        """
         return cls(name, os.urandom(KEY_BYTES), os.urandom(KEY_BYTES))
 
     @property

@@ -1,4 +1,13 @@
-"""One party's keys for one round. Each is bound to the request, to both ends and to its use."""
+"""One party's keys for one round.
+
+Each pair of parties has one long-term secret, from X25519. Every key is derived from that secret
+by HKDF, with the request's digest as the salt. HKDF's `info` holds a label for the key's use, and
+both parties' positions, in order.
+
+So a key belongs to one request, two parties and one use. Two nodes that were sent different
+requests get unrelated masks, which do not cancel. A message cannot be replayed in another round,
+sent back to its sender, or passed off as another kind of message.
+"""
 
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
@@ -17,6 +26,8 @@ TAG_BYTES = 16
 
 
 class RoundKeys:
+    """The keys of the party at `position`. `digest` is that of a request, or of a second sum."""
+
     def __init__(self, session: Session, identity: Identity, position: int, digest: bytes) -> None:
         self._session, self._identity, self._digest = session, identity, digest
         self.position = position
@@ -38,6 +49,7 @@ class RoundKeys:
     def decrypt(
         self, kind: Kind, sender: int, nonce: Buffer, sealed: Buffer, header: bytes = b""
     ) -> bytes | None:
+        """The content, or None if it is not authentic. The caller words the error."""
         key = self.message_key(kind, sender, self.position)
         try:
             return AESGCM(key).decrypt(bytes(nonce), bytes(sealed), header)
@@ -45,7 +57,9 @@ class RoundKeys:
             return None
 
     def _derive(self, label: bytes, first: int, second: int) -> bytes:
-        peer = roster_of(self._session).party(second if first == self.position else first)
+        """One of `first` and `second` is this party."""
+        peer_position = second if first == self.position else first
+        peer = roster_of(self._session).party(peer_position)
         info = label + wire.uint(first, 4) + wire.uint(second, 4)
         hkdf = HKDF(SHA256(), SEED_BYTES, salt=self._digest, info=info)
         return hkdf.derive(pair_secret(self._identity, peer))

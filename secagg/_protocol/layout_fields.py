@@ -92,9 +92,18 @@ def _read_ranges(reader: wire.Reader, shapes: list[_Shape]) -> list[Declared]:
     for shape, (weighted, tie, range_) in zip(shapes, entries, strict=True):
         tensor = Declared(*shape, weighted, range=check_range(reader, range_))
         if tie:
-            first = declared[tie - 1] if tie <= len(declared) else None
-            if first is None or first._replace(name=tensor.name, range=range_) != tensor:
-                raise reader.damaged("a tensor is tied to one that is not its like")
-            tensor = tensor._replace(tied_to=first.name)
+            tensor = _tied(reader, tensor, declared, tie - 1)
         declared.append(tensor)
     return declared
+
+
+def _tied(reader: wire.Reader, tensor: Declared, earlier: list[Declared], index: int) -> Declared:
+    claim = f"tensor {tensor.name!r} is declared to share storage with"
+    if index >= len(earlier):
+        raise reader.damaged(f"{claim} a tensor that does not come before it")
+    first = earlier[index]
+    if first.tied_to is not None:
+        raise reader.damaged(f"{claim} {first.name!r}, which is itself tied to another")
+    if (first.shape, first.dtype, first.weighted) != (tensor.shape, tensor.dtype, tensor.weighted):
+        raise reader.damaged(f"{claim} {first.name!r}, but their shapes, dtypes or weights differ")
+    return tensor._replace(tied_to=first.name)

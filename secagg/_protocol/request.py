@@ -1,4 +1,13 @@
-"""The aggregator's signed description of one round. Its digest is in every key of that round."""
+"""The aggregator's signed description of one round.
+
+A request holds all that the nodes must agree on: the session, the round, the cohort, the digests
+of the model and the base, and the layout of the words. Its digest is in every key of the round.
+An aggregator that tells two nodes different things therefore gets masks that do not cancel. A
+random salt gives fresh keys even to a round that is opened twice.
+
+A node does not take the words' widths and steps on trust. It works them out again from the
+declared tensors, writes the request again, and refuses one whose bytes differ.
+"""
 
 from dataclasses import dataclass
 from functools import cached_property
@@ -38,20 +47,25 @@ class Request:
 
     @cached_property
     def _aspects(self) -> tuple[bytes, ...]:
+        """The encoded fields, one for each of `ASPECTS`."""
+        model_digests = wire.blob(self.model_digest)
+        if self.version > 1:
+            model_digests += wire.blob(self.base_digest)
         return (
             self.session_digest,
             wire.text(self.tag),
             wire.blob(wire.bitmap(self.cohort)),
-            wire.blob(self.model_digest) + wire.blob(self.base_digest) * (self.version > 1),
+            model_digests,
             shapes_field(self.layout),
             words_field(self.layout),
         )
 
     @cached_property
     def body(self) -> bytes:
-        session, *rest = self._aspects
-        start = (Kind.REQUEST.prefix(self.version), session, wire.uint(self.round, 8), self.salt)
-        return b"".join((*start, *rest))
+        """All that is signed."""
+        session, *other_aspects = self._aspects
+        prefix = Kind.REQUEST.prefix(self.version)
+        return b"".join((prefix, session, wire.uint(self.round, 8), self.salt, *other_aspects))
 
     @cached_property
     def digest(self) -> bytes:

@@ -1,4 +1,13 @@
-"""The follow-up in which a sized round sums again the tensors that outgrew their range."""
+"""The follow-up in which a sized round sums again the tensors that outgrew their range.
+
+The first sum gives each tensor's scale, and so a range that will hold it. The aggregator sends
+those ranges to the nodes that counted, and each sends the same changes again under fresh masks.
+
+The keys derive from the digest of all that is asked: the request, the nodes, the tensors and the
+ranges. So masks cancel only among nodes that got the same ranges. Otherwise a server could give
+one node a finer range than the rest, and read its change from the sum. Every node that is asked
+must answer, as there are no shares from which to rebuild a missing node's masks.
+"""
 
 import struct
 from collections.abc import Collection, Mapping
@@ -16,11 +25,7 @@ _ENTRY = struct.Struct("<Id")  # a tensor's place among those with a size, and i
 
 
 class SecondSum:
-    """Its keys derive from the digest of all that it asks: request, nodes, tensors and ranges.
-
-    So masks cancel only among nodes that got the same ranges. Otherwise a server could give one
-    node a finer range than the rest, and read its change from the sum.
-    """
+    """What one ask says: the nodes in `counted` send each tensor of `ranges` in that range."""
 
     def __init__(
         self,
@@ -46,15 +51,17 @@ class SecondSum:
     def parse(cls, ask: bytes, session: Session) -> "SecondSum":
         reader = wire.Reader(ask, Kind.SECOND_SUM_ASK)
         request = Request.parse(reader.blob(), session)
-        counted, sized = wire.positions(reader.blob(len(session.nodes))), request.layout.sized
+        counted = wire.positions(reader.blob(len(session.nodes)))
         if not counted or not set(counted) <= set(request.cohort):
-            raise reader.damaged("its nodes are not some of the cohort")
-        ranges, last = {}, -1
+            raise reader.damaged("it lists no node, or one that is not in the request's cohort")
+        sized, ranges, previous_place = request.layout.sized, {}, -1
         while reader.remaining:
             place, range_ = _ENTRY.unpack(reader.take(_ENTRY.size))
-            if not last < place < len(sized) or not check_range(reader, range_):
+            is_in_order = previous_place < place < len(sized)
+            if not is_in_order or check_range(reader, range_) == 0:
                 raise reader.damaged("it must list sized tensors in order, each with a range")
-            ranges[sized[place]], last = range_, place
+            ranges[sized[place]] = range_
+            previous_place = place
         if not ranges:
             raise reader.damaged("it lists no tensor")
         return cls(session, request, counted, ranges)

@@ -1,4 +1,15 @@
-"""Shares of a node's seeds, encrypted to their holders, and the follow-ups that release them."""
+"""Shares of a node's seeds, encrypted to their holders, and the follow-ups that release them.
+
+Where nodes may drop out, an upload lies under a self mask as well as its pair masks. The node
+splits the seeds of all of them into Shamir shares, which travel with its upload. Then:
+
+1. The aggregator lists the survivors, whose uploads it has. Each node signs one such list.
+2. A node that is shown enough signatures on the very list that it signed releases shares: of each
+   survivor's self seed, and of that survivor's pair seeds with the nodes that dropped out.
+
+A pair seed of two survivors is never released, so their uploads open only as a sum. The self seed
+of a node that dropped out is never released, so its upload stays hidden if it arrives late.
+"""
 
 import os
 from collections.abc import Iterable, Mapping, Sequence
@@ -23,6 +34,7 @@ def sealed_size(graph: Graph) -> int:
 
 
 def seal(graph: Graph, keys: RoundKeys, seeds: Sequence[bytes]) -> bytes:
+    """For each holder in turn: a nonce, and its encrypted shares of all the seeds."""
     secrets = bytearray().join(seeds)
     shares = shamir.split(secrets, graph.holder_count, graph.share_threshold)
     try:
@@ -43,6 +55,8 @@ def survivor_statement(digest: bytes, survivors: bytes) -> bytes:
 
 
 def check_survivors(graph: Graph, node: int, bits: bytes) -> frozenset[int]:
+    """The nodes of a list that `node` is asked to sign, unless it must refuse."""
+    # The cut bounds the work. A longer list then fails the comparison.
     survivors = frozenset(wire.positions(bits[: MAX_NODES // 8]))
     if wire.bitmap(survivors) != bits:
         raise refusal("the survivor list reaches beyond the cohort")
@@ -53,6 +67,7 @@ def check_survivors(graph: Graph, node: int, bits: bytes) -> frozenset[int]:
 
 
 def shares_ask(survivors: bytes, signatures: Mapping[int, bytes], sealed: Iterable[bytes]) -> bytes:
+    """The list, signatures on it, and the sealed shares that the survivors sent this holder."""
     entries = (wire.uint(signer, 4) + signature for signer, signature in signatures.items())
     return b"".join((wire.blob(survivors), wire.uint(len(signatures), 4), *entries, *sealed))
 
@@ -67,16 +82,7 @@ def release(
     survivors = frozenset(wire.positions(signed))
     owners = [owner for owner in graph.holders(keys.position) if owner in survivors]
 
-    statement, signers = survivor_statement(digest, signed), set()
-    for _ in range(reader.uint(4, graph.holder_count, "the number of signatures")):
-        signer, signature = reader.uint(4), reader.raw(SIGNATURE_BYTES)
-        if signer not in owners or not has_signed(session.nodes[signer], signature, statement):
-            raise refusal("a signature on the survivor list is forged, or not a survivor's")
-        signers.add(signer)
-    if len(signers) < graph.share_threshold:
-        raise refusal(
-            f"the survivor list has {len(signers)} signatures, not {graph.share_threshold}"
-        )
+    _check_signatures(reader, session, graph, owners, survivor_statement(digest, signed))
 
     released = []
     for owner in owners:
@@ -89,3 +95,19 @@ def release(
             released.append(shares[place * SEED_BYTES : (place + 1) * SEED_BYTES])
     reader.end()
     return b"".join(released)
+
+
+def _check_signatures(
+    reader: wire.Reader, session: Session, graph: Graph, allowed: Sequence[int], statement: bytes
+) -> None:
+    """Read the ask's signatures. Enough different nodes of `allowed` must have signed."""
+    signers = set()
+    for _ in range(reader.uint(4, graph.holder_count, "the number of signatures")):
+        signer, signature = reader.uint(4), reader.raw(SIGNATURE_BYTES)
+        if signer not in allowed or not has_signed(session.nodes[signer], signature, statement):
+            raise refusal("a signature on the survivor list is forged, or not a survivor's")
+        signers.add(signer)
+    if len(signers) < graph.share_threshold:
+        raise refusal(
+            f"the survivor list has {len(signers)} signatures, not {graph.share_threshold}"
+        )

@@ -1,7 +1,18 @@
-"""Lattice masks: a fresh secret travels under LOM masks, and its pad hides the narrow words."""
+"""Lattice masks: a fresh secret travels under LOM masks, and its pad hides the narrow words.
 
+A node draws a secret s and small errors e, and adds the rounded ring-LWE samples `a*s + e` to its
+words. Pads are linear in s, up to the errors and the rounding. So the aggregator, which learns only
+the sum of the secrets, can take the sum of the pads off the sum of the uploads. What is left is
+the sum of the words, to within `slack` steps.
+
+The LOM masks hide each secret, and ring-LWE makes a pad look uniform without its secret. No secret
+serves two messages. docs/schemes.md has the parameters and the whole argument.
+"""
+
+import math
 from collections.abc import Generator, Iterator, Sequence
 from contextlib import closing, contextmanager
+from fractions import Fraction
 
 from .._native import digits, vectors
 from .._native.base import Buffer, allocate, secret_buffer, wipe
@@ -18,7 +29,7 @@ def slack(nodes: int) -> int:
     Each node's pad is rounded, and so is the aggregator's. An error is at most 32, which is under
     a 2000th of a step.
     """
-    return -(-(1000 * (nodes + 1) + nodes) // 2000)
+    return math.ceil(Fraction(nodes + 1, 2) + Fraction(nodes, 2000))
 
 
 class Lattice:
@@ -39,9 +50,12 @@ class Lattice:
         self._runs = (*vector.head, *vector.exact, *secret, Run(COEFFICIENT_BYTES, count))
         self.payload_size = vectors.size_of(self._runs)
         self._secret = slice(vector.narrow_start, vector.narrow_start + vectors.size_of(secret))
+        # The windows under LOM masks alone, and those under the pad.
         self._masked = [slice(0, vector.head_size), *windows(vector.head_size, vector.narrow_start)]
         self._padded = windows(self._secret.stop, self.payload_size)
-        self.windows = [*self._masked, *[self._secret] * len(secret), *self._padded]
+        self.windows = list(self._masked)
+        if vector.narrow:
+            self.windows += [self._secret, *self._padded]
 
     def precompute(self, payload: memoryview, masks: Sequence[Mask], progress: Progress) -> None:
         vector = self._vector
@@ -123,14 +137,17 @@ class Lattice:
             return buffer[: window.stop - window.start] if reuse else buffer[window]
 
         for window in self._masked:
-            words.write(part := place(window), window.start, masks)
+            part = place(window)
+            words.write(part, window.start, masks)
             yield part
         if not self._padded:
             return
-        with self._new_pad(part := place(self._secret), masks) as pad:
-            yield part
+        secret = place(self._secret)
+        with self._new_pad(secret, masks) as pad:
+            yield secret
             for window in self._padded:
-                self._write_digits(part := place(window), words, window)
+                part = place(window)
+                self._write_digits(part, words, window)
                 pad.add(part, part, self._first_coefficient(window))
                 yield part
 
@@ -142,6 +159,8 @@ class Lattice:
             yield pad
 
     def _write_digits(self, out: memoryview, words: Words, window: slice) -> None:
+        """Write the narrow words of a window of the payload, packed into 32-bit coefficients."""
+        # The plain vector holds no secret, so its words lie that much earlier.
         words.write(out, window.start - SECRET.size)
         digits.fold(out, self._vector.narrow[0].word_bytes)
 

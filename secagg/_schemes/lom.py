@@ -1,4 +1,10 @@
-"""LOM: the payload is the plain vector under its masks."""
+"""Low-overhead masking (LOM): the payload is the plain vector under its masks.
+
+A mask is the AES-256 stream of a seed that two nodes share. One of them adds it to its words and
+the other subtracts it, modulo the size of a word, so it cancels in the sum. An upload looks uniform
+to anyone who lacks one of its seeds. Seeds derive from the request, and a node sends one upload
+for each request, so no mask ever covers two vectors.
+"""
 
 from collections.abc import Iterator, Sequence
 
@@ -10,6 +16,8 @@ from .vector import Vector, Words, runs_within, windows
 
 
 class Lom:
+    """A `Scheme`, where its methods are described."""
+
     masks_with_aggregator = False
     checks_range_first = False
     exact_words_wrap = True

@@ -32,8 +32,10 @@ class Vector:
     @cached_property
     def runs(self) -> tuple[Run, ...]:
         """All three parts, with the narrow one as a single run."""
-        narrow = [Run(run.word_bytes, sum(r.count for r in self.narrow)) for run in self.narrow[:1]]
-        return (*self.head, *self.exact, *narrow)
+        if not self.narrow:
+            return (*self.head, *self.exact)
+        narrow = Run(self.narrow[0].word_bytes, sum(run.count for run in self.narrow))
+        return (*self.head, *self.exact, narrow)
 
     @cached_property
     def head_size(self) -> int:
@@ -74,7 +76,9 @@ def runs_within(runs: Iterable[Run], start: int, size: int) -> list[Run]:
     """The runs that `size` bytes from `start` on hold."""
     inside = []
     for run in runs:
-        if (overlap := min(start + size, run.size) - max(start, 0)) > 0:
+        # `start` counts from the beginning of this run, so it is negative for later runs.
+        overlap = min(start + size, run.size) - max(start, 0)
+        if overlap > 0:
             inside.append(Run(run.word_bytes, overlap // run.word_bytes))
         start -= run.size
     return inside

@@ -50,6 +50,11 @@ def simulate(
         progress: called with (done, total) after each node's upload and after the result.
         options: those of `Session` and `Aggregator.open_round`, such as `threshold`, `bits`,
             `base`, `scales` and `noise`.
+
+    Raises:
+        UsageError: an option is not valid, or the updates differ in names, shapes or dtypes.
+        RangeError: a value or weight is not finite, or is beyond what the round can sum.
+        DropoutError: `drop` names more nodes than the threshold allows.
     """
     names = _names(updates)
     update_of = _by_node(updates, names, "updates")

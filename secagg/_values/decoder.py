@@ -1,4 +1,10 @@
-"""From sums of words back to one tensor at a time."""
+"""From sums of words back to one tensor at a time.
+
+This runs on the aggregator, once the masks are off, and sees only what the protocol means it to
+learn. A tensor's mean comes from the first sum, or from the second if it outgrew its range: its
+words in the first may then be random or have wrapped, and are never read. Each mean comes with a
+bound on its error. A total that honest nodes could not have sent is an error.
+"""
 
 import math
 from collections.abc import Callable, Sequence
@@ -25,7 +31,13 @@ _VARIANCES = ("running_var", "moving_variance", "variance", "var", "exp_avg_sq")
 
 
 class WordSums:
-    """The opened sum of one message's plain vectors. `read` takes a start and a size."""
+    """The opened sum of one message's plain vectors. `read` takes a start and a size.
+
+    Attributes:
+        weight: the total weight.
+        scales: the sum of the nodes' sizes, for each tensor that has one.
+        outgrown: the scales of those tensors that must be summed again.
+    """
 
     def __init__(self, layout: Layout, read: Callable[[int, int], Buffer]) -> None:
         self.layout, self._read = layout, read
@@ -38,13 +50,15 @@ class WordSums:
         self.scales = dict(zip(layout.sized, map(sizes.as_scale, summed), strict=True))
         if max(self.scales.values(), default=0) > sizes.MAX_RANGE:
             raise PeerError("the sizes add up to an impossible total: a node broke the protocol")
-        # Whether an integer tensor has words at all is all that its range says.
         self.outgrown = {
-            name: scale
-            for name, scale in self.scales.items()
-            if scale > layout.declared[name].range
-            and (layout.encodings[name].step or not layout.encodings[name].word_bits)
+            name: scale for name, scale in self.scales.items() if self._is_outgrown(name, scale)
         }
+
+    def _is_outgrown(self, name: str, scale: float) -> bool:
+        encoding = self.layout.encodings[name]
+        if encoding.word_bits and not encoding.step:
+            return False  # An integer tensor's words, if it has any, are exact at every scale.
+        return scale > self.layout.declared[name].range
 
     def words(self, name: str) -> Buffer:
         padded = self._read(self.layout.offsets[name], self.layout.run(name).size)
@@ -64,41 +78,27 @@ class Decoder:
         self._sums, self._base, self._nodes = sums, base, nodes
         self.layout, self.weight = sums[0].layout, sums[0].weight
         self.scales = sums[0].scales
-        self.skipped = () if len(sums) > 1 else tuple(sums[0].outgrown)
+        has_second_sum = len(sums) > 1
+        self.skipped = () if has_second_sum else tuple(sums[0].outgrown)
         if sums[-1].weight != self.weight:
             raise PeerError("the second sum has another total weight: a node broke the protocol")
 
     def mean(self, name: str) -> Decoded:
         """Flat, in the tensor's `STORAGE` dtype."""
         sums, encoding = self._source(name)
-        base, divisor = self._flat_base(name), self._divisor(encoding)
+        base = self._flat_base(name)
         if sums is None:
             count, dtype = math.prod(encoding.shape), STORAGE[encoding.dtype]
             unchanged = np.zeros(count, dtype) if base is None else base.copy()
             return Decoded(unchanged, math.inf if name in self.skipped else 0.0, 0.0)
-        words, run = sums.words(name), run_of(encoding)
-        step = encoding.step or math.ldexp(1.0, -encoding.fraction_bits)
         if self._is_change(encoding):
-            values, peak = changes.decode(words, run, encoding.dtype, base, step / divisor)
-            # Each node is off by under a step. The last terms are the doubles' own rounding.
-            steps = self._nodes + sums.layout.slack * (encoding.step is not None)
-            bound = steps * step / divisor
-            bound += 4 * DIVISION_ERROR * (bound + peak + self._largest_change(sums, name, base))
+            decoded = self._mean_from_changes(sums, name, base)
         else:
-            try:
-                values, peak = vectors.decode(
-                    words, run, encoding.dtype, encoding.fraction_bits, divisor
-                )
-            except RangeError:
-                raise PeerError(
-                    f"the mean of {name!r} does not fit its dtype: a node broke the protocol"
-                ) from None
-            # Each node rounds once, by half a step at most.
-            rounding = math.ldexp(self._nodes / divisor, -encoding.fraction_bits - 1)
-            bound = rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR
+            decoded = self._mean_from_values(sums, name)
         if self.layout.noise and _is_variance(name, encoding.dtype, base):
-            values[as_float64(values, encoding.dtype) < 0] = 0
-        return Decoded(values, bound, peak)
+            negative = as_float64(decoded.values, encoding.dtype) < 0
+            decoded.values[negative] = 0
+        return decoded
 
     def sum(self, name: str) -> tuple[NDArray[Any], str]:
         """Flat, and its dtype: float64 or int64; in Python integers where int64 is too narrow."""
@@ -109,8 +109,8 @@ class Decoder:
             return self._integer_sum(sums, name, base, count, divisor), "int64"
         total = np.zeros(count)
         if sums is not None and self._is_change(encoding):
-            step = encoding.step or math.ldexp(1.0, -encoding.fraction_bits)
-            total = changes.decode(sums.words(name), run_of(encoding), "float64", None, step)[0]
+            words, step = sums.words(name), _step_of(encoding)
+            total = changes.decode(words, run_of(encoding), "float64", None, step)[0]
         elif sums is not None:
             words, bits = sums.words(name), encoding.fraction_bits
             total = vectors.decode(words, run_of(encoding), "float64", bits, 1)[0]
@@ -122,15 +122,42 @@ class Decoder:
     def check_base(self) -> None:
         self._base.check_unchanged("the round was opened")
 
+    def _mean_from_changes(self, sums: WordSums, name: str, base: NDArray[Any] | None) -> Decoded:
+        encoding = sums.layout.encodings[name]
+        step, divisor = _step_of(encoding), self._divisor(encoding)
+        values, peak = changes.decode(
+            sums.words(name), run_of(encoding), encoding.dtype, base, step / divisor
+        )
+        # Each node is off by under a step. In narrow words, the scheme may add its slack.
+        steps_off = self._nodes
+        if encoding.step is not None:
+            steps_off += sums.layout.slack
+        bound = steps_off * step / divisor
+        # The doubles round too, in proportion to the largest numbers that they hold.
+        bound += 4 * DIVISION_ERROR * (bound + peak + self._largest_change(sums, name, base))
+        return Decoded(values, bound, peak)
+
+    def _mean_from_values(self, sums: WordSums, name: str) -> Decoded:
+        encoding = sums.layout.encodings[name]
+        words, divisor = sums.words(name), self._divisor(encoding)
+        try:
+            values, peak = vectors.decode(
+                words, run_of(encoding), encoding.dtype, encoding.fraction_bits, divisor
+            )
+        except RangeError:
+            raise PeerError(
+                f"the mean of {name!r} does not fit its dtype: a node broke the protocol"
+            ) from None
+        # Each node rounds once, by half a step at most.
+        rounding = math.ldexp(self._nodes / divisor, -encoding.fraction_bits - 1)
+        return Decoded(values, rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR, peak)
+
     def _integer_sum(
         self, sums: WordSums | None, name: str, base: NDArray[Any] | None, count: int, divisor: int
     ) -> NDArray[Any]:
         if sums is None:
             exact = np.zeros(count, object) if base is None else base.astype(object) * divisor
-            fits = all(
-                -MAX_INTEGER - 1 <= end <= MAX_INTEGER
-                for end in (exact.min(initial=0), exact.max(initial=0))
-            )
+            fits = exact.min(initial=0) >= -MAX_INTEGER - 1 and exact.max(initial=0) <= MAX_INTEGER
             return exact.astype(np.int64) if fits else exact
         words = sums.words(name)
         try:
@@ -143,11 +170,13 @@ class Decoder:
 
     def _source(self, name: str) -> tuple[WordSums | None, TensorEncoding]:
         """The sum that holds a tensor's words, if any does, and their encoding."""
-        sums = self._sums[-1 if name in self._sums[0].outgrown else 0]
+        first, last = self._sums[0], self._sums[-1]
+        sums = last if name in first.outgrown else first
         encoding = sums.layout.encodings[name]
         unchanged = self.scales.get(name) == 0  # exactly, whatever the scheme's slack
-        has_words = encoding.word_bits and not unchanged and name not in self.skipped
-        return sums if has_words else None, encoding
+        if encoding.word_bits == 0 or unchanged or name in self.skipped:
+            return None, encoding
+        return sums, encoding
 
     def _is_change(self, encoding: TensorEncoding) -> bool:
         return self.layout.changes is not None and encoding.dtype in FLOATS
@@ -168,10 +197,19 @@ class Decoder:
             return sums.layout.declared[name].range / self._divisor(encoding)
         if base is None:
             return 0.0
+        # Words without a step have 128 bits. One that is not zero marks a value that moved.
         moved = np.frombuffer(sums.words(name), "<u8").reshape(-1, 2).any(axis=1)
         return float(np.abs(as_float64(base, encoding.dtype)[moved]).max(initial=0))
 
 
+def _step_of(encoding: TensorEncoding) -> float:
+    """What one unit of a word stands for."""
+    return encoding.step or math.ldexp(1.0, -encoding.fraction_bits)
+
+
 def _is_variance(name: str, dtype: str, base: NDArray[Any] | None) -> bool:
-    last = name.replace("/", ".").rpartition(".")[2]
-    return last in _VARIANCES and (base is None or not (as_float64(base, dtype) < 0).any())
+    """Whether it is named like a variance, and its base has no negative value to say otherwise."""
+    last_part = name.replace("/", ".").rpartition(".")[2]
+    if last_part not in _VARIANCES:
+        return False
+    return base is None or not (as_float64(base, dtype) < 0).any()

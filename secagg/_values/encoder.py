@@ -1,10 +1,22 @@
-"""From a checked update to a node's plain vector, in fixed words, sized words or with noise."""
+"""From a checked update to a node's plain vector, which a scheme then masks.
+
+The vector starts with two check words of zero and the node's weight. The tensors follow, in one
+of three encodings:
+
+- Fixed words hold `weight * value`. A value that could make the sum wrap is an error.
+- Sized words hold `weight * change` in steps, rounded at random, after each tensor's blurred size.
+  A node whose tensor is over its range sends random words, and raises no error: an error, or a
+  clipped tensor, would tell the server which node has the largest change.
+- Noisy words hold the change, clipped to a fixed L2 norm, plus this node's part of the noise. No
+  value is refused there, since a refusal would depend on the data without any noise.
+"""
 
 import math
 import secrets
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
+from numpy.typing import NDArray
 
 from .._base.errors import RangeError
 from .._codec import wire
@@ -36,10 +48,8 @@ def fixed_words(layout: Layout, update: Update) -> PlainWords:
 
 def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, float]:
     """The first pass of a sized round: `max|d|` for each tensor that has a size."""
-    found = {
-        name: max(parts)
-        for name, parts in _measure(changes.largest, layout, update, base, layout.sized).items()
-    }
+    parts = _measure(changes.largest, layout, update, base, layout.sized)
+    found = {name: max(parts[name]) for name in parts}
     for name, largest in found.items():
         if math.isinf(largest):
             raise not_finite(name)
@@ -138,7 +148,10 @@ def _source(layout: Layout, update: Update, name: str) -> Source:
 def _stepped(
     layout: Layout, update: Update, base: Base, name: str, factor: float, random: bool
 ) -> list[tuple[str, Piece]]:
-    """The padding is random when the words are, or a scheme that packs them would show a carry."""
+    """A tensor's change times `factor`, and the zeros that pad it to a whole run.
+
+    The padding is random when the words are, or a scheme that packs them would show a carry.
+    """
     values, run = update.arrays[name], layout.run(name)
     dtype = layout.encodings[name].dtype
     change = Change(values, base.get(name), dtype, run.word_bytes, factor, random)
@@ -147,21 +160,21 @@ def _stepped(
 
 
 def _small_change(layout: Layout, update: Update, base: Base, name: str) -> Encoded:
-    """The change is the exact sum of two doubles (Knuth's TwoSum), and each is encoded exactly."""
+    """The change of a tensor too small to have a size, in wide words.
+
+    A difference of two doubles is not always a double, but it is always the sum of two. Each of
+    those is encoded, and their words are added.
+    """
     source, start = _source(layout, update, name), base.get(name)
     values = as_float64(source.values.ravel(), source.dtype)
-    terms = [values]
-    if start is not None:
+    if start is None:
+        terms = [values]
+    else:
+        # Bits are compared, so that an infinity or a NaN that stayed as it was is no change.
         bits = f"u{start.itemsize}"
         moved = source.values.ravel().view(bits) != start.ravel().view(bits)
-        new, old = (
-            np.where(moved, values, 0),
-            np.where(moved, -as_float64(start.ravel(), source.dtype), 0),
-        )
-        with np.errstate(all="ignore"):
-            rounded = new + old
-            from_old = rounded - new
-            terms = [rounded, (new - (rounded - from_old)) + (old - from_old)]
+        old_values = as_float64(start.ravel(), source.dtype)
+        terms = _two_sum(np.where(moved, values, 0), np.where(moved, -old_values, 0))
     words = bytearray(source.word_bytes * values.size)
     for term in terms:
         # One more summand leaves room for the second term, which is 2^-53 of the first at most.
@@ -171,6 +184,15 @@ def _small_change(layout: Layout, update: Update, base: Base, name: str) -> Enco
         except OutOfRange:
             raise range_error(layout, name, exact) from None
     return Encoded(bytes(words), source.word_bytes)
+
+
+def _two_sum(a: NDArray[np.float64], b: NDArray[np.float64]) -> list[NDArray[np.float64]]:
+    """`a + b` as it is rounded, and exactly what the rounding lost (Knuth's TwoSum)."""
+    with np.errstate(all="ignore"):
+        rounded = a + b
+        from_b = rounded - a
+        from_a = rounded - from_b
+        return [rounded, (a - from_a) + (b - from_b)]
 
 
 def _measure(
@@ -195,10 +217,10 @@ def _measure(
         for first in range(0, values.size, _MEASURED_AT_ONCE):
             last = min(first + _MEASURED_AT_ONCE, values.size)
             old = None if start is None else flat(start, first, last)
-            batch.append(
-                (name, Change(flat(values, first, last), old, layout.encodings[name].dtype))
-            )
-            if (held := held + last - first) >= _MEASURED_AT_ONCE:
+            part = Change(flat(values, first, last), old, layout.encodings[name].dtype)
+            batch.append((name, part))
+            held += last - first
+            if held >= _MEASURED_AT_ONCE:
                 flush()
                 held = 0
     flush()

@@ -1,4 +1,13 @@
-"""Noise inside the sum: what a caller asks for, and the steps and words that follow from it."""
+"""Noise inside the sum: what a caller asks for, and the steps and words that follow from it.
+
+Each node clips its change to `clip_norm`, rounds it to whole steps, and adds a discrete Gaussian
+to every word. Rounding moves each of n values by less than a step, so one contribution has an L2
+norm under `steps + sqrt(n)`. That is the sensitivity, and the noise is calibrated to it. With
+`max_rows`, `clip_norm` bounds each row, and the sensitivity is to one row.
+
+The variance is divided among the fewest honest nodes that any sum covers. So the sum has enough
+noise even if nodes drop out, and even if the server knows its colluders' noise.
+"""
 
 import math
 from dataclasses import dataclass
@@ -25,6 +34,9 @@ class Noise:
         clip_norm: each node scales its whole change down to this L2 norm.
         max_rows: for joint DP-SGD, where a node's values are the sum of its rows' gradients,
             each clipped to `clip_norm`: the most rows that a node may have.
+
+    Raises:
+        UsageError: a number is not positive, or is outside the range that a round can work with.
     """
 
     multiplier: float
@@ -52,24 +64,36 @@ class NoisePlan:
     @classmethod
     def of(cls, noise: Noise, *, values: int, nodes: int, honest: int, slack: int) -> "NoisePlan":
         """The finest step at which the sum cannot wrap, in 32-bit words if that is fine enough."""
-        rows = noise.max_rows or 1
         for word_bits in (32, 64):
-            room = 2 ** (word_bits - 1) - 1 - nodes - slack
-            for exponent in range((_MAX_STEPS // rows).bit_length() - 1, -1, -1):
-                plan = cls(noise, values, word_bits, 2**exponent)
-                spare, variance = room - nodes * rows * plan.steps, plan.variance(honest)
-                if variance > _MAX_DEVIATION**2 or spare < 0:
-                    continue
-                if _TAIL**2 * nodes * variance > spare**2:
-                    continue
-                is_fine = word_bits == 64 or plan.steps >= _ROUNDING_SHARE * _root_up(values)
-                if is_fine and variance >= MIN_DEVIATION**2:
-                    return plan
-                break
+            plan = cls._finest(noise, values, word_bits, nodes=nodes, honest=honest, slack=slack)
+            if plan is None or plan.variance(honest) < MIN_DEVIATION**2:
+                continue
+            rounding_is_small = plan.steps >= _ROUNDING_SHARE * _root_up(values)
+            if rounding_is_small or word_bits == 64:
+                return plan
         raise UsageError(
             f"with multiplier={noise.multiplier:g} no step gives each of {nodes} nodes a deviation "
             f"from {MIN_DEVIATION} to 2^40 steps; choose a multiplier nearer to 1"
         )
+
+    @classmethod
+    def _finest(
+        cls, noise: Noise, values: int, word_bits: int, *, nodes: int, honest: int, slack: int
+    ) -> "NoisePlan | None":
+        """The plan with the most steps whose sum, noise included, fits in words of this width."""
+        # Each node's rounding may add a step to the sum, and the scheme `slack` more.
+        room = 2 ** (word_bits - 1) - 1 - nodes - slack
+        exponents = range((_MAX_STEPS // (noise.max_rows or 1)).bit_length())
+        for exponent in reversed(exponents):
+            plan = cls(noise, values, word_bits, 2**exponent)
+            variance = plan.variance(honest)
+            room_for_noise = room - nodes * plan.max_steps
+            if room_for_noise < 0 or variance > _MAX_DEVIATION**2:
+                continue
+            # `_TAIL` deviations of all the nodes' noise must fit. Squares keep this exact.
+            if _TAIL**2 * nodes * variance <= room_for_noise**2:
+                return plan
+        return None
 
     @property
     def step(self) -> float:
@@ -98,4 +122,5 @@ class NoisePlan:
 
 
 def _root_up(number: int) -> int:
+    """The square root, rounded up."""
     return math.isqrt(number - 1) + 1 if number else 0

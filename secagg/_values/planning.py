@@ -19,7 +19,10 @@ def asked_changes(bits: Any, noise: Any, default_bits: int | None, **others: Any
     given = {name for name, value in others.items() if value is not None}
     if noise is not None:
         instance("noise", noise, Noise)
-        if unwanted := sorted(given - {"base"}) + ["bits"] * (bits is not None):
+        unwanted = sorted(given - {"base"})
+        if bits is not None:
+            unwanted.append("bits")
+        if unwanted:
             raise UsageError(
                 f"with noise= the words follow from its clip_norm alone; leave {unwanted[0]}= out"
             )

@@ -1,5 +1,10 @@
 """Tensors' sizes in a sized round, and the ranges and steps that follow from their sums.
 
+A node's size for a tensor is its weight times its largest change. Sizes travel masked, so the
+aggregator learns only their sum, the tensor's scale. No sum of changes exceeds the scale, so it
+gives a range in which narrow words cannot wrap. Each node first blurs its size by a secret factor,
+so that the scale cannot be split into its terms.
+
 A size is a whole number of units of 2^-256, so that sizes add and compare exactly.
 """
 
@@ -26,7 +31,8 @@ def blurred_size(largest: float, weight: int) -> int:
     split into its terms.
     """
     size = math.ceil(Fraction(largest) * weight * _UNITS)
-    return size + secrets.randbelow(-(-size // 8) or 1)
+    eighth = (size + 7) // 8  # rounded up
+    return size + secrets.randbelow(max(eighth, 1))
 
 
 def exceeds(size: int, range_: float) -> bool:
@@ -40,7 +46,10 @@ def as_scale(size: int) -> float:
 
 
 def range_for(scale: float) -> float:
-    return min(max(MARGIN * scale, MIN_RANGE), MAX_RANGE) if scale else 0.0
+    """The range for a tensor that had this scale. One that did not move gets none, so no words."""
+    if scale == 0:
+        return 0.0
+    return min(max(MARGIN * scale, MIN_RANGE), MAX_RANGE)
 
 
 def levels(bits: int, nodes: int, slack: int) -> int:

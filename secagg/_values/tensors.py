@@ -149,7 +149,8 @@ def _fetch(name: str, leaf: Any) -> NDArray[Any]:
         ways.append(np.asarray)
     if hasattr(leaf, "__dlpack__"):
         ways += [np.from_dlpack, lambda leaf: np.from_dlpack(leaf, device="cpu")]
-        ways += [_fetch_through_torch] * ("torch" in sys.modules)
+        if "torch" in sys.modules:
+            ways.append(_fetch_through_torch)
     failures = []
     for way in ways:
         try:

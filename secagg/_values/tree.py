@@ -60,7 +60,9 @@ class _Walk:
         if self.by_field and containers.is_named_tuple(branch):
             items = list(zip(branch._fields, branch, strict=True))
         children = [[key, self.visit(child, (*path, _label(key)))] for key, child in items]
-        outline = [opened.kind, children, *[opened.detail] * (opened.detail is not None)]
+        outline: Outline = [opened.kind, children]
+        if opened.detail is not None:
+            outline.append(opened.detail)
         if opened.maker is None:
             return outline
         live = _LiveOutline(outline)

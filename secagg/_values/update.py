@@ -1,4 +1,9 @@
-"""Checks a node's update against the request, and words the error when it is out of range."""
+"""Checks a node's update against the request, and words the error when it is out of range.
+
+An update must have exactly the names, shapes and dtypes of the layout, or its words would be added
+to those of another tensor. Errors name a tensor and a limit, and never a value or a weight: a
+runtime may pass their text on to the server.
+"""
 
 import logging
 import warnings
@@ -36,6 +41,7 @@ class Update(NamedTuple):
 
 
 def checked_update(layout: Layout, values: Any, aux: Any, weight: Any) -> Update:
+    # Under noise every node counts once. A weight would multiply its sensitivity.
     weight = 1 if layout.noise else _checked_weight(layout, weight)
     arrays = {}
     for name, leaf in _leaves(layout, values, aux).items():
@@ -50,7 +56,8 @@ def checked_update(layout: Layout, values: Any, aux: Any, weight: Any) -> Update
         arrays[name] = tensors.as_array(name, leaf, info)
     for name, encoding in layout.encodings.items():
         if encoding.tied_to is not None and name in arrays:
-            _note_broken_tie(name, encoding.tied_to, arrays.pop(name), arrays[encoding.tied_to])
+            not_sent = arrays.pop(name)
+            _note_broken_tie(name, encoding.tied_to, not_sent, arrays[encoding.tied_to])
     return Update(arrays, weight)
 
 
@@ -70,8 +77,10 @@ def range_error(layout: Layout, name: str, source: Source) -> RangeError:
             "silently; clamp it yourself, or have the round opened with a larger clip or none"
         )
     limit = 2 ** (8 * source.word_bytes - 1 - source.fraction_bits) / source.summands
-    wider = "bits=32" if source.dtype in FLOATS else "it as int64"
-    way_out = f", or have the round opened with {wider}" if source.word_bytes < 16 else ""
+    way_out = ""
+    if source.word_bytes < 16:
+        wider = "bits=32" if source.dtype in FLOATS else "it as int64"
+        way_out = f", or have the round opened with {wider}"
     sent = "change" if layout.changes and source.dtype in FLOATS else "value"
     return RangeError(
         f"in tensor {name!r}, abs(weight * {sent}) must stay under {limit:.4g}; scale down the "
@@ -81,9 +90,9 @@ def range_error(layout: Layout, name: str, source: Source) -> RangeError:
 
 def _holds_named_tuple(outline: tree.Outline) -> bool:
     kind, items, *_ = outline
-    return kind == "named-tuple" or (
-        kind != "leaf" and any(_holds_named_tuple(each) for _, each in items)
-    )
+    if kind == "leaf":
+        return False
+    return kind == "named-tuple" or any(_holds_named_tuple(child) for _, child in items)
 
 
 def _note_broken_tie(name: str, first: str, own: NDArray[Any], sent: NDArray[Any]) -> None:
@@ -92,7 +101,9 @@ def _note_broken_tie(name: str, first: str, own: NDArray[Any], sent: NDArray[Any
         log.warning(
             "secagg: the round ties %r to %r, so only the values of %r are sent, though they "
             "differ here. If the two are not meant to be tied, give like= a tensor for each",
-            *(name, first, first),
+            name,
+            first,
+            first,
         )
 
 
@@ -127,8 +138,11 @@ def _leaves(layout: Layout, values: Any, aux: Any) -> dict[str, Any]:
     missing = [name for name in needed if name not in leaves and name not in aux_leaves]
     extra = [name for name in leaves if name not in layout.encodings or name in aux_leaves]
     extra += [name for name in aux_leaves if name not in layout.encodings]
-    problems = [f"lacks {quoted(missing)}"] * bool(missing)
-    problems += [f"has {quoted(extra)} in excess"] * bool(extra)
+    problems = []
+    if missing:
+        problems.append(f"lacks {quoted(missing)}")
+    if extra:
+        problems.append(f"has {quoted(extra)} in excess")
     if problems:
         raise UsageError(
             f"the update does not match the round's layout: it {' and '.join(problems)}; "

@@ -40,12 +40,12 @@ class PlainWords:
         self._layout, self._variance = layout, variance
         self._pieces = [(name, piece) for name, piece in pieces if _size(piece)]
         self._starts = list(accumulate((_size(piece) for _, piece in self._pieces), initial=0))
-        narrow = (
-            (name, piece)
-            for start, (name, piece) in zip(self._starts, self._pieces, strict=False)
-            if start >= layout.vector.narrow_start
-        )
-        self.random = list({n: isinstance(p, Change) and p.random for n, p in narrow}.values())
+        # A narrow tensor has two pieces, its words and its padding, but only one flag.
+        is_random = {}
+        for start, (name, piece) in zip(self._starts, self._pieces, strict=False):
+            if start >= layout.vector.narrow_start:
+                is_random[name] = isinstance(piece, Change) and piece.random
+        self.random = list(is_random.values())
 
     def write(
         self, out: memoryview, start: int, masks: Sequence[Mask] = (), *, accumulate: bool = False

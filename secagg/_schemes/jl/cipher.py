@@ -1,5 +1,14 @@
-"""Joye-Libert on a vector of words, under keys that the caller supplies."""
+"""Joye-Libert on a vector of words, under keys that the caller supplies.
 
+Words are packed into plaintexts x modulo N. A ciphertext is `(1 + x*N) * base^key` modulo N^2,
+where the base is a hash of a public context. Multiplying ciphertexts adds both their plaintexts and
+their keys, so the sum of the keys opens the sum of the plaintexts, but no single one.
+
+Two ciphertexts with the same key and base would reveal their difference. Within a vector no such
+pair repeats. Between vectors, the caller must change the keys or the context.
+"""
+
+import math
 from collections.abc import Sequence
 from itertools import accumulate, pairwise
 
@@ -19,7 +28,8 @@ def key_bits(modulus: int) -> int:
 
 
 def key_bytes(modulus: int) -> int:
-    return 8 * -(-(key_bits(modulus) + _SUM_BITS) // 64)
+    """The size of a key's word, in whole limbs of 64 bits."""
+    return 8 * math.ceil((key_bits(modulus) + _SUM_BITS) / 64)
 
 
 class VectorCipher:
@@ -56,5 +66,5 @@ class VectorCipher:
         return [plaintexts[start:stop] for start, stop in pairwise(accumulate(sizes, initial=0))]
 
     def _raise_bases(self, pads: memoryview, keys: Keys, progress: Progress) -> None:
-        blocks = -(-self._count // max(self.key_run.count, 1))
-        self.group.make_pads(pads, self.group.hash(self._context, blocks), keys, progress)
+        base_count = math.ceil(self._count / max(self.key_run.count, 1))
+        self.group.make_pads(pads, self.group.hash(self._context, base_count), keys, progress)

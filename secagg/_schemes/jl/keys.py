@@ -44,14 +44,18 @@ class Key:
 
     def to_bytes(self) -> bytes:
         """Return the key, secret included."""
-        size = -(-self.modulus.bit_length() // 8)
+        size = (self.modulus.bit_length() + 7) // 8
         header = _HEADER.pack(self._key_set, self.index, self.nodes, self.next_period, size)
         body = header + self.modulus.to_bytes(size, "little") + self._secret
         return wire.with_checksum(Kind.JOYE_LIBERT_KEY.prefix() + body)
 
     @classmethod
     def from_bytes(cls, data: Buffer) -> "Key":
-        """Read what `to_bytes` gave."""
+        """Read what `to_bytes` gave.
+
+        Raises:
+            UsageError: the bytes are damaged, or are not a key.
+        """
         if not isinstance(data, Buffer):
             raise UsageError(f"expected the bytes of a key, not {type(data).__name__}")
         try:
@@ -60,17 +64,26 @@ class Key:
             modulus, secret = reader.uint(size), reader.take(reader.remaining)
         except PeerError as error:
             raise UsageError(str(error)) from None
-        if len(secret) != key_bytes(modulus) or not max(index, 2) <= nodes <= MAX_NODES:
+        is_valid_party = 2 <= nodes <= MAX_NODES and index <= nodes
+        if len(secret) != key_bytes(modulus) or not is_valid_party:
             raise UsageError("this key is damaged; get another copy from whoever dealt it")
         return cls(index, nodes, next_period, check_modulus(modulus), key_set, bytearray(secret))
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the key to a file that only its owner can read."""
+        """Write the key to a file that only its owner can read.
+
+        Raises:
+            StorageError: the file cannot be written, or exists and `overwrite` is not set.
+        """
         write_file(path, self.to_bytes(), private=True, overwrite=overwrite)
 
     @classmethod
     def load(cls, path: PathLike) -> "Key":
-        """Read what `save` wrote."""
+        """Read what `save` wrote.
+
+        Raises:
+            StorageError: the file is missing, damaged, or not a key.
+        """
         data = read_file(path)
         try:
             return cls.from_bytes(data)
@@ -86,6 +99,9 @@ def generate_keys(nodes: int, *, modulus: int = RSA_2048) -> tuple[Key, list[Key
     """Return the aggregator's key and the nodes' keys.
 
     Whoever runs this can read every value, so it must be a party that all the nodes trust.
+
+    Raises:
+        UsageError: `nodes` is under 2 or too large, or the modulus is plainly unfit.
     """
     nodes = whole("nodes", nodes, 2, MAX_NODES)
     run = Run(key_bytes(check_modulus(modulus)), 1)

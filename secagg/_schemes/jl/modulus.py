@@ -59,6 +59,9 @@ def generate_modulus(bits: int = 2048) -> int:
 
     Whoever knows the primes can read single values, so a party outside the federation runs this,
     in a process that then ends: Python cannot wipe the primes from memory.
+
+    Raises:
+        UsageError: `bits` is neither 2048 nor 3072.
     """
     if not isinstance(bits, int) or bits not in (2048, 3072):
         raise UsageError(f"a new modulus has 2048 or 3072 bits, not {bits!r}")

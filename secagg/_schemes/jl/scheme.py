@@ -1,4 +1,10 @@
-"""Joye-Libert in a session: fresh keys travel under LOM masks, ahead of their ciphertexts."""
+"""Joye-Libert in a session: fresh keys travel under LOM masks, ahead of their ciphertexts.
+
+The product of the nodes' ciphertexts is an encryption of the sum of their words, under the sum of
+their keys. The published scheme needs a dealer to give the aggregator that sum. Here each node
+draws its own keys for each message, and the LOM masks reveal only their sum. So there is no dealer,
+no key serves twice, and dropouts are handled as for LOM.
+"""
 
 import secrets
 from collections.abc import Iterator, Sequence
@@ -20,6 +26,8 @@ KEYS_PER_BASE = 128
 
 
 class JoyeLibert:
+    """A `Scheme`. Its payload is the head and the keys, both masked, and then the ciphertexts."""
+
     # Without it, whoever saw every upload would learn the sum of the keys, and so of the values.
     masks_with_aggregator = True
     checks_range_first = True
@@ -95,6 +103,7 @@ class JoyeLibert:
         plain[: vector.head_size] = opened[: vector.head_size]
         cipher.decrypt(plaintexts, total[self._masked_size :], opened[vector.head_size :], progress)
         starts = accumulate((run.size for run in self._runs), initial=vector.head_size)
+        # Narrow tensors are unpacked only on demand, as one whose sum wrapped must not be read.
         narrow = {}
         for start, run, packed in zip(starts, self._runs, cipher.split(plaintexts), strict=False):
             if start < vector.narrow_start:
@@ -105,7 +114,8 @@ class JoyeLibert:
         def read(start: int, size: int) -> Buffer:
             if start < vector.narrow_start or not size:
                 return plain[start : start + size]
-            (run, packed), words = narrow[start], allocate(size)[1]
+            run, packed = narrow[start]
+            words = allocate(size)[1]
             cipher.group.unpack(words, packed, run)
             digits.unfold(words, vector.narrow[0].word_bytes)
             return words
@@ -122,4 +132,5 @@ class JoyeLibert:
         drawn = (secrets.randbelow(self._modulus) for _ in range(len(plaintexts) // size))
         uniform = np.frombuffer(b"".join(each.to_bytes(size, "little") for each in drawn), np.uint8)
         packed = np.frombuffer(plaintexts, np.uint8)
-        packed ^= (packed ^ uniform) & np.uint8(0xFF * wanted)
+        selector = np.uint8(0xFF if wanted else 0)
+        packed ^= (packed ^ uniform) & selector  # `uniform` where the selector's bits are set
