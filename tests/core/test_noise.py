@@ -45,7 +45,7 @@ def true_chances(variance, reach):
 def table_chances(table):
     """The chance of each value, in units of 2^-113."""
     steps = [left - right for left, right in pairwise([ONE, *entries(table)])]
-    return {x: steps[abs(x)] * (1 + (x == 0)) for x in range(-255, 256)}
+    return {x: steps[abs(x)] * (2 if x == 0 else 1) for x in range(-255, 256)}
 
 
 def distance(chances, unit, variance):
@@ -123,7 +123,8 @@ def test_samples_match_the_model(variance, width):
 def test_every_bit_of_an_entry_counts_and_so_does_every_entry():
     # Random draws never come near an entry, or reach the last ones, so this table is made to fit.
     drawn = draws(8, 0)
-    near = [u + sign * 2 ** (i % 112) * (i < 224) for i, (u, sign) in enumerate(drawn[:252])]
+    near = [u + sign * 2 ** (i % 112) for i, (u, sign) in enumerate(drawn[:224])]
+    near += [u for u, _ in drawn[224:252]]
     tables, words = ffi.new("secagg_noise *", noise.tables(Fraction(16))[0]), np.zeros(BATCH, "<i8")
     for table in (near, [u + 1 for u, _ in drawn[:252]]):
         table = sorted((entry % ONE for entry in table), reverse=True)

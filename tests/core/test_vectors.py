@@ -89,8 +89,7 @@ def test_seeds_with_their_words_swapped_give_unrelated_masks():
     assert 0.48 < differing < 0.52
 
 
-@settings(max_examples=400)
-@given(
+any_encoding = given(
     dtype=st.sampled_from(DTYPES),
     word_bytes=st.sampled_from([4, 8, 16]),
     fraction_bits=st.integers(0, 149),
@@ -98,10 +97,24 @@ def test_seeds_with_their_words_swapped_give_unrelated_masks():
     summands=st.integers(1, 1000),
     seed=st.integers(0, 2**32),
 )
-def test_any_bits_encode_exactly_or_are_refused(
-    dtype, word_bytes, fraction_bits, weight, summands, seed
-):
-    fraction_bits *= dtype in FLOATS
+
+
+@settings(max_examples=60)
+@any_encoding
+def test_any_bits_encode_exactly_or_are_refused(**encoding):
+    check_any_bits(**encoding)
+
+
+@pytest.mark.long
+@settings(max_examples=400)
+@any_encoding
+def test_many_more_bits_encode_exactly_or_are_refused(**encoding):
+    check_any_bits(**encoding)
+
+
+def check_any_bits(dtype, word_bytes, fraction_bits, weight, summands, seed):
+    if dtype not in FLOATS:
+        fraction_bits = 0
     values = np.frombuffer(random.Random(seed).randbytes(512), numpy_dtype(dtype))
     with np.errstate(invalid="ignore"):
         values = values[np.isfinite(values.astype("f8"))]

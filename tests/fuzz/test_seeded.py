@@ -5,7 +5,6 @@ import random
 import pytest
 from fuzz import targets
 
-MUTANTS = 1500
 EDGES = [0, 1, 2, 0x20, 0x22, 0x7F, 0x80, 0xFF]
 
 
@@ -27,12 +26,13 @@ def mutate(data, rng):
     return bytes(data)
 
 
+@pytest.mark.parametrize("mutants", [150, pytest.param(1500, marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", targets.TARGETS)
-def test_bad_bytes_raise_only_our_errors(name, tmp_path):
+def test_bad_bytes_raise_only_our_errors(name, mutants, tmp_path):
     doors, rng = targets.TARGETS[name](tmp_path), random.Random(name)
     for door in doors:
         assert door.enter(door.seed), f"door {doors.index(door)} refuses its valid seed"
-        for _ in range(MUTANTS // len(doors)):
+        for _ in range(mutants // len(doors)):
             door.enter(mutate(door.seed, rng))
 
 

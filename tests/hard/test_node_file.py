@@ -20,14 +20,15 @@ from stored_rounds import BY_NAME, MODEL, small
 from secagg import Collector, Node, PeerError, StorageError, UsageError
 
 STORED = BY_NAME["lom-threshold"]
-KILLS, RACES = 80, 15
+many_races = pytest.mark.parametrize("races", [3, pytest.param(15, marks=pytest.mark.long)])
 
 
 def request_for(number):
     return STORED.hub.open_round(number, like=small(0)).request
 
 
-def test_a_killed_node_never_releases_two_uploads(tmp_path):
+@pytest.mark.parametrize("kills", [20, pytest.param(80, marks=pytest.mark.long)])
+def test_a_killed_node_never_releases_two_uploads(tmp_path, kills):
     """Each life starts with the round that the last one released, to try to send it again."""
     path, outbox = tmp_path / "a.node", tmp_path / "outbox"
     STORED.new_node("a", tmp_path)
@@ -48,7 +49,7 @@ def test_a_killed_node_never_releases_two_uploads(tmp_path):
     rng, (started, ready) = random.Random(0), os.pipe()
     Node.open(path).join(request_for(0)).protect(small(0))
     window = 0.02  # seconds; it adapts, so that about half of the lives release something
-    for _ in range(KILLS):
+    for _ in range(kills):
         before = len(released())
         pid = children.start(live, ready)
         os.read(started, 1)
@@ -56,11 +57,11 @@ def test_a_killed_node_never_releases_two_uploads(tmp_path):
         os.kill(pid, signal.SIGKILL)
         assert children.wait(pid) == -signal.SIGKILL
         assert Node.open(path).join(request_for(released()[-1])).spent
-        window *= 0.9 if len(released()) > before else 1.1
+        window *= 0.8 if len(released()) > before else 1.25
     os.close(started)
     os.close(ready)
 
-    assert len(released()) > KILLS // 10
+    assert len(released()) > kills // 10
     assert set(Counter(released()).values()) == {1}
     with closing(sqlite3.connect(path)) as database:
         assert database.execute("PRAGMA integrity_check").fetchall() == [("ok",)]
@@ -86,15 +87,17 @@ def race(*functions):
     return codes.count(0)
 
 
-def test_racing_processes_get_one_upload(tmp_path):
+@many_races
+def test_racing_processes_get_one_upload(tmp_path, races):
     node = STORED.new_node("a", tmp_path)
-    for number in range(RACES):
+    for number in range(races):
         joined = node.join(request_for(number))
         joined.precompute()  # so both children hold the very same masks
         assert race(*(lambda n=n, it=joined: it.protect(small(n)) for n in (1, 2))) == 1
 
 
-def test_racing_processes_sign_one_survivor_list(tmp_path):
+@many_races
+def test_racing_processes_sign_one_survivor_list(tmp_path, races):
     asks = []
     late = STORED.protect(STORED.new_node("e", tmp_path), STORED.read("request"))
     for last in (STORED.read("d.upload"), late):
@@ -102,7 +105,7 @@ def test_racing_processes_sign_one_survivor_list(tmp_path):
         for upload in (STORED.read("b.upload"), STORED.read("c.upload"), last):
             collector.add(upload)
         asks.append(collector.follow_ups()["a"])
-    for _ in range(RACES):
+    for _ in range(races):
         node = STORED.node_a("uploaded", tmp_path / "a.node")
         assert race(*(lambda ask=ask, it=node: it.answer(ask) for ask in asks)) == 1
 

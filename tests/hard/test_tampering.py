@@ -16,15 +16,21 @@ def flipped(message, bit):
     return damaged
 
 
-def damaged_forms(message):
-    """Every flipped bit and every cut, and an added byte at every place."""
-    for bit in range(8 * len(message)):
-        yield flipped(message, bit)
-    for at in range(len(message)):
-        yield message[:at]
-        yield message[:at] + b"\0" + message[at:]
-    yield message + b"\0"
-    yield message * 2
+@pytest.fixture(params=[7, pytest.param(1, marks=pytest.mark.long)], ids=["some", "all"])
+def damaged_forms(request):
+    """Flipped bits, cuts and added bytes. A stride of 7 bits still flips one in every byte."""
+    stride = request.param
+
+    def forms(message):
+        for bit in range(0, 8 * len(message), stride):
+            yield flipped(message, bit)
+        for at in range(0, len(message), stride):
+            yield message[:at]
+            yield message[:at] + b"\0" + message[at:]
+        yield message + b"\0"
+        yield message * 2
+
+    return forms
 
 
 def refuses(receive, messages):
@@ -38,7 +44,7 @@ def refuses(receive, messages):
 @pytest.mark.parametrize(
     "stored", [BY_NAME["lom-threshold"], BY_NAME["jl"]], ids=lambda stored: stored.name
 )
-def test_damaged_uploads_and_replies(stored):
+def test_damaged_uploads_and_replies(stored, damaged_forms):
     for phase, _, reply in stored.phases:
         collector = stored.collector(phase)
         refuses(collector.add, damaged_forms(stored.read(f"b.{reply}")))
@@ -46,7 +52,7 @@ def test_damaged_uploads_and_replies(stored):
         stored.check(stored.finish(collector, phase))
 
 
-def test_damaged_requests_and_asks(tmp_path):
+def test_damaged_requests_and_asks(tmp_path, damaged_forms):
     stored = BY_NAME["lom-threshold"]
     node = stored.node_a("uploaded", tmp_path / "a")
     refuses(lambda request: node.join(request, model=MODEL), damaged_forms(stored.read("request")))
@@ -61,7 +67,7 @@ def test_damaged_requests_and_asks(tmp_path):
     stored.check(collector.finish())
 
 
-def test_damaged_identities_and_sessions():
+def test_damaged_identities_and_sessions(damaged_forms):
     for original in (identity("a"), identity("a").public, BY_NAME["lom"].session):
         refuses(original.from_bytes, damaged_forms(original.to_bytes()))
 

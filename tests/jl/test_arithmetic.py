@@ -69,7 +69,15 @@ def test_ciphertexts_match_the_model_for_any_modulus(modulus, negate):
 
 @pytest.mark.parametrize("threads", ["1", "2", "7"])
 @pytest.mark.parametrize(
-    ("key_count", "count"), [(1, 70), (3, 130), (128, 127), (128, 128), (128, 257), (200, 401)]
+    ("key_count", "count"),
+    [
+        (1, 70),
+        (3, 130),
+        (128, 127),
+        (128, 128),
+        (128, 257),
+        pytest.param(200, 401, marks=pytest.mark.long),
+    ],
 )
 def test_any_thread_count_pairs_keys_and_bases_alike(monkeypatch, threads, key_count, count):
     monkeypatch.setenv("SECAGG_THREADS", threads)

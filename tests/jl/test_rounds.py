@@ -10,17 +10,20 @@ import pytest
 
 from secagg import Aggregator, Identity, Node, Session, UsageError, jl, simulate
 
-# 15 words to a ciphertext: two steps of one thread.
-VALUES = np.arange(15 * 130, dtype=np.float64)
+
+@pytest.fixture
+def values():
+    """15 words to a ciphertext: two steps of one thread."""
+    return np.arange(15 * 130, dtype=np.float64)
 
 
 @pytest.fixture
-def opened(tmp_path, monkeypatch):
+def opened(tmp_path, monkeypatch, values):
     """A collector, and the rounds that its two nodes have joined."""
     monkeypatch.setenv("SECAGG_THREADS", "1")
     *members, hub = map(Identity.generate, ["a", "b", "hub"])
     session = Session([member.public for member in members], hub.public, scheme="jl", min_nodes=2)
-    collector = Aggregator(session, hub).open_round(1, like=VALUES)
+    collector = Aggregator(session, hub).open_round(1, like=values)
     nodes = [Node.create(tmp_path / member.name, session, member) for member in members]
     return collector, [node.join(collector.request) for node in nodes]
 
@@ -45,35 +48,40 @@ def press_ctrl_c_during(step):
     return calls
 
 
-def test_ctrl_c_stops_each_long_step_and_loses_nothing(opened):
+def test_ctrl_c_stops_each_long_step_and_loses_nothing(opened, values):
     collector, (first, second) = opened
     assert press_ctrl_c_during(first.precompute) == [(0, 130)]
-    assert press_ctrl_c_during(lambda progress: second.protect(VALUES, progress=progress)) == [
+    assert press_ctrl_c_during(lambda progress: second.protect(values, progress=progress)) == [
         (0, 130)
     ]
-    collector.add(first.protect(VALUES))
-    collector.add(second.protect(3 * VALUES))
+    collector.add(first.protect(values))
+    collector.add(second.protect(3 * values))
     assert press_ctrl_c_during(collector.finish) == [(0, 130)]
     calls = []
     result = collector.finish(progress=lambda *call: calls.append(call))
     assert calls == [(0, 130), (128, 130), (130, 130)]
-    assert result.mean.tolist() == (2 * VALUES).tolist()
+    assert result.mean.tolist() == (2 * values).tolist()
 
 
-def test_precompute_runs_beside_training_and_leaves_protect_no_long_step(opened):
+@pytest.mark.parametrize(
+    "values", [np.arange(30.0), pytest.param(np.arange(15.0 * 130), marks=pytest.mark.long)]
+)
+def test_precompute_runs_beside_training_and_leaves_protect_no_long_step(opened, values):
     collector, rounds = opened
     with ThreadPoolExecutor(2) as pool:
         for future in [pool.submit(secagg_round.precompute) for secagg_round in rounds]:
             future.result()
     calls = []
     for secagg_round in rounds:
-        collector.add(secagg_round.protect(-VALUES, progress=lambda *call: calls.append(call)))
+        collector.add(secagg_round.protect(-values, progress=lambda *call: calls.append(call)))
     assert calls == [(1, 1), (1, 1)]
-    assert collector.finish().mean.tolist() == (-VALUES).tolist()
+    assert collector.finish().mean.tolist() == (-values).tolist()
 
 
 @pytest.mark.parametrize(
-    "options", [{}, {"threshold": 0.5, "drop": ["node3"]}], ids=["all", "drop"]
+    "options",
+    [pytest.param({}, marks=pytest.mark.long), {"threshold": 0.5, "drop": ["node3"]}],
+    ids=["all", "drop"],
 )
 def test_both_schemes_give_the_same_result(options):
     rng = np.random.default_rng(0)

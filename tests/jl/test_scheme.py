@@ -47,7 +47,12 @@ def integers(source):
 
 @pytest.mark.parametrize(
     ("counts", "precomputed"),
-    [({}, False), ({4: 1}, True), ({16: 16, 8: 31, 4: 127}, False), ({16: 15 * 129 + 1}, True)],
+    [
+        ({}, False),
+        ({4: 1}, True),
+        ({16: 16, 8: 31, 4: 127}, False),
+        pytest.param({16: 15 * 129 + 1}, True, marks=pytest.mark.long),
+    ],
 )
 def test_payload_matches_the_model(counts, precomputed):
     scheme, sources = layout(counts)

@@ -64,7 +64,9 @@ def quick_folder():
         yield Path(folder)
 
 
-@pytest.mark.parametrize("size", [2, 3, 4, 5])
+@pytest.mark.parametrize(
+    "size", [2, 3, pytest.param(4, marks=pytest.mark.long), pytest.param(5, marks=pytest.mark.long)]
+)
 def test_every_dropout_pattern(quick_folder, size):
     names, needed = NAMES[:size], size // 2 + 1
     parties = Parties(quick_folder, names, threshold=0.5, min_nodes=2)

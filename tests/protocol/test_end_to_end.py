@@ -24,7 +24,8 @@ def resnet():
 
 
 @pytest.mark.parametrize(
-    ("options", "bytes_per_value"), [({}, 8.05), ({"clip": 8, "max_weight": 1000}, 4.05)]
+    ("options", "bytes_per_value"),
+    [pytest.param({}, 8.05, marks=pytest.mark.long), ({"clip": 8, "max_weight": 1000}, 4.05)],
 )
 def test_resnet18(tmp_path, resnet, options, bytes_per_value):
     parties, weights = Parties(tmp_path), {"a": 1000, "b": 37, "c": 412}
@@ -70,27 +71,34 @@ sys.stdout.buffer.write(reply)
 """
 
 
-def test_each_message_of_each_node_in_a_process_of_its_own(tmp_path):
+@pytest.mark.parametrize("senders", [2, pytest.param(3, marks=pytest.mark.long)])
+def test_each_message_of_each_node_in_a_process_of_its_own(tmp_path, senders):
     def run(name, step, message=b""):
         command = [sys.executable, "-c", NODE, name, step]
         return subprocess.check_output(command, input=message, cwd=tmp_path)
 
-    identities = [Identity.generate(name) for name in "abcd"]
+    identities = [Identity.generate(name) for name in "abcd"[: senders + 1]]
     hub = Identity.generate("hub")
-    session = Session([each.public for each in identities], hub.public, threshold=0.5)
+    session = Session(
+        [each.public for each in identities], hub.public, threshold=0.5, min_nodes=senders
+    )
     session.save(tmp_path / "session")
     collector = Aggregator(session, hub).open_round(1, like=np.zeros(5000, "f4"))
-    for identity in identities[:3]:
+    for identity in identities[:senders]:
         identity.save(tmp_path / identity.name)
         run(identity.name, "create")
         collector.add(run(identity.name, "protect", collector.request))
     while asks := collector.follow_ups():
         for name, ask in asks.items():
             collector.add(run(name, "answer", ask))
-    assert (collector.finish().mean == np.float32((97 + 2 * 98 + 3 * 99) / 6)).all()
+    mean = np.average([97, 98, 99][:senders], weights=[1, 2, 3][:senders])
+    assert (collector.finish().mean == np.float32(mean)).all()
 
 
-def test_memory_is_flat_in_rounds_and_in_nodes(tmp_path):
+@pytest.mark.parametrize(
+    ("most_rounds", "most_nodes"), [(10, 10), pytest.param(100, 50, marks=pytest.mark.long)]
+)
+def test_memory_is_flat_in_rounds_and_in_nodes(tmp_path, most_rounds, most_nodes):
     values = np.ones(50_000, "f4")
 
     def peaks(count, rounds):
@@ -109,6 +117,6 @@ def test_memory_is_flat_in_rounds_and_in_nodes(tmp_path):
             yield tracemalloc.get_traced_memory()[1]
         tracemalloc.stop()
 
-    few, many = list(peaks(3, 100)), list(peaks(50, 4))
+    few, many = list(peaks(3, most_rounds)), list(peaks(most_nodes, 4))
     assert few[-1] < 1.1 * few[3]
     assert many[-1] < 1.1 * few[3]

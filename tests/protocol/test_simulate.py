@@ -39,7 +39,7 @@ def test_the_true_mean_at_every_magnitude(dtype, size, weights):
         exact = exact_mean([update[name][:7] for update in updates], weights)
         half_step = float(ml_dtypes.finfo(dtype).eps) / 2
         for got, wanted in zip(mean[:7].astype(float).tolist(), exact, strict=True):
-            cast = wanted * half_step * (dtype != np.float64)
+            cast = 0 if dtype == np.float64 else wanted * half_step
             assert abs(Fraction(got) - wanted) <= result.error_bounds[name] + cast
             assert got == pytest.approx(float(wanted), rel=max(8 * half_step, 1e-13), abs=0)
         total = np.array(exact, float) * sum(weights)

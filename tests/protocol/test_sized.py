@@ -47,7 +47,14 @@ def assert_within_bounds(result, updates, weights=None):
         ).all()
 
 
-@pytest.mark.parametrize("bits", [8, 16, 32])
+@pytest.mark.parametrize(
+    ("scheme", "bits"),
+    [
+        *(("lom", bits) for bits in (8, 16, 32)),
+        ("jl", 8),
+        *(pytest.param("jl", bits, marks=pytest.mark.long) for bits in (16, 32)),
+    ],
+)
 def test_two_rounds_take_bits_a_value_and_only_the_first_a_second_sum(tmp_path, scheme, bits):
     parties, base = Parties(tmp_path, scheme=scheme), {"w": normal(1), "bias": normal(2, count=7)}
     updates, scales = moved(base, 0.01), None

@@ -50,6 +50,7 @@ def test_a_dense_threshold_points_large_cohorts_to_the_sparse_graph():
         Aggregator(*large_session(201, threshold=2 / 3)).open_round(1, like=1.0)
 
 
+@pytest.mark.parametrize("scheme", ["lom", pytest.param("jl", marks=pytest.mark.long)])
 def test_nodes_drop_at_every_phase(tmp_path, scheme):
     names = [f"n{index}" for index in range(30)]
     parties = Parties(tmp_path, names, sparse=GRAPH, scheme=scheme)

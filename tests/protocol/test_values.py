@@ -27,7 +27,14 @@ def pair(first, second, weights=None, **options):
     return simulate([first, second], weights, min_nodes=2, **options)
 
 
-@pytest.mark.parametrize("nodes", [2, 3, 4, 5, 8, 9, 17])
+@pytest.mark.parametrize(
+    ("scheme", "nodes"),
+    [
+        *(("lom", nodes) for nodes in (2, 3, 4, 5, 8, 9, 17)),
+        ("jl", 2),
+        *(pytest.param("jl", nodes, marks=pytest.mark.long) for nodes in (3, 4, 5, 8, 9, 17)),
+    ],
+)
 def test_the_sum_does_not_wrap_at_the_edge_of_the_range(scheme, nodes):
     edge = large(8, -8, -8, 8, 8)
     result = simulate([edge] * nodes, [1000] * nodes, scheme=scheme, min_nodes=2, **NARROW)
@@ -93,7 +100,7 @@ def test_the_mean_is_within_its_bound(data, dtype, options, weights):
     result = simulate([{"s": u, "l": large(*u, dtype=dtype)} for u in updates], weights, **options)
     exact = reference.weighted_mean(updates, weights)
     for name, mean in result.mean.items():
-        cast = reference.exact(np.spacing(np.abs(mean[:20])) * (dtype != "f8"))
+        cast = reference.exact(np.zeros(20) if dtype == "f8" else np.spacing(np.abs(mean[:20])))
         for got, wanted, step in zip(reference.exact(mean[:20]), exact, cast, strict=True):
             assert abs(got - wanted) <= Fraction(result.error_bounds[name]) + step / 2
     assert result.error_bound == max(result.error_bounds.values()) < 1e-3
