@@ -42,7 +42,7 @@ def test_noise_and_batches_depend_on_the_systems_bytes_alone(sites, monkeypatch)
         assert federation.a.run(federation.request(args={"privacy": PRIVACY, "seed": seed})).ok
         return federation.a.last_round.parameters
 
-    federation = sites(policy="off")
+    federation = sites(data=digits({"a": 40, "b": 1, "c": 1}), policy="off")
     assert same(update(1), update(2))
 
 
@@ -162,8 +162,14 @@ def test_a_bias_from_all_the_rows_never_leaves(sites, rules):
             return data
 
     federation = sites(Primed, rules=rules)
-    reply = federation.reply(federation.request(args={"privacy": PRIVACY}))
-    assert "sets 'head.bias' while it reads the data" in reply.reason
+    request = federation.request(args={"privacy": PRIVACY, "learning_rate": 1e-6})
+    reply = federation.reply(request)
+    if rules is None:
+        assert "sets 'head.bias' while it reads the data" in reply.reason
+    else:
+        assert reply.ok
+        sent = federation.a.last_round.parameters["head.bias"]
+        torch.testing.assert_close(sent, request.parameters["head.bias"], atol=1e-4, rtol=0)
 
 
 def test_held_out_rows_leave_nothing_in_a_private_update(sites):

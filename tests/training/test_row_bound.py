@@ -1,6 +1,7 @@
 """One row moves the clipped sum by at most the bound, or the plan is refused with the cause."""
 
 import copy
+import itertools
 import logging
 import os
 import random
@@ -16,7 +17,7 @@ from hypothesis import strategies as st
 from torch import nn
 from torch.nn import functional as F
 from torch.utils.checkpoint import checkpoint
-from torch.utils.data import DataLoader, default_collate
+from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from secagg import UsageError
 from secagg.training import TrainingPlan
@@ -169,6 +170,7 @@ LAYOUTS = {
         lambda batch: (batch[0], torch.tensor(batch[1])),
     ),
 }
+SCALES = [1, 30, 1e6, 1e30, float("inf"), float("nan")]
 
 
 @cache
@@ -176,19 +178,33 @@ def built(name):
     return PLANS[name]()
 
 
+@pytest.mark.long
 @pytest.mark.parametrize("name", PLANS)
-@settings(max_examples=8, deadline=None, database=None)
+@settings(max_examples=20, deadline=None, database=None)
 @given(
     layout=st.sampled_from(list(LAYOUTS)),
     count=st.integers(2, 7),
     place=st.integers(0, 7),
-    scale=st.sampled_from([1, 30, 1e6, 1e30, float("inf"), float("nan")]),
+    scale=st.sampled_from(SCALES),
     label=st.sampled_from([0, 1, 1, 7]),
     bound=st.sampled_from([1e-3, 0.1, 1]),
 )
-def test_one_row_moves_the_sum_by_at_most_the_bound(
+def test_any_row_moves_the_sum_by_at_most_the_bound(
     name, layout, count, place, scale, label, bound
 ):
+    check_the_bound(name, layout, count, place, scale, label, bound)
+
+
+@pytest.mark.parametrize(("number", "name"), list(enumerate(PLANS)), ids=list(PLANS))
+def test_one_row_moves_the_sum_by_at_most_the_bound(number, name):
+    """One case for each plan. Between them they have every layout and every scale."""
+    layout = list(LAYOUTS)[number % len(LAYOUTS)]
+    scale = SCALES[(number + 3) % len(SCALES)]
+    label = 7 if number % 4 == 3 else 1
+    check_the_bound(name, layout, 3, number % 3, scale, label, 0.1)
+
+
+def check_the_bound(name, layout, count, place, scale, label, bound):
     plan, rows = built(name), rows_of(count)
     collate, plan.unpack = LAYOUTS[layout]
     start = copy.deepcopy(plan.model.state_dict())
@@ -199,7 +215,7 @@ def test_one_row_moves_the_sum_by_at_most_the_bound(
     torch.testing.assert_close(plan.model.state_dict(), start, rtol=0, atol=0)
 
 
-@pytest.mark.parametrize("layout", ["tuple", "plain labels"])
+@pytest.mark.parametrize("layout", ["tuple", pytest.param("plain labels", marks=pytest.mark.long)])
 @pytest.mark.parametrize("name", PLANS)
 def test_the_sum_is_that_of_each_rows_own_clipped_gradient(name, layout):
     plan, rows, expected = PLANS[name](), rows_of(5), 0
@@ -212,11 +228,19 @@ def test_the_sum_is_that_of_each_rows_own_clipped_gradient(name, layout):
     torch.testing.assert_close(flat_sum(plan, rows, 0.8, collate), expected, atol=1e-5, rtol=1e-4)
 
 
-def test_an_ordinary_model_takes_its_rows_together():
-    calls = []
-    plan = plan_of(net(lambda m, x: calls.append(0) or m.out(F.dropout(x).mean(1))))
-    RowGradients(plan, DataLoader(rows_of(32), 16)).clipped_sum(range(32), 1, lambda: None)
-    assert len(calls) == 2
+@pytest.mark.parametrize("squeezes", [False, True])
+def test_an_ordinary_model_takes_its_rows_together(squeezes):
+    def loss(plan, x, y):
+        next(calls)
+        output = plan.model(F.dropout(x))[:, 0]
+        return F.binary_cross_entropy_with_logits(output.squeeze() if squeezes else output, 1.0 * y)
+
+    calls = itertools.count()  # A snapshot cannot set it back, as it would a list.
+    rows = RowGradients(plan_of(linear, loss), DataLoader(rows_of(32), 16))
+    rows.clipped_sum([0], 1, lambda: None)  # with the trial on a made-up row
+    calls = itertools.count()
+    assert rows.clipped_sum(range(32), 1, lambda: None).rows == 32
+    assert next(calls) == 2
 
 
 def test_a_row_that_cannot_be_loaded_counts_as_zero_and_the_operator_is_told(caplog):
@@ -384,15 +408,50 @@ def test_a_plan_may_note_its_row_count_and_keep_its_data():
     assert flat_sum(plan, rows_of(4)).norm() > 0
 
 
-def test_a_sample_takes_each_row_with_its_chance():
+@pytest.mark.parametrize("steps", [25, pytest.param(200, marks=pytest.mark.long)])
+def test_a_sample_takes_each_row_with_its_chance(steps):
     plan = plan_of(lambda: nn.Linear(1, 1), lambda plan, x, y: plan.model(x).sum())
     privacy = JointPrivacy(noise_multiplier=1, max_grad_norm=1, max_rows=200, sample_rate=0.25)
-    step = JointStep(plan, DataLoader([(torch.zeros(1), 0)] * 200, 100), privacy)
-    sizes = np.array([float(step.clipped_sum(Runner())["bias"]) for _ in range(60)])
-    assert abs(sizes.mean() - 50) < 5
-    assert 3 < sizes.std() < 10
+    step = JointStep(
+        plan, DataLoader(TensorDataset(torch.zeros(200, 1), torch.zeros(200)), 50), privacy
+    )
+    sizes = np.array([float(step.clipped_sum(Runner())["bias"]) for _ in range(steps)])
+    deviation = (200 * 0.25 * 0.75) ** 0.5
+    assert abs(sizes.mean() - 50) < 6 * deviation / steps**0.5
+    assert abs(sizes.std() - deviation) < 5.5 * deviation / (2 * steps) ** 0.5
 
 
+def test_an_adapter_on_frozen_layers_trains_from_rows_that_are_dicts(caplog):
+    def model():
+        layers = nn.Sequential(nn.Embedding(12, 4), nn.Linear(4, 2), nn.Linear(2, 12))
+        layers[0].requires_grad_(False)
+        return layers
+
+    def step(self, batch):
+        return F.cross_entropy(self.model(batch["input_ids"]).mT, batch["input_ids"])
+
+    rows = [{"input_ids": torch.randint(12, (length,))} for length in (6, 6, 5, 6, 3, 6)]
+    assert 0 < flat_sum(plan_of(model, training_step=step), rows, 1e-6).norm() <= 6e-6
+    assert "count as zero" not in caplog.text
+
+
+def test_rows_may_be_objects_as_graphs_are():
+    class Graph:
+        def __init__(self, x, y):
+            self.x, self.y = x, y
+
+        def apply(self, change):
+            return Graph(change(self.x), change(self.y))
+
+    def collate(graphs):
+        return Graph(*default_collate([(each.x, each.y) for each in graphs]))
+
+    plan = plan_of(linear, unpack=staticmethod(lambda graph: (graph.x, graph.y)))
+    got = flat_sum(plan, [Graph(*row) for row in rows_of(4)], collate=collate)
+    torch.testing.assert_close(got.float(), flat_sum(plan_of(linear), rows_of(4)).float())
+
+
+@pytest.mark.long
 def test_a_transformer_with_lora_trains(caplog):
     transformers, peft = pytest.importorskip("transformers"), pytest.importorskip("peft")
 
@@ -411,6 +470,7 @@ def test_a_transformer_with_lora_trains(caplog):
     assert "count as zero" not in caplog.text
 
 
+@pytest.mark.long
 def test_graphs_are_rows():
     geometric = pytest.importorskip("torch_geometric")
 

@@ -1,82 +1,83 @@
 """The sum of rows' clipped gradients, which one row can move by at most the bound.
 
-That holds by construction, whatever the model and the loss. Each row is collated into a batch of
-its own, the plan's step sees that batch and nothing else, and all that the step leaves behind is
-undone before the next. A row that raises, or whose gradient is not finite, counts as zero.
+That holds if what is computed for a row depends on that row alone, whatever the model and the
+loss. These are the ways in which another row could reach it, and what closes each:
+
+- The batch. Each row is collated by itself, and the plan's step sees nothing else.
+- Choices. Whether a row takes `torch.func` or plain autograd, and how many copies of it make its
+  batch, is decided for each row from that row. See `vectorized`.
+- State. What loading a row or stepping on it leaves in the plan is undone. See `snapshot`.
+- Random draws. The generators are seeded anew for each row. See `generators`.
+- Failure. A row that raises, or whose gradient is not finite, counts as zero.
+
+A dataset whose items depend on each other breaks the bound, and that cannot be seen from here.
 """
 
 import logging
-import warnings
-from collections.abc import Callable, Iterable, Sequence
-from dataclasses import dataclass
+from collections.abc import Callable, Iterator, Sequence
 from typing import Any
 
 import torch
-from torch import nn
-from torch.utils.data import DataLoader
+from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
-from .._plans.data import map_tensors, to_device
+from .._plans.data import to_device
 from .._plans.plan import TrainingPlan, training_loss
 from .._plans.seeds import secretly_seeded
+from .clipping import ClippedSum, Gradient
+from .generators import Generators
 from .snapshot import Snapshot
+from .vectorized import COPIES, Template, VectorizedGradients
 
 log = logging.getLogger("secagg.training")
 
-MOST_VALUES_AT_ONCE = 1 << 23  # of rows' gradients
-LOST_IN_A_NORM = 1e-150  # above all the squares that can underflow in float64, together
-
-
-@dataclass(repr=False)
-class ClippedSum:
-    """`gradient` is in float64. The other fields get no noise, and must stay on the node."""
-
-    gradient: dict[str, torch.Tensor]
-    rows: int = 0
-    loss: float = 0.0
+# Some rows' gradients and their losses, each stacked along a first axis.
+StackedRows = tuple[Gradient, torch.Tensor]
 
 
 class RowGradients:
     def __init__(self, plan: TrainingPlan, loader: DataLoader[Any]) -> None:
         self.plan, self.loader = plan, loader
-        self.parameters = {n: p for n, p in plan.model.named_parameters() if p.requires_grad}
-        self.copies = 1  # of a row in its batch; some steps squeeze a batch of one away
-        self._vectorized = True
-        self._last_error: Exception | None = None
+        self.parameters: Gradient = {
+            name: each for name, each in plan.model.named_parameters() if each.requires_grad
+        }
         self.device = next(iter(self.parameters.values())).device
-        self._values = sum(each.numel() for each in self.parameters.values())
+        self._shapes = {name: each.shape for name, each in self.parameters.items()}
+        self.generators = Generators(plan, loader, self.device)
+        self._vectorized = VectorizedGradients(plan, self.parameters, loader, self.generators)
+        self._loading_runs_code = _runs_code(loader)
+        self._last_error: BaseException | None = None
 
     def batch_of(self, rows: list[Any]) -> Any:
         return to_device(self.loader.collate_fn(rows), self.device)
 
-    def gradient_of(self, batch: Any) -> tuple[dict[str, torch.Tensor], torch.Tensor]:
+    def gradient_of(self, batch: Any) -> tuple[Gradient, torch.Tensor]:
         """The dense gradient of the plan's loss on a batch, and that loss."""
         self.plan.model.zero_grad()
         try:
             with torch.enable_grad():
                 loss = training_loss(self.plan, batch)
                 loss.backward()  # type: ignore[no-untyped-call]
-            return {
-                name: torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
-                for name, each in self.parameters.items()
-            }, loss.detach()
+            gradient = {}
+            for name, each in self.parameters.items():
+                dense = torch.zeros_like(each) if each.grad is None else each.grad.to_dense()
+                # A step that resizes a parameter fails here, and not later in the sum.
+                gradient[name] = dense.detach().reshape(self._shapes[name])
+            return gradient, loss.detach()
         finally:
             self.plan.model.zero_grad()
 
     def clipped_sum(
         self, rows: Sequence[int], bound: float, check_abort: Callable[[], None]
     ) -> ClippedSum:
-        total = ClippedSum(
-            {name: _float64(torch.zeros_like(each)) for name, each in self.parameters.items()}
-        )
-        size = max(1, min(self.loader.batch_size or 1, MOST_VALUES_AT_ONCE // self._values))
-        snapshot = Snapshot(self.plan)
-        # Whoever knew the dropout masks could tell how one more row shifts all the later ones.
+        """Of the dataset's rows with these indices. Raises only what `check_abort` raises."""
+        total = ClippedSum.of_no_rows(self.parameters)
+        snapshot = Snapshot(self.plan, follows_step=True)
+        slots = self._vectorized.slots
         with secretly_seeded(self.device):
-            for start in range(0, len(rows), size):
+            for start in range(0, len(rows), slots):
                 check_abort()
-                batches = self._batches(rows[start : start + size], snapshot)
-                for gradients, losses in self._gradients(batches, snapshot):
-                    _add_clipped(total, gradients, losses, bound)
+                for gradients, losses in self._of_chunk(rows[start : start + slots], snapshot):
+                    total.add(gradients, losses, bound)
         if total.rows < len(rows):
             log.warning(
                 "%d of %d rows failed or had no finite gradient, and count as zero",
@@ -84,112 +85,63 @@ class RowGradients:
                 len(rows),
                 exc_info=self._last_error,
             )
-            self._last_error = None
+        self._last_error = None
         return total
 
-    def _batches(self, rows: Sequence[int], snapshot: Snapshot) -> list[Any]:
-        batches = []
-        for row in rows:
-            try:
-                batches.append(self.batch_of([self.loader.dataset[row]] * self.copies))
-            except Exception as error:
-                self._last_error = error
-        snapshot.restore()
-        return batches
+    def _of_chunk(self, indices: Sequence[int], snapshot: Snapshot) -> Iterator[StackedRows]:
+        """Yields each row's gradient at most once. A row's slot is its place in `indices`."""
+        groups: dict[Template, dict[int, Any]] = {}  # batches of one row, by slot
+        in_groups: dict[int, Any] = {}  # those rows, until they have a gradient
+        for slot, index in enumerate(indices):
+            loaded = self._load(index, snapshot)
+            if loaded is None:
+                continue
+            row, batch = loaded
+            if template := self._vectorized.template_for(batch, snapshot):
+                groups.setdefault(template, {})[slot] = batch
+                in_groups[slot] = row
+            else:
+                yield from self._by_autograd(row, snapshot)
+        for template, batches in groups.items():
+            for slots, gradients, losses in self._vectorized.gradients(template, batches, snapshot):
+                for slot in slots:
+                    del in_groups[slot]
+                yield gradients, losses
+        for row in in_groups.values():
+            yield from self._by_autograd(row, snapshot)
 
-    def _gradients(self, batches: list[Any], snapshot: Snapshot) -> Iterable[Any]:
-        """Rows' gradients and losses, stacked along a first axis."""
-        if self._vectorized and len(batches) > 1 and (stacked := _stacked(batches)):
+    def _load(self, index: int, snapshot: Snapshot) -> tuple[Any, Any] | None:
+        """The row and, if it may be vectorized, a batch of it alone. None if that fails."""
+        if self._loading_runs_code:
+            self.generators.reseed()
+        try:
+            row = self.loader.dataset[index]
+            return row, (self.batch_of([row]) if self._vectorized.slots > 1 else None)
+        except (Exception, SystemExit) as error:
+            self._last_error = error
+            return None
+        finally:
+            if self._loading_runs_code:
+                snapshot.restore()
+
+    def _by_autograd(self, row: Any, snapshot: Snapshot) -> Iterator[StackedRows]:
+        """Yields the row's gradient with the fewest copies that the step takes, or nothing."""
+        self.generators.reseed()
+        for copies in COPIES:
             try:
-                together = self._all_at_once(batches[0], stacked)
-            except Exception:
-                log.debug(
-                    "torch.func cannot run this step; taking one row at a time", exc_info=True
-                )
-                self._vectorized = False
-            snapshot.restore()
-            if self._vectorized:
-                yield together
-                return
-        for batch in batches:
-            try:
-                gradient, loss = self.gradient_of(batch)
-            except Exception as error:
+                gradient, loss = self.gradient_of(self.batch_of([row] * copies))
+            except (Exception, SystemExit) as error:
                 self._last_error = error
                 continue
             finally:
                 snapshot.restore()
             yield {name: each[None] for name, each in gradient.items()}, loss.reshape(1)
-
-    def _all_at_once(self, like: Any, stacked: list[torch.Tensor]) -> Any:
-        step = _Step(self.plan)
-
-        def loss_of(parameters: dict[str, torch.Tensor], leaves: list[torch.Tensor]) -> Any:
-            remaining = iter(leaves)
-            batch = map_tensors(like, lambda _: next(remaining))
-            named = {f"model.{name}": each for name, each in parameters.items()}
-            return torch.func.functional_call(step, named, (batch,))
-
-        of_rows = torch.func.vmap(
-            torch.func.grad_and_value(loss_of), in_dims=(None, 0), randomness="different"
-        )
-        with warnings.catch_warnings(), torch.enable_grad():
-            warnings.filterwarnings("ignore", "There is a performance drop")
-            detached = {name: each.detach() for name, each in self.parameters.items()}
-            gradients, losses = of_rows(detached, stacked)
-        if losses.requires_grad:
-            raise RuntimeError("the step reaches a parameter through a reference of its own")
-        return gradients, losses
+            return
 
 
-class _Step(nn.Module):
-    """The plan's step as a module, since only a module's parameters can be swapped."""
-
-    def __init__(self, plan: TrainingPlan) -> None:
-        super().__init__()
-        self.model, self.plan = plan.model, plan
-
-    def forward(self, batch: Any) -> torch.Tensor:
-        return training_loss(self.plan, batch).reshape(())
-
-
-def _stacked(batches: list[Any]) -> list[torch.Tensor]:
-    """Each tensor of the batches, stacked; nothing unless they differ in tensors' values alone."""
-    leaves: list[list[torch.Tensor]] = [[] for _ in batches]
-    outlines = [_outline(batch, found) for batch, found in zip(batches, leaves, strict=True)]
-    if any(outline != outlines[0] for outline in outlines):
-        return []
-    return [torch.stack(column) for column in zip(*leaves, strict=True)]
-
-
-def _outline(batch: Any, leaves: list[torch.Tensor]) -> Any:
-    if type(batch) is torch.Tensor and batch.layout == torch.strided and not batch.is_nested:
-        leaves.append(batch)
-        return batch.shape, batch.dtype, batch.device
-    if isinstance(batch, dict):
-        return type(batch), [(key, _outline(each, leaves)) for key, each in batch.items()]
-    if isinstance(batch, tuple | list):
-        return type(batch), [_outline(each, leaves) for each in batch]
-    # Anything else could carry the first row's values into the others' steps.
-    return None if batch is None else object()
-
-
-def _add_clipped(
-    total: ClippedSum, gradients: dict[str, torch.Tensor], losses: torch.Tensor, bound: float
-) -> None:
-    flat = {name: _float64(each).reshape(len(losses), -1) for name, each in gradients.items()}
-    parts = [torch.linalg.vector_norm(each, dim=1) for each in flat.values()]
-    norms = torch.linalg.vector_norm(torch.stack(parts), dim=0)
-    finite = norms.isfinite()
-    if not finite.all():
-        flat = {name: each[finite] for name, each in flat.items()}
-    factors = (bound / (norms[finite] + LOST_IN_A_NORM)).clamp(max=1)
-    for name, each in flat.items():
-        total.gradient[name] += (factors @ each).view(total.gradient[name].shape)
-    total.rows += len(factors)
-    total.loss += float(_float64(losses)[finite].sum())
-
-
-def _float64(tensor: torch.Tensor) -> torch.Tensor:
-    """Apple's GPUs have no such type."""
-    return (tensor.cpu() if tensor.is_mps else tensor).double()
+def _runs_code(loader: DataLoader[Any]) -> bool:
+    """Whether loading a row may run the plan's code, which could draw or store something."""
+    dataset = loader.dataset
+    while type(dataset) is Subset:
+        dataset = dataset.dataset
+    return type(dataset) is not TensorDataset or loader.collate_fn is not default_collate

@@ -2,6 +2,8 @@
 
 import copy
 from collections import deque
+from operator import is_
+from types import SimpleNamespace
 from typing import Any
 
 import numpy as np
@@ -10,68 +12,120 @@ from torch import nn
 from torch.utils.data import Dataset
 
 from .._plans.plan import TrainingPlan
+from .walk import Walk, is_library
 
 # A larger tensor that is no part of the model is likely the data. It is compared only after
-# torch has counted a write to it.
+# torch has counted a write to it. NumPy counts no writes, so a larger array is left out.
 LARGE_VALUES = 1 << 16
+
+STEP_METHODS = ("training_step", "forward", "__call__")
+GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # attributes of a tensor
 
 
 class Snapshot:
-    """Covers attributes, and the tensors, arrays, containers and plan's own objects in them."""
+    """Covers attributes, and the tensors, arrays, containers and plan's own objects in them.
 
-    def __init__(self, plan: TrainingPlan) -> None:
-        self._containers: list[tuple[str, Any, Any]] = []
+    With `follows_step` it also covers the globals, closures and class attributes that the
+    plan's `training_step`, layers and hooks mention. It cannot see state inside a C extension
+    or a library's globals.
+    """
+
+    def __init__(self, plan: TrainingPlan, *, follows_step: bool = False) -> None:
+        model_tensors = [*plan.model.named_parameters(), *plan.model.named_buffers()]
+        self._tensors = [_SavedTensor(*each, always_compared=True) for each in model_tensors]
         self._arrays: list[tuple[str, Any, Any]] = []
-        self._tensors: list[_Saved] = []
-        self._seen: set[int] = set()
-        self._own_modules = {kind.__module__ for kind in type(plan).__mro__[:-1]}
-        self._own_modules |= {type(each).__module__ for each in plan.model.modules()}
-        for name, tensor in (*plan.model.named_parameters(), *plan.model.named_buffers()):
-            self._seen.add(id(tensor))
-            self._tensors.append(_Saved(name, tensor, always_compared=True))
-        self._walk("self", plan)
+        self._containers: list[tuple[str, Any, Any]] = []
+
+        roots: list[tuple[str, Any]] = [("self", plan)]
+        for name, tensor in model_tensors:
+            roots += [(f"the hooks of {name}", each) for each in gradient_hooks(tensor)]
+        own_modules = plan_modules(plan)
+        modules = own_modules | {type(layer).__module__ for layer in plan.model.modules()}
+        walk = Walk(
+            roots,
+            lambda value: value is plan or _may_hold_state(value, modules),
+            methods=STEP_METHODS if follows_step else (),
+            own_modules=own_modules,
+        )
+        in_model = {id(tensor) for _, tensor in model_tensors}
+        for name, value in walk.objects:
+            if id(value) not in in_model:
+                self._save(name, value)
+        self._variables = [(variable, variable.read()) for variable in walk.variables]
+
+    def _save(self, name: str, value: Any) -> None:
+        if isinstance(value, torch.Tensor):
+            is_small = value.numel() < LARGE_VALUES
+            self._tensors.append(_SavedTensor(name, value, always_compared=is_small))
+        elif isinstance(value, np.ndarray) and value.size < LARGE_VALUES:
+            self._arrays.append((name, value, value.copy()))
+        elif isinstance(value, dict):
+            self._containers.append((name, value, dict(value)))
+        elif isinstance(value, list | set | deque):
+            self._containers.append((name, value, copy.copy(value)))
 
     def restore(self) -> list[str]:
         """Put everything back, and name what had changed."""
-        changed = [each.name for each in self._tensors if each.restore()]
+        changed = []
+        for tensor in self._tensors:
+            if tensor.restore_values():
+                changed.append(tensor.name)
+            if tensor.restore_settings():
+                changed.append(f"the gradient settings of {tensor.name}")
         for name, array, saved in self._arrays:
             if array.tobytes() != saved.tobytes():
                 array[...] = saved
                 changed.append(name)
         for name, container, saved in self._containers:
-            if container or saved:
-                changed += _restore_container(name, container, saved)
+            if not container and not saved:  # as most of a layer's dicts of hooks are
+                continue
+            if isinstance(container, dict):
+                changed += _restore_dict(name, container, saved)
+            elif _restore_collection(container, saved):
+                changed.append(name)
+        for variable, saved in self._variables:
+            if variable.read() is not saved:
+                variable.write(saved)
+                changed.append(variable.name)
         return changed
 
-    def _walk(self, name: str, value: Any) -> None:
-        if id(value) in self._seen or isinstance(value, str | int | float | Dataset | type):
-            return
-        self._seen.add(id(value))
-        if isinstance(value, torch.Tensor):
-            self._tensors.append(_Saved(name, value, always_compared=value.numel() < LARGE_VALUES))
-        elif isinstance(value, np.ndarray):
-            if value.size < LARGE_VALUES:
-                self._arrays.append((name, value, value.copy()))
-        elif isinstance(value, dict):
-            self._containers.append((name, value, dict(value)))
-            for key, each in value.items():
-                self._walk(name if key == "_modules" else f"{name}.{key}", each)
-        elif isinstance(value, list | tuple | set | deque):
-            if not isinstance(value, tuple):
-                self._containers.append((name, value, copy.copy(value)))
-            for each in value:
-                self._walk(name, each)
-        elif isinstance(value, nn.Module) or type(value).__module__ in self._own_modules:
-            self._walk(name, getattr(value, "__dict__", None))
+
+def plan_modules(plan: TrainingPlan) -> set[str]:
+    """The modules that define the plan's class, and those between it and `TrainingPlan`."""
+    return {kind.__module__ for kind in type(plan).__mro__ if kind not in TrainingPlan.__mro__}
 
 
-class _Saved:
+def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
+    """The tensor's dicts of hooks that are not empty."""
+    return [getattr(tensor, kind) for kind in GRADIENT_HOOKS if getattr(tensor, kind)]
+
+
+def _may_hold_state(value: Any, modules: set[str]) -> bool:
+    """Other libraries' objects, such as writers of logs, may break if they are set back."""
+    if isinstance(value, Dataset | torch.Tensor):
+        return False
+    if isinstance(value, nn.Module | SimpleNamespace):
+        return True
+    if hasattr(type(value), "fit"):  # an estimator, such as one of scikit-learn's scalers
+        return True
+    module = type(value).__module__
+    return module in modules or not is_library(module)
+
+
+class _SavedTensor:
     def __init__(self, name: str, tensor: torch.Tensor, *, always_compared: bool) -> None:
-        self.name, self._tensor, self._always_compared = name, tensor, always_compared
-        self._storage, self._values = tensor.data, tensor.detach().clone()
+        self.name = name
+        self._tensor = tensor
+        self._always_compared = always_compared
+        self._storage = tensor.data
+        self._values = tensor.detach().clone()
         self._writes = self._count_writes()
+        self._requires_grad = tensor.requires_grad
+        self._had_no_gradient = tensor.is_leaf and tensor.grad is None
+        self._hook_ids = {key for hooks in gradient_hooks(tensor) for key in hooks}
 
-    def restore(self) -> bool:
+    def restore_values(self) -> bool:
+        """Returns whether they had changed."""
         tensor, values = self._tensor, self._values
         was_written = self._count_writes() != self._writes
         if tensor.layout != torch.strided:
@@ -86,30 +140,61 @@ class _Saved:
         self._writes = self._count_writes()
         return changed
 
+    def restore_settings(self) -> bool:
+        """Drop a new gradient. Undo freezing and new hooks, and return whether there were any."""
+        tensor, changed = self._tensor, False
+        if self._had_no_gradient and tensor.is_leaf:
+            tensor.grad = None
+        if tensor.is_leaf and tensor.requires_grad != self._requires_grad:
+            tensor.requires_grad_(self._requires_grad)
+            changed = True
+        for hooks in gradient_hooks(tensor):
+            for key in hooks.keys() - self._hook_ids:
+                del hooks[key]
+                changed = True
+        return changed
+
     def _count_writes(self) -> int:
         return 0 if self._tensor.is_inference() else self._tensor._version
 
 
 def _same(one: torch.Tensor, other: torch.Tensor) -> bool:
+    """Whether they are equal, where NaN equals NaN."""
     if (one.shape, one.dtype, one.device) != (other.shape, other.dtype, other.device):
         return False
-    return torch.equal(one, other) or bool(((one == other) | (one.isnan() & other.isnan())).all())
+    if torch.equal(one, other):
+        return True
+    both_nan = one.isnan() & other.isnan()
+    return bool(((one == other) | both_nan).all())
 
 
-def _restore_container(name: str, container: Any, saved: Any) -> list[str]:
-    if isinstance(container, dict):
-        gone = object()
-        keys = [key for key, each in container.items() if saved.get(key, gone) is not each]
-        if keys or len(container) != len(saved):
-            keys += [key for key in saved if key not in container]
-            container.clear()
-            container.update(saved)
-        return [f"{name}.{key}" for key in keys]
-    if list(map(id, container)) == list(map(id, saved)):
+def _same_objects(one: Any, other: Any) -> bool:
+    return len(one) == len(other) and all(map(is_, one, other))
+
+
+def _restore_dict(name: str, container: dict[Any, Any], saved: dict[Any, Any]) -> list[str]:
+    if _same_objects(container, saved) and _same_objects(container.values(), saved.values()):
         return []
+    keys = [key for key, each in container.items() if key not in saved or saved[key] is not each]
+    keys += [key for key in saved if key not in container]
     container.clear()
-    (container.update if isinstance(container, set) else container.extend)(saved)
-    return [name]
+    container.update(saved)
+    return [f"{name}.{key}" for key in keys]
+
+
+def _restore_collection(container: Any, saved: Any) -> bool:
+    """Of a list, a set or a deque. Returns whether it had changed."""
+    if isinstance(container, set):
+        if container == saved:
+            return False
+        container.clear()
+        container.update(saved)
+        return True
+    if _same_objects(container, saved):
+        return False
+    container.clear()
+    container.extend(saved)
+    return True
 
 
 def model_tensors_among(changed: list[str], model: nn.Module) -> list[str]:

@@ -4,12 +4,13 @@ Through class weights or a mean, one row would move every other row's gradient.
 """
 
 import logging
-from collections.abc import Iterator
+from collections import deque
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
+from types import SimpleNamespace
 from typing import Any, NoReturn
 
 import numpy as np
-import torch
 from torch import nn
 
 from ..._base.checks import quoted
@@ -20,6 +21,7 @@ from .snapshot import Snapshot, model_tensors_among
 log = logging.getLogger("secagg.training")
 
 ADVICE = "under differential privacy use public figures, and pass them in model_args"
+DEEPEST = 8  # levels of containers that are searched for a figure; one may hold itself
 
 
 class StatisticError(PlanError):
@@ -56,36 +58,64 @@ class Withheld:
 
 
 @contextmanager
-def withholding_statistics(plan: TrainingPlan) -> Iterator[None]:
-    """Goes around the calls of `training_data` and `validation_data` in a private round."""
+def withholding_statistics(plan: TrainingPlan, *, hides_failures: bool = False) -> Iterator[None]:
+    """Goes around the calls of `training_data` and `validation_data` in a private round.
+
+    All that they change is undone. Then the attributes that they set on the plan or a layer are
+    put back, but for figures, each of which becomes a `Withheld`.
+
+    With `hides_failures` a figure is just gone, as if it had never been stored, and only the log
+    tells of it. A refusal would show whether the figure equals the value that the server sent.
+
+    Raises:
+        StatisticError: Without `hides_failures`, the hooks changed one of the model's tensors.
+    """
     holders = {"self": plan, **dict(plan.model.named_modules(prefix="self.model"))}
     before = {name: dict(vars(holder)) for name, holder in holders.items()}
     snapshot = Snapshot(plan)
     try:
         yield
-    except BaseException:
-        snapshot.restore()  # Under a budget the round goes on.
-        raise
-    after = {name: dict(vars(holder)) for name, holder in holders.items()}
-    undone = snapshot.restore()
-    if learned := model_tensors_among(undone, plan.model):
+        after = {name: dict(vars(holder)) for name, holder in holders.items()}
+    finally:
+        undone = snapshot.restore()
+    learned = model_tensors_among(undone, plan.model)
+    if learned and not hides_failures:
         raise StatisticError(
             f"the plan sets {quoted(learned, 3)} while it reads the data, which would get no "
             f"noise; {ADVICE}"
         )
     for name, holder in holders.items():
         for key, value in after[name].items():
-            if key not in before[name] or before[name][key] is not value:
-                vars(holder)[key] = Withheld(f"{name}.{key}") if _is_figure(value) else value
-                undone = [each for each in undone if each != f"{name}.{key}"]
+            if key in before[name] and before[name][key] is value:
+                continue
+            attribute = f"{name}.{key}"
+            if not _is_figure(value):
+                vars(holder)[key] = value
+            elif hides_failures:
+                continue
+            else:
+                vars(holder)[key] = Withheld(attribute)
+            undone = [each for each in undone if each != attribute]
     if undone:
         log.warning("what the plan's data hooks did to %s is undone; %s", quoted(undone), ADVICE)
 
 
-def _is_figure(value: Any) -> bool:
-    """Whole numbers pass: the count of rows is public."""
+def _is_figure(value: Any, depth: int = 0) -> bool:
+    """Whether it is, or holds, a fraction or an array.
+
+    Whole numbers pass, since the count of rows is public.
+    """
+    if isinstance(value, np.integer | np.bool_ | str | type) or depth > DEEPEST:
+        return False
+    if isinstance(value, float) or hasattr(type(value), "__array__"):  # tensors and pandas too
+        return True
     if isinstance(value, nn.Module):
         return bool(value.state_dict())
-    if isinstance(value, dict | list | tuple):
-        return any(map(_is_figure, value.values() if isinstance(value, dict) else value))
-    return isinstance(value, float | np.floating | np.ndarray | torch.Tensor)
+    parts: Iterable[Any] = ()
+    if isinstance(value, dict):
+        parts = value.values()
+    elif isinstance(value, list | tuple | set | deque):
+        parts = value
+    elif isinstance(value, SimpleNamespace) or hasattr(type(value), "fit"):  # or a fitted scaler
+        parts = getattr(value, "__dict__", {}).values()
+    return any(_is_figure(each, depth + 1) for each in parts)

@@ -2,29 +2,35 @@
 
 Torch's generators are not cryptographic, and the request's seed is known to whoever sent it.
 Whatever can be refused is refused when these objects are made. After that no row can make a
-round fail, as a failure would show that the row exists. With `hides_failures`, no row can cause a
-refusal either.
+round fail, as a failure would show that the row exists.
+
+With `hides_failures`, no row can cause a refusal either: only the count of rows, which is public.
+Call `check_private_model` before reading any row, or its refusals reach only the node's log.
 """
 
 import logging
 import math
 import os
+from collections.abc import Iterator
+from contextlib import contextmanager, nullcontext
 from typing import Any
 
 import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
-from ..._base.checks import quoted
 from ..._node.accounting import Cost
 from .._failures import PlanError
 from .._fitting.loop import Runner, round_length
-from .._fitting.optimizer import checked_optimizer, needs_closure
-from .._plans.data import is_plain, row_count
-from .._plans.plan import TrainingPlan, batch_norms, shared_trainable, tagged
+from .._plans.data import is_plain, row_count, without_sampler
+from .._plans.plan import TrainingPlan, shared_trainable
 from .._wire.args import DifferentialPrivacy, JointPrivacy, Privacy, TrainingArgs
-from .gradients import ClippedSum, RowGradients
-from .probe import RealRowError, probe
+from .clipping import ClippedSum
+from .gradients import RowGradients
+from .probe import probe
+from .refusals import check_private_model, private_optimizer
+
+__all__ = ["JointStep", "PrivateTraining", "check_private_model", "local_cost"]
 
 log = logging.getLogger("secagg.training")
 
@@ -38,15 +44,28 @@ def local_cost(loader: DataLoader[Any], args: TrainingArgs) -> Cost:
     Raises:
         PlanError: `args.privacy` is no `DifferentialPrivacy`, or the loader has no batch.
     """
-    if not isinstance(args.privacy, DifferentialPrivacy):
-        raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
+    privacy = _local_privacy(args)
     batches = len(loader)
     _, updates = round_length(batches, args)
-    return Cost("local", args.privacy.noise_multiplier, updates, 1 / batches)
+    return Cost("local", privacy.noise_multiplier, updates, 1 / batches)
+
+
+def _local_privacy(args: TrainingArgs) -> DifferentialPrivacy:
+    if not isinstance(args.privacy, DifferentialPrivacy):
+        raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
+    return args.privacy
 
 
 class PrivateTraining:
-    """Local DP-SGD for one round. Its `cost` is known before any step is taken."""
+    """Local DP-SGD for one round. Its `cost` is known before any step is taken.
+
+    A step adds Gaussian noise of deviation `noise_multiplier * max_grad_norm` to a sum that one
+    row moves by at most `max_grad_norm`, over a Poisson sample (Abadi et al. 2016).
+
+    Raises:
+        PlanError: The loader has no batch. Without `hides_failures`, also if the plan or its
+            loader does not suit DP-SGD.
+    """
 
     def __init__(
         self,
@@ -56,10 +75,9 @@ class PrivateTraining:
         *,
         hides_failures: bool = False,
     ) -> None:
-        if args.privacy is None or isinstance(args.privacy, JointPrivacy):
-            raise PlanError("local DP-SGD needs args.privacy to be a DifferentialPrivacy")
-        self._privacy = args.privacy
-        self._gradients = _row_gradients(plan, loader, args.privacy, hides_failures)
+        self._privacy = _local_privacy(args)
+        loader = _drawable(loader, hides_failures)
+        self._gradients = _row_gradients(plan, loader, self._privacy, hides_failures)
         self.cost = local_cost(loader, args)
         self._rows = row_count(loader)
         self._expected_rows = max(1, self._rows // len(loader))
@@ -69,14 +87,22 @@ class PrivateTraining:
         bound = self._privacy.max_grad_norm
         sample = poisson_sample(self._rows, self.cost.sample_rate)
         total = self._gradients.clipped_sum(sample, bound, runner.check_abort)
+        deviation = self._privacy.noise_multiplier * bound
         for each in total.gradient.values():
-            each += self._privacy.noise_multiplier * bound * gaussian(each.shape).to(each.device)
+            each += deviation * gaussian(each.shape).to(each.device)
             each /= self._expected_rows
         return total
 
 
 class JointStep:
-    """A node's part of one step of joint DP-SGD, but for the noise, which the sum adds."""
+    """A node's part of one step of joint DP-SGD, but for the noise, which the sum adds.
+
+    One row moves the result by at most `max_grad_norm`.
+
+    Raises:
+        PlanError: There are more than `max_rows` rows. Without `hides_failures`, also if the
+            plan or its loader does not suit DP-SGD.
+    """
 
     def __init__(
         self,
@@ -86,6 +112,7 @@ class JointStep:
         *,
         hides_failures: bool = False,
     ) -> None:
+        loader = _drawable(loader, hides_failures)
         self.rows = row_count(loader)
         if self.rows > privacy.max_rows:
             raise PlanError(f"the node has more than max_rows={privacy.max_rows} rows; raise it")
@@ -96,33 +123,13 @@ class JointStep:
         """In float64, for each parameter that was trainable when the plan was built."""
         sample = poisson_sample(self.rows, self._privacy.sample_rate)
         total = self._gradients.clipped_sum(sample, self._privacy.max_grad_norm, runner.check_abort)
-        return {
-            name: total.gradient.get(name, torch.zeros(each.shape, dtype=torch.float64)).cpu()
-            for name, each in self._shared.items()
-        }
-
-
-def check_private_model(plan: TrainingPlan, privacy: Privacy) -> None:
-    """Refuse what the model's layers alone rule out. No data is read."""
-    if mixing := batch_norms(plan.model):
-        raise PlanError(
-            f"the BatchNorm at {quoted(mixing, 3)} mixes the rows of a batch, which differential "
-            "privacy cannot cover; use GroupNorm or LayerNorm"
-        )
-    for name, layer in plan.model.named_modules():
-        for setting in ("track_running_stats", "max_norm"):
-            if getattr(layer, setting, None) and type(layer).__module__.startswith("torch.nn"):
-                raise PlanError(
-                    f"with {setting}, the layer {name!r} learns from its inputs in a way that "
-                    f"would get no noise; differential privacy needs it without {setting}"
-                )
-    if isinstance(privacy, JointPrivacy):
-        own = {**tagged(plan, "local"), **tagged(plan, "persistent")}
-        if own:
-            raise PlanError(
-                f"joint DP-SGD trains one model for all nodes, and {quoted(own, 3)} would stay on "
-                "each; leave out the plan's local and persistent, or use DifferentialPrivacy"
-            )
+        sums = {}
+        for name, parameter in self._shared.items():
+            if name in total.gradient:
+                sums[name] = total.gradient[name].cpu()
+            else:  # The optimizer leaves it out.
+                sums[name] = torch.zeros(parameter.shape, dtype=torch.float64)
+        return sums
 
 
 def gaussian(shape: torch.Size) -> torch.Tensor:
@@ -130,60 +137,56 @@ def gaussian(shape: torch.Size) -> torch.Tensor:
     total = torch.zeros(shape.numel(), dtype=torch.float64)
     for _ in range(DRAWS):
         # The middles of 2^52 equal parts of (0, 1), which are exact floats and never 0 or 1.
-        total += torch.special.ndtri(torch.from_numpy((_words(len(total)) + 0.5) / 2**52))
+        uniform = (_random_words(len(total)) + 0.5) / 2**52
+        total += torch.special.ndtri(torch.from_numpy(uniform))  # the normal quantile function
     return total.view(shape) / math.sqrt(DRAWS)
 
 
 def poisson_sample(rows: int, rate: float) -> list[int]:
     """Each row by itself, with a chance that is never above `rate`."""
-    chosen: list[int] = np.flatnonzero(_words(rows) < math.floor(rate * 2**52)).tolist()
+    is_chosen = _random_words(rows) < math.floor(rate * 2**52)
+    chosen: list[int] = np.flatnonzero(is_chosen).tolist()
     return chosen
 
 
-def _words(count: int) -> Any:
+def _random_words(count: int) -> Any:
     """Of 52 bits each."""
     return np.frombuffer(os.urandom(8 * count), np.uint64) >> np.uint64(12)
+
+
+def _drawable(loader: DataLoader[Any], hides_failures: bool) -> DataLoader[Any]:
+    """A loader over the whole dataset, from which DP-SGD draws its own batches."""
+    if is_plain(loader):
+        return loader
+    if hides_failures:
+        return without_sampler(loader)
+    raise PlanError(
+        "differential privacy draws its own batches from the whole dataset; "
+        "return a Dataset, or a DataLoader without a sampler of its own"
+    )
 
 
 def _row_gradients(
     plan: TrainingPlan, loader: DataLoader[Any], privacy: Privacy, hides_failures: bool
 ) -> RowGradients:
-    check_private_model(plan, privacy)
-    if not is_plain(loader):
-        raise PlanError(
-            "differential privacy draws its own batches from the whole dataset; "
-            "return a Dataset, or a DataLoader without a sampler of its own"
-        )
     if type(loader).__iter__ is not DataLoader.__iter__:
         log.warning("differential privacy uses the loader's dataset and collate_fn, not __iter__")
-    _check_optimizer(plan)
+    with _only_logging() if hides_failures else nullcontext():
+        check_private_model(plan, privacy)
+        private_optimizer(plan)
     plan.model.train()
     gradients = RowGradients(plan, loader)
-    try:
+    with _only_logging() if hides_failures else nullcontext():
         probe(gradients)
-    except RealRowError:
-        if not hides_failures:
-            raise
-        log.exception("the plan fails on the node's first row; each row that fails counts as zero")
-        gradients.copies = 1
     return gradients
 
 
-def _check_optimizer(plan: TrainingPlan) -> None:
-    optimizer = checked_optimizer(plan)
-    if needs_closure(optimizer):
-        raise PlanError(
-            f"{type(optimizer).__name__} reads the loss, which gets no noise; under differential "
-            "privacy use an optimizer that needs gradients only, such as SGD or Adam"
+@contextmanager
+def _only_logging() -> Iterator[None]:
+    try:
+        yield
+    except (Exception, SystemExit):
+        log.exception(
+            "the plan does not suit DP-SGD, and may learn little or nothing. A refusal could show "
+            "the server something of the rows, so training goes on; a row that fails counts as zero"
         )
-    inside = {id(each) for each in plan.model.parameters()}
-    if any(id(each) not in inside for group in optimizer.param_groups for each in group["params"]):
-        raise PlanError(
-            "differential privacy covers the model's parameters, and the optimizer has others; "
-            "make them part of the model"
-        )
-    if not any(each.requires_grad for each in plan.model.parameters()):
-        raise PlanError("the model has no parameter left to train")
-    for name, each in plan.model.named_parameters():
-        if each.requires_grad and each.is_complex():
-            raise PlanError(f"differential privacy needs real parameters, and {name!r} is complex")

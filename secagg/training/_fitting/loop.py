@@ -12,7 +12,7 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
-from .._dpsgd.gradients import ClippedSum
+from .._dpsgd.clipping import ClippedSum
 from .._failures import AbortError, PlanError
 from .._plans.data import counted_batches, row_count, to_device
 from .._plans.plan import TrainingPlan, training_loss
@@ -85,7 +85,8 @@ def train(
     seen, loss_sum = 0, 0.0
     for done, (rows, loss) in enumerate(islice(steps, updates), 1):
         seen += rows
-        loss_sum += loss * rows if rows else 0.0
+        if rows:  # The loss of an empty sample is NaN.
+            loss_sum += loss * rows
         if args.log_interval and (done % args.log_interval == 0 or done == updates):
             share = f"{seen}/{planned} ({seen / planned:.0%})" if planned else f"{seen}"
             epoch = (done - 1) // per_epoch + 1
@@ -142,4 +143,5 @@ def _planned_samples(loader: DataLoader[Any], per_epoch: int, updates: int) -> i
     if loader.batch_size is None:
         return None
     epochs, rest = divmod(updates, per_epoch)
-    return epochs * min(per_epoch * loader.batch_size, row_count(loader)) + rest * loader.batch_size
+    rows_per_epoch = min(per_epoch * loader.batch_size, row_count(loader))
+    return epochs * rows_per_epoch + rest * loader.batch_size

@@ -37,7 +37,7 @@ class Stepper:
         # A schedule that `init_optimizer` made has noted its rates, and would go back to them.
         if learning_rate is not None and "initial_lr" not in optimizer.param_groups[0]:
             _set_rate(optimizer, learning_rate)
-        self._scheduler = _scheduler(plan, optimizer, updates)
+        self._scheduler = checked_scheduler(plan, optimizer, updates)
         if learning_rate is not None and "initial_lr" in optimizer.param_groups[0]:
             _scale_schedule(optimizer, learning_rate)
         self._fresh_groups = [dict(group) for group in optimizer.param_groups]
@@ -61,7 +61,10 @@ class Stepper:
             return loss.detach()
 
         loss = backward()
-        self._step(*[self._closure(loss, backward)] if _may_call_closure(optimizer) else [])
+        if _may_call_closure(optimizer):
+            self._step(self._closure(loss, backward))
+        else:
+            self._step()
         return loss.item()
 
     def step_on_gradient(self, gradient: Tensors) -> None:
@@ -72,14 +75,8 @@ class Stepper:
 
     def kept(self) -> dict[str, torch.Tensor]:
         """The optimizer's state and the schedule's place, as tensors only."""
-        learned = [
-            {
-                key: value
-                for key, value in group.items()
-                if key != "lr" and isinstance(value, int | float) and value != fresh.get(key)
-            }
-            for group, fresh in zip(self._optimizer.param_groups, self._fresh_groups, strict=False)
-        ]
+        groups = zip(self._optimizer.param_groups, self._fresh_groups, strict=False)
+        learned = [_learned_settings(group, fresh) for group, fresh in groups]
         found: dict[str, torch.Tensor] = {}
         state = self._optimizer.state_dict()["state"]
         outline = json.dumps(_outline([self._steps, state, learned], found)).encode()
@@ -88,10 +85,11 @@ class Stepper:
     def _resume(self, kept: Tensors) -> None:
         steps, state, learned = _filled(json.loads(kept[OUTLINE].numpy().tobytes()), kept)
         # Replayed, as a schedule's own state may hold functions.
-        with warnings.catch_warnings():
-            warnings.filterwarnings("ignore", ".*optimizer.step")
-            for _ in range(steps if self._scheduler else 0):
-                self._advance()
+        if self._scheduler is not None:
+            with warnings.catch_warnings():
+                warnings.filterwarnings("ignore", ".*optimizer.step")
+                for _ in range(steps):
+                    self._scheduler.step()
         self._steps = steps
         groups = self._optimizer.state_dict()["param_groups"]
         for group, values in zip(groups, learned, strict=False):
@@ -103,9 +101,6 @@ class Stepper:
         if not _takes_hooks(self._optimizer):
             self._correct_once()
         self._optimizer.step(*closure)
-        self._advance()
-
-    def _advance(self) -> None:
         self._steps += 1
         if self._scheduler is not None:
             self._scheduler.step()
@@ -117,13 +112,17 @@ class Stepper:
         def marks() -> list[tuple[int, int, bool]]:
             return [(each._version, each.data_ptr(), each.grad is None) for each in parameters]
 
-        unused = [marks()]
+        marks_at_first = marks()
+        is_first_call = True
 
         def closure() -> torch.Tensor:
-            loss = first
-            if not unused or unused.pop() != marks():
+            nonlocal is_first_call
+            if is_first_call and marks() == marks_at_first:
+                loss = first
+            else:
                 loss = backward()
                 self._correct(counts=False)
+            is_first_call = False
             return loss + sum(correction.loss() for correction in self._corrections)
 
         return closure
@@ -163,16 +162,34 @@ def checked_optimizer(plan: TrainingPlan) -> Optimizer:
 
 
 def needs_closure(optimizer: Optimizer) -> bool:
-    arguments = list(inspect.signature(type(optimizer).step).parameters.values())[1:2]
-    return isinstance(optimizer, LBFGS) or any(
-        each.default is each.empty and each.kind is each.POSITIONAL_OR_KEYWORD for each in arguments
-    )
+    if isinstance(optimizer, LBFGS):
+        return True
+    argument = _first_argument_of_step(optimizer)
+    if argument is None:
+        return False
+    return argument.default is argument.empty and argument.kind is argument.POSITIONAL_OR_KEYWORD
+
+
+def _first_argument_of_step(optimizer: Optimizer) -> inspect.Parameter | None:
+    """The one after `self`."""
+    arguments = list(inspect.signature(type(optimizer).step).parameters.values())
+    return arguments[1] if len(arguments) > 1 else None
+
+
+def _learned_settings(group: dict[str, Any], fresh: dict[str, Any]) -> dict[str, Any]:
+    """The numbers that steps have changed in a group. The rate is the next round's to set."""
+    return {
+        key: value
+        for key, value in group.items()
+        if key != "lr" and isinstance(value, int | float) and value != fresh.get(key)
+    }
 
 
 def _may_call_closure(optimizer: Optimizer) -> bool:
     if _is_torchs(optimizer):
         return isinstance(optimizer, LBFGS)
-    return "closure" in list(inspect.signature(type(optimizer).step).parameters)[1:2]
+    argument = _first_argument_of_step(optimizer)
+    return argument is not None and argument.name == "closure"
 
 
 def _takes_hooks(optimizer: Optimizer) -> bool:
@@ -188,14 +205,17 @@ def _fit_layouts(optimizer: Optimizer) -> None:
     """Most of torch's optimizers take dense gradients only, and one takes sparse ones only."""
     for group in optimizer.param_groups:
         takes_sparse = isinstance(optimizer, SGD | Adagrad) and not group["weight_decay"]
-        for each in (each for each in group["params"] if each.grad is not None):
+        for each in group["params"]:
+            if each.grad is None:
+                continue
             if isinstance(optimizer, SparseAdam):
                 each.grad = each.grad if each.grad.is_sparse else each.grad.to_sparse()
             elif each.grad.is_sparse and _is_torchs(optimizer) and not takes_sparse:
                 each.grad = each.grad.to_dense()
 
 
-def _scheduler(plan: TrainingPlan, optimizer: Optimizer, updates: int) -> Any:
+def checked_scheduler(plan: TrainingPlan, optimizer: Optimizer, updates: int) -> Any:
+    """The plan's schedule, or None if it has none."""
     if not has_hook(plan, "init_scheduler"):
         return None
     scheduler = call_hook(plan, "init_scheduler", optimizer, updates)
@@ -231,7 +251,8 @@ def _scale_schedule(optimizer: Optimizer, learning_rate: float) -> None:
     scheduled: list[Any] = []
 
     def scale(*_: Any) -> None:
-        scheduled[:] = scheduled or [group["lr"] for group in optimizer.param_groups]
+        if not scheduled:  # Hooks run again when a subclass calls its parent's step.
+            scheduled.extend(group["lr"] for group in optimizer.param_groups)
         for group, rate in zip(optimizer.param_groups, scheduled, strict=True):
             group["lr"] = learning_rate * (rate / peak)
 

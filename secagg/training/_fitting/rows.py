@@ -8,7 +8,15 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._dpsgd.statistics import withholding_statistics
 from .._failures import PlanError
-from .._plans.data import DEFAULT_BATCH_SIZE, make_loader, row_count, split_rows
+from .._plans.data import (
+    DEFAULT_BATCH_SIZE,
+    Data,
+    is_plain,
+    make_loader,
+    row_count,
+    split_rows,
+    without_sampler,
+)
 from .._plans.plan import TrainingPlan, call_hook, has_batch_norm, has_hook
 from .._tensors import Tensors
 from .._wire.args import TrainingArgs
@@ -31,28 +39,50 @@ def read_rows(
     *,
     hides_failures: bool = False,
 ) -> Rows:
-    rows: tuple[list[int] | None, list[int] | None] = None, []
-    with withholding_statistics(plan) if private else nullcontext():
-        given = held_out = call_hook(plan, "training_data", data)
-        if has_hook(plan, "validation_data"):
-            held_out, rows = call_hook(plan, "validation_data", data), (None, None)
-    if args.validation_ratio and not has_hook(plan, "validation_data"):
-        rows = split_rows(row_count(given), args.validation_ratio, node)
-    batch_norm = has_batch_norm(plan.model)  # It may fail on a last batch of one row.
+    """Call the plan's data hooks, and split off the held-out rows. `private` means DP-SGD.
+
+    Under DP-SGD with `hides_failures`, a statistic that a hook stores is undone and a loader's
+    sampler is ignored, where they would otherwise be refused. The log tells of both.
+
+    Raises:
+        PlanError: A hook returns nothing that can be loaded as asked, or stores a statistic.
+        Exception: Whatever the plan's hooks, or its dataset's length, raise.
+    """
+    has_own_split = has_hook(plan, "validation_data")
+    with withholding_statistics(plan, hides_failures=hides_failures) if private else nullcontext():
+        given = call_hook(plan, "training_data", data)
+        held_out = call_hook(plan, "validation_data", data) if has_own_split else None
+    if private and hides_failures:
+        given, held_out = _ignoring_a_sampler(given), _ignoring_a_sampler(held_out)
+
+    training_rows, held_out_rows = None, None  # None stands for all of them.
+    if args.validation_ratio and not has_own_split:
+        held_out = given
+        training_rows, held_out_rows = split_rows(row_count(given), args.validation_ratio, node)
     training = make_loader(
-        given, args.batch_size, training=True, rows=rows[0], avoid_single_row=batch_norm
+        given,
+        args.batch_size,
+        training=True,
+        rows=training_rows,
+        avoid_single_row=has_batch_norm(plan.model),  # It may fail on a last batch of one row.
     )
-    is_loader = isinstance(given, DataLoader)
-    counts = {
-        "rows": row_count(training),
-        "batch_size": (is_loader and given.batch_size) or DEFAULT_BATCH_SIZE,
-        "drop_last": is_loader and given.drop_last,
-    }
-    return Rows(
-        training,
-        make_loader(held_out, args.batch_size, training=False, rows=rows[1]),
-        {name: torch.tensor(int(count)) for name, count in counts.items()},
-    )
+    if held_out is not None:
+        held_out = make_loader(held_out, args.batch_size, training=False, rows=held_out_rows)
+    return Rows(training, held_out, _counts(given, training))
+
+
+def _ignoring_a_sampler(data: Any) -> Any:
+    if isinstance(data, DataLoader) and not is_plain(data):
+        return without_sampler(data)
+    return data
+
+
+def _counts(given: Data, training: DataLoader[Any] | None) -> Tensors:
+    batch_size, drop_last = DEFAULT_BATCH_SIZE, False
+    if isinstance(given, DataLoader):
+        batch_size, drop_last = given.batch_size or DEFAULT_BATCH_SIZE, given.drop_last
+    counts = {"rows": row_count(training), "batch_size": batch_size, "drop_last": drop_last}
+    return {name: torch.tensor(int(count)) for name, count in counts.items()}
 
 
 def stand_in(counts: Tensors, args: TrainingArgs) -> Rows:

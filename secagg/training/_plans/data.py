@@ -147,7 +147,20 @@ def make_loader(
     return rebuilt
 
 
+def without_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
+    """A loader over all of the same dataset, for DP-SGD where a sampler may not be refused."""
+    log.warning(
+        "differential privacy draws its own batches from the whole dataset, so the loader's "
+        "sampler is ignored; to leave rows out, return a Subset"
+    )
+    batch_size = loader.batch_size or DEFAULT_BATCH_SIZE
+    return DataLoader(
+        loader.dataset, batch_size, collate_fn=loader.collate_fn, drop_last=loader.drop_last
+    )
+
+
 def is_plain(loader: DataLoader[Any]) -> bool:
+    """Whether it takes each row of its dataset once, in batches of one size."""
     return (
         loader.batch_size is not None
         and type(loader.batch_sampler) is BatchSampler

@@ -20,17 +20,22 @@ def derive_seed(*labels: int | str) -> int:
 
 
 @contextmanager
+def forked_torch_generators(device: torch.device | None = None) -> Iterator[None]:
+    """Undo the draws from torch's generators for the CPU and for this device."""
+    with torch.random.fork_rng([device] if _is_cuda(device) else []):
+        yield
+
+
+@contextmanager
 def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators that plans draw from, and give the caller's back afterwards."""
-    gpus = [device] if device is not None and device.type == "cuda" else []
     python_state, numpy_state = random.getstate(), np.random.get_state()
-    with torch.random.fork_rng(gpus):
+    with forked_torch_generators(device):
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        for gpu in gpus:
-            with torch.cuda.device(gpu):
-                torch.cuda.manual_seed(seed)
+        if _is_cuda(device):
+            _seed_cuda(seed, device)
         try:
             yield
         finally:
@@ -40,18 +45,43 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
 
 @contextmanager
 def secretly_seeded(device: torch.device | None = None) -> Iterator[None]:
-    """As `seeded`, from the operating system.
-
-    Torch and NumPy keep 32 bits of a seed, few enough to try them all, so whole states are drawn.
-    """
-    seed = int.from_bytes(os.urandom(8), "big")
-    with seeded(seed, device):
-        if device is not None and device.type == "mps":
-            torch.mps.manual_seed(seed)
-        words = np.frombuffer(os.urandom(2 * 624 * 4), np.uint32).reshape(2, 624)
-        random.seed(os.urandom(32))
-        np.random.set_state(("MT19937", words[0], 624, 0, 0.0))
-        state = torch.get_rng_state()
-        state.view(torch.int64)[TWISTER_WORDS] = torch.from_numpy(words[1].astype(np.int64))
-        torch.set_rng_state(state)
+    """As `seeded`, from the operating system."""
+    with seeded(0, device):
+        reseed_globals(device)
         yield
+
+
+def reseed_globals(device: torch.device | None = None) -> None:
+    """Give the global generators new states from the operating system.
+
+    Torch and NumPy keep 32 bits of a plain seed, few enough to try them all, so they get more.
+    """
+    random.seed(os.urandom(32))
+    np.random.seed(np.frombuffer(os.urandom(32), np.uint32))
+    reseed_torch(torch.default_generator)
+    if _is_cuda(device):
+        _seed_cuda(_secret_seed(), device)
+    elif device is not None and device.type == "mps":
+        torch.mps.manual_seed(_secret_seed())
+
+
+def reseed_torch(generator: torch.Generator) -> None:
+    """Give it a new state from the operating system."""
+    generator.manual_seed(_secret_seed())  # A GPU's generator keeps all 64 bits.
+    if generator.device.type == "cpu":
+        state = generator.get_state()
+        state.numpy().view(np.int64)[TWISTER_WORDS] = np.frombuffer(os.urandom(624 * 4), np.uint32)
+        generator.set_state(state)
+
+
+def _secret_seed() -> int:
+    return int.from_bytes(os.urandom(8), "big")
+
+
+def _is_cuda(device: torch.device | None) -> bool:
+    return device is not None and device.type == "cuda"
+
+
+def _seed_cuda(seed: int, device: torch.device | None) -> None:
+    with torch.cuda.device(device):
+        torch.cuda.manual_seed(seed)
