@@ -30,7 +30,7 @@ def zero_controls_like(parameters: Tensors) -> dict[str, torch.Tensor]:
 
 class Correction(Protocol):
     def apply(self, *, counts: bool) -> None:
-        """Correct the gradients. Only a step's first `counts`, not those of its line search."""
+        """Correct the gradients. `counts` is false for the further ones of a line search."""
 
     def loss(self) -> float:
         """The term whose gradient is added, for optimizers that compare losses."""
@@ -78,7 +78,8 @@ class ScaffoldCorrection:
         self._steps = 0
 
     def apply(self, *, counts: bool) -> None:
-        self._steps += counts
+        if counts:
+            self._steps += 1
         for name, parameter in self._parameters.items():
             if parameter.grad is not None:
                 if counts:

@@ -44,6 +44,10 @@ class TrainingPlan:
     With `keep_optimizer`, a node's optimizer and schedule go on where its last round left them.
     `output_kind` says whether `predict` gives `"logits"` or `"probabilities"`, and
     `higher_is_better` maps the plan's own metrics to their direction. Both are guessed if not set.
+
+    Raises:
+        PlanError: A hook is missing or has a wrong signature, a setting is invalid, or
+            `init_model` returns no module whose state is all tensors of known shape.
     """
 
     local: Sequence[str] = ()
@@ -109,7 +113,11 @@ class TrainingPlan:
         raise NotImplementedError
 
     def shared_parameters(self) -> dict[str, torch.Tensor]:
-        """A copy of the model's `state_dict`, without the local and persistent layers."""
+        """A copy of the model's `state_dict`, without the local and persistent layers.
+
+        Raises:
+            PlanError: `local` or `persistent` is no list of names, or names no layer.
+        """
         shared = _shared(self)
         parameters = dict(self.model.named_parameters(remove_duplicate=False))
         return Parameters(
@@ -120,15 +128,28 @@ class TrainingPlan:
         )
 
     def load_shared_parameters(self, parameters: Tensors) -> None:
-        """Load what `shared_parameters` gives, and leave the other layers as they are."""
+        """Load what `shared_parameters` gives, and leave the other layers as they are.
+
+        Raises:
+            PlanError: The names, shapes or dtypes are not those of the shared parameters.
+        """
         load_into(self.model, parameters, _shared(self), "the global parameters")
 
     def export_model(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the whole model, local layers included, as safetensors."""
+        """Write the whole model, local layers included, as safetensors.
+
+        Raises:
+            StorageError: The file cannot be written, or it exists and `overwrite` is false.
+        """
         write_file(path, pack_tensors(self.model.state_dict()), overwrite=overwrite)
 
     def import_model(self, path: PathLike) -> None:
-        """Read a safetensors file of the whole model, or of its shared parameters."""
+        """Read a safetensors file of the whole model, or of its shared parameters.
+
+        Raises:
+            StorageError: The file cannot be read, or is no safetensors file.
+            PlanError: Its tensors do not fit the model.
+        """
         content = read_file(path)
         with decoding(f"{path} as safetensors", StorageError):
             given = unpack_tensors(content)
@@ -237,8 +258,9 @@ def _as_keywords(model: nn.Module, inputs: Any) -> dict[str, Any]:
     if not isinstance(inputs, Mapping) or isinstance(model, torch.jit.ScriptModule):
         return {}
     names = list(inspect.signature(model.forward).parameters)
-    takes_names = names and names[0] in inputs
-    return {name: inputs[name] for name in names if name in inputs} if takes_names else {}
+    if not names or names[0] not in inputs:
+        return {}
+    return {name: inputs[name] for name in names if name in inputs}
 
 
 def _check_settings(plan: TrainingPlan) -> None:

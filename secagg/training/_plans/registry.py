@@ -35,7 +35,11 @@ class RegisteredPlan:
 
 
 class PlanRegistry:
-    """An SQLite file of plan sources, keyed by SHA-256. It is created if it is missing."""
+    """An SQLite file of plan sources, keyed by SHA-256. It is created if it is missing.
+
+    Raises:
+        StorageError: The file is no plan registry, or cannot be used. Every method may raise it.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self._path = as_path(path)
@@ -46,7 +50,11 @@ class PlanRegistry:
             raise StorageError(f"{path} is not a plan registry of format version {VERSION}")
 
     def register(self, source: str, *, name: str = "plan") -> str:
-        """Add a source as pending, and return its hash. A known source keeps its status."""
+        """Add a source as pending, and return its hash. A known source keeps its status.
+
+        Raises:
+            UsageError: The source is no string, or the name is not valid text.
+        """
         instance("source", source, str)
         digest = source_hash(source)
         row = digest, text("name", name), _encoded(source)
@@ -54,9 +62,19 @@ class PlanRegistry:
         return digest
 
     def approve(self, hash: str) -> None:
+        """Let the plan run on this node.
+
+        Raises:
+            UsageError: No plan has this hash.
+        """
         self._decide(hash, "approved")
 
     def reject(self, hash: str) -> None:
+        """Refuse requests for the plan.
+
+        Raises:
+            UsageError: No plan has this hash.
+        """
         self._decide(hash, "rejected")
 
     def _decide(self, digest: str, status: str) -> None:
@@ -78,6 +96,7 @@ class PlanRegistry:
             raise StorageError(f"cannot use the plan registry {self._path}: {error}") from error
 
     def list(self) -> list[RegisteredPlan]:
+        """Every plan, in the order in which they were registered."""
         rows = self._run("SELECT hash, name, status, source FROM plans ORDER BY rowid")
         return [
             RegisteredPlan(digest, name, status, source.decode(errors="surrogatepass"))

@@ -25,21 +25,21 @@ _LIKELY_AN_ERROR = re.compile(
 )
 
 
-class _Kind(NamedTuple):
+class _MetricTraits(NamedTuple):
     higher_is_better: bool
     arguments: tuple[str, ...] = ()
 
 
-_KINDS = {
-    "accuracy": _Kind(True, ("threshold",)),
-    "precision": _Kind(True, ("threshold", "label", "average")),
-    "recall": _Kind(True, ("threshold", "label", "average")),
-    "f1": _Kind(True, ("threshold", "label", "average")),
-    "roc_auc": _Kind(True, ("label",)),
-    "mse": _Kind(False),
-    "mae": _Kind(False),
-    "dice": _Kind(True, ("threshold", "label")),
-    "hausdorff95": _Kind(False, ("threshold", "label", "spacing")),
+_BUILT_IN = {
+    "accuracy": _MetricTraits(True, ("threshold",)),
+    "precision": _MetricTraits(True, ("threshold", "label", "average")),
+    "recall": _MetricTraits(True, ("threshold", "label", "average")),
+    "f1": _MetricTraits(True, ("threshold", "label", "average")),
+    "roc_auc": _MetricTraits(True, ("label",)),
+    "mse": _MetricTraits(False),
+    "mae": _MetricTraits(False),
+    "dice": _MetricTraits(True, ("threshold", "label")),
+    "hausdorff95": _MetricTraits(False, ("threshold", "label", "spacing")),
 }
 _REGRESSION = {"mse": "mean_squared_error", "mae": "mean_absolute_error"}
 
@@ -68,7 +68,7 @@ def metric_direction(plan: TrainingPlan | type[TrainingPlan], name: str) -> tupl
     """Whether higher is better, and whether that had to be guessed from the name."""
     if name in plan.higher_is_better:
         return plan.higher_is_better[name], False
-    if kind := _KINDS.get(name.partition("(")[0]):
+    if kind := _BUILT_IN.get(name.partition("(")[0]):
         return kind.higher_is_better, False
     return not _LIKELY_AN_ERROR.search(name.lower()), True
 
@@ -76,13 +76,13 @@ def metric_direction(plan: TrainingPlan | type[TrainingPlan], name: str) -> tupl
 def built_in_metric(name: str) -> Metric:
     """Read a name such as `f1(average='weighted')`. Its arguments are parsed, and never run."""
     kind = name.partition("(")[0]
-    if kind not in _KINDS:
+    if kind not in _BUILT_IN:
         raise PlanError(
-            f"metric {name!r} is neither returned by testing_step nor one of {', '.join(_KINDS)}"
+            f"metric {name!r} is neither returned by testing_step nor one of {', '.join(_BUILT_IN)}"
         )
     if name == kind:
         return Metric(kind)
-    allowed = _KINDS[kind].arguments
+    allowed = _BUILT_IN[kind].arguments
     try:
         call = ast.parse(name, mode="eval").body
         if not (isinstance(call, ast.Call) and isinstance(call.func, ast.Name)) or call.args:
@@ -211,9 +211,14 @@ def _roc_auc(
 
     if not probabilities:
         scores = _log_probabilities(scores)
-    present = [(int(each),) for each in np.unique(labels)]
+    if metric.label:
+        regions = [metric.label]
+    elif scores.shape[1] == 2:
+        regions = [(1,)]
+    else:
+        regions = [(int(each),) for each in np.unique(labels)]
     values = []
-    for region in [metric.label] if metric.label else [(1,)] if scores.shape[1] == 2 else present:
+    for region in regions:
         true, columns = np.isin(labels, region), scores[:, list(region)]
         if true.any() and not true.all():
             joined = columns.sum(1) if probabilities else np.logaddexp.reduce(columns, axis=1)
@@ -245,7 +250,8 @@ def _class_scores(
     """One row per label and one column per class. A single output stands for class 1."""
     if output.numel() == target.numel():
         single = output.reshape(-1, 1)
-        scores = torch.cat([1 - single if probabilities else 0 * single, single], dim=1)
+        other = 1 - single if probabilities else torch.zeros_like(single)
+        scores = torch.cat([other, single], dim=1)
     elif output.ndim > 1 and output.numel() == target.numel() * output.shape[1]:
         scores = output.movedim(1, -1).reshape(target.numel(), -1)
     else:

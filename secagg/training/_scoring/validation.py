@@ -2,6 +2,7 @@
 
 import logging
 import math
+from collections import deque
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
@@ -38,7 +39,8 @@ def evaluate(
     own, built_in, rows = _OwnMetrics(plan), None, 0
     for batch, count in runner.batches(loader):
         own.add(batch, count)
-        built_in = built_in or _BuiltInMetrics(plan, [n for n in names if n not in own.means])
+        if built_in is None:  # The first batch shows which names are the plan's own.
+            built_in = _BuiltInMetrics(plan, [name for name in names if name not in own.means])
         built_in.add(batch)
         rows += count
     if own.lost and is_plain(loader):
@@ -48,7 +50,11 @@ def evaluate(
     for name, (_, count) in scores.items():
         if not count:
             log.warning("%s is undefined on all of this node's held-out rows", name)
-    return {name: each for name, each in scores.items() if each[1] or each[0] == 0}, rows
+    # A precision with nothing found is 0 with a weight of 0, and is still reported.
+    reported = {
+        name: (value, count) for name, (value, count) in scores.items() if count or value == 0
+    }
+    return reported, rows
 
 
 @torch.no_grad()
@@ -197,7 +203,8 @@ class _BuiltInMetrics:
             self._probabilities = squashed.cover(output) if is_single else _sums_to_one(output)
             self._guess_matters = self._has_classes and (is_single or self._probabilities)
         # Only a value outside [0, 1] settles it.
-        self._guess_matters &= bool(((output >= 0) & (output <= 1)).all())
+        if not ((output >= 0) & (output <= 1)).all():
+            self._guess_matters = False
         for metric, mean in self._by_case.values():
             mean.add(score_cases(metric, output, target, self._probabilities))
         if self._whole:
@@ -239,20 +246,21 @@ class _Squashed(TorchFunctionMode):
 
     def __init__(self) -> None:
         super().__init__()
-        self._results: list[torch.Tensor] = []
+        self._results: deque[torch.Tensor] = deque(maxlen=REMEMBERED)
 
     def __torch_function__(
         self, func: Callable[..., Any], types: Any, args: Any = (), kwargs: Any = None
     ) -> Any:
         result = func(*args, **(kwargs or {}))
         if getattr(func, "__name__", None) in SQUASHING:
-            self._results = [*self._results[1 - REMEMBERED :], result]
+            self._results.append(result)
         return result
 
     def cover(self, output: torch.Tensor) -> bool:
         if not ((output >= 0) & (output <= 1)).all():
             return False
-        return any(torch.isin(output, each.cpu().double()).all() for each in self._results[::-1])
+        latest_first = reversed(self._results)
+        return any(torch.isin(output, each.cpu().double()).all() for each in latest_first)
 
 
 def _sums_to_one(output: torch.Tensor) -> bool:

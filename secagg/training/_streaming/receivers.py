@@ -13,7 +13,11 @@ JSON_LINES_VERSION = 1
 
 
 class JsonLinesReceiver(MetricsReceiver):
-    """Appends one JSON object per record to a file. NaN and infinity become null."""
+    """Appends one JSON object per record to a file. NaN and infinity become null.
+
+    Raises:
+        UsageError: `path` is no path.
+    """
 
     def __init__(self, path: PathLike) -> None:
         self._path = as_path(path)
@@ -31,7 +35,11 @@ class JsonLinesReceiver(MetricsReceiver):
 
 
 class TensorBoardReceiver(MetricsReceiver):
-    """Writes TensorBoard event files, one run (a sub-folder) per origin."""
+    """Writes TensorBoard event files, one run (a sub-folder) per origin.
+
+    Raises:
+        UsageError: `folder` is no path, or TensorBoard is not installed.
+    """
 
     def __init__(self, folder: PathLike) -> None:
         require("tensorboard", "tensorboard")

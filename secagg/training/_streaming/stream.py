@@ -49,6 +49,9 @@ class MetricsStream:
     """Initializes its receivers, feeds them one record at a time, and finalizes them on close.
 
     A receiver's exception is logged and goes no further.
+
+    Raises:
+        UsageError: An argument is no `MetricsReceiver`.
     """
 
     def __init__(self, *receivers: MetricsReceiver) -> None:
@@ -59,6 +62,11 @@ class MetricsStream:
         self._receivers = [each for each in receivers if self._call(each, "initialize")]
 
     def sender(self, origin: str) -> "MetricsSender":
+        """A sender whose records go to this stream.
+
+        Raises:
+            UsageError: `origin` is empty, or no string.
+        """
         return MetricsSender(origin, self.save)
 
     def save(self, record: MetricRecord) -> None:
@@ -92,7 +100,11 @@ class MetricsStream:
 
 
 class MetricsSender:
-    """Stamps measurements with their origin. Get one from `MetricsStream.sender`."""
+    """Stamps measurements with their origin. Get one from `MetricsStream.sender`.
+
+    Raises:
+        UsageError: `origin` is empty, or no string.
+    """
 
     def __init__(self, origin: str, deliver: Callable[[MetricRecord], None]) -> None:
         if not isinstance(origin, str) or not origin:
@@ -101,6 +113,11 @@ class MetricsSender:
         self._deliver = deliver
 
     def send(self, tag: str, value: object, *, type: MetricType = "scalar", step: int = 0) -> None:
+        """Deliver one measurement.
+
+        Raises:
+            UsageError: The tag is empty, the step is negative, or the value does not fit `type`.
+        """
         if not isinstance(tag, str) or not tag:
             raise UsageError("a metric's tag is a non-empty string")
         if not isinstance(step, numbers.Integral) or step < 0:

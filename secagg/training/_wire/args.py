@@ -30,6 +30,9 @@ class DifferentialPrivacy(_RowPrivacy):
 
     Its deviation is `noise_multiplier * max_grad_norm` in every step. `delta` is the one at
     which epsilon is reported; a site's budget has its own.
+
+    Raises:
+        UsageError: A number is out of its range.
     """
 
 
@@ -39,6 +42,9 @@ class JointPrivacy(_RowPrivacy):
 
     A round is one step, which the aggregator takes. Each row is in it with the chance
     `sample_rate`. `max_rows` is a public bound on any one site's training rows.
+
+    Raises:
+        UsageError: A number is out of its range.
     """
 
     max_rows: int
@@ -62,7 +68,12 @@ def privacy_from_fields(fields: Mapping[str, Any]) -> Privacy:
 # `TrainingRequest._settings` while it has its default, or older requests would stop matching.
 @dataclass(frozen=True, kw_only=True)
 class TrainingArgs:
-    """How long to train, and how. With neither `epochs` nor `num_updates`, one epoch."""
+    """How long to train, and how. With neither `epochs` nor `num_updates`, one epoch.
+
+    Raises:
+        UsageError: A value has the wrong type or range, both `epochs` and `num_updates` are given,
+            or `JointPrivacy` is combined with a round's length or `fedprox_mu`.
+    """
 
     epochs: float | None = None
     num_updates: int | None = None
@@ -82,7 +93,8 @@ class TrainingArgs:
     def __post_init__(self) -> None:
         for name, check in _NUMBERS.items():
             value = getattr(self, name)
-            if value is not None or getattr(TrainingArgs, name) is not None:
+            may_be_none = getattr(TrainingArgs, name) is None  # its default
+            if value is not None or not may_be_none:
                 object.__setattr__(self, name, check(name, value))
         for name in ("dry_run", "validate_global", "validate_local"):
             instance(name, getattr(self, name), bool)
