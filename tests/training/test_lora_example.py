@@ -1,10 +1,28 @@
+import ast
+import importlib
 import runpy
 import sys
 from pathlib import Path
 
 import pytest
 
+EXAMPLE = Path(__file__).parents[2] / "examples/lora.py"
 
+
+def test_the_example_imports_only_names_that_secagg_has():
+    """Running it takes a few seconds, most of them to import transformers."""
+    imports = [
+        (node.module, each.name)
+        for node in ast.walk(ast.parse(EXAMPLE.read_text()))
+        if isinstance(node, ast.ImportFrom) and node.module.startswith("secagg")
+        for each in node.names
+    ]
+    assert imports
+    for module, name in imports:
+        assert hasattr(importlib.import_module(module), name)
+
+
+@pytest.mark.long
 def test_the_example_trains_an_adapter_that_peft_loads(tmp_path, monkeypatch, capsys):
     peft = pytest.importorskip("peft")
     import tokenizers
@@ -18,7 +36,7 @@ def test_the_example_trains_an_adapter_that_peft_loads(tmp_path, monkeypatch, ca
     transformers.GPT2Tokenizer(vocab=vocabulary, merges=[]).save_pretrained(base)
 
     monkeypatch.setattr(sys, "argv", ["lora", "--model", str(base), "--rounds=2", f"--out={out}"])
-    runpy.run_path(str(Path(__file__).parents[2] / "examples/lora.py"), run_name="__main__")
+    runpy.run_path(str(EXAMPLE), run_name="__main__")
     first, second = (line.split() for line in capsys.readouterr().out.splitlines()[:2])
     assert float(second[4].rstrip(",")) < float(first[4].rstrip(","))
     assert float(second[-4]) < 2.5

@@ -111,10 +111,30 @@ def test_a_wrong_metric_is_refused(name):
         scores([name], *drawn(4, 2))
 
 
-def test_dice_and_hausdorff_match_monai():
-    monai = pytest.importorskip("monai.metrics")
+MONAI_SCORES = {
+    "dice": 0.55155283,
+    "dice(label=2)": 0.52648884,
+    "dice(label=[1, 2])": 0.77521807,
+    "hausdorff95(label=1, spacing=[1, 1, 2.5])": 3.3548317,
+}
+
+
+def volumes():
     output = nn.functional.interpolate(drawn(3, 3, 3, 3, 3)[0], size=9, mode="trilinear")
-    labels = output.roll(2, -1).roll(1, -3).argmax(1)
+    return output, output.roll(2, -1).roll(1, -3).argmax(1)
+
+
+def test_dice_and_hausdorff_match_monai():
+    output, labels = volumes()
+    for target in labels, labels[:, None]:
+        got = scores(MONAI_SCORES, output, target, batch_size=2)
+        assert got == {name: (pytest.approx(each), 3) for name, each in MONAI_SCORES.items()}
+
+
+@pytest.mark.long
+def test_the_stored_scores_are_monais():
+    monai = pytest.importorskip("monai.metrics")
+    output, labels = volumes()
     found, true = (nn.functional.one_hot(x, 3).movedim(-1, 1) for x in (output.argmax(1), labels))
     dice = monai.compute_dice(found, true)
     distance = monai.compute_hausdorff_distance(found, true, percentile=95, spacing=[1.0, 1.0, 2.5])
@@ -124,9 +144,7 @@ def test_dice_and_hausdorff_match_monai():
         "dice(label=[1, 2])": monai.compute_dice(1 - found[:, :1], 1 - true[:, :1]).mean(),
         "hausdorff95(label=1, spacing=[1, 1, 2.5])": distance[:, 0].mean(),
     }
-    for target in labels, labels[:, None]:
-        got = scores(expected, output, target, batch_size=2)
-        assert got == {name: (pytest.approx(float(each)), 3) for name, each in expected.items()}
+    assert {name: float(each) for name, each in expected.items()} == pytest.approx(MONAI_SCORES)
 
 
 @pytest.mark.parametrize("channel", [(), (1,)])
