@@ -170,9 +170,10 @@ def test_measures_of_long_tensors_are_the_same_however_they_are_run(monkeypatch)
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("width", [*WIDTHS, 16])
-def test_decoding_matches_the_model(dtype, width):
+@pytest.mark.parametrize("count", [77, pytest.param(301, marks=pytest.mark.long)])
+def test_decoding_matches_the_model(dtype, width, count):
     rng, half = random.Random(4), 2 ** (8 * width - 1)
-    base = awkward_pair(dtype, 301)[0]
+    base = awkward_pair(dtype, count)[0]
     numbers = [rng.choice([0, 1, -half, half - 1, rng.randrange(-half, half)]) for _ in base]
     words = b"".join(number.to_bytes(width, "little", signed=True) for number in numbers)
     for factor in (0.7 / half, 1e-7 / half, 3e-41 / half, 1e5 / half, 1e39 / half, 1e307):

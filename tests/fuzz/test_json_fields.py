@@ -1,6 +1,7 @@
 """Byte mutations seldom give valid JSON of another shape, so try each field with each type."""
 
 import json
+from itertools import islice
 
 import pytest
 from fuzz import targets
@@ -27,10 +28,11 @@ def with_other_fields(seed, start, length_bytes):
         yield seed[: start - length_bytes] + length + encoded + seed[end:]
 
 
+@pytest.mark.parametrize("stride", [4, pytest.param(1, marks=pytest.mark.long)])
 @pytest.mark.parametrize("index", range(5))
-def test_training_messages_and_files(index, tmp_path):
+def test_training_messages_and_files(index, stride, tmp_path):
     door = targets.training(tmp_path)[index]
-    for data in with_other_fields(door.seed, 17, 8):
+    for data in islice(with_other_fields(door.seed, 17, 8), 0, None, stride):
         door.enter(data)
 
 

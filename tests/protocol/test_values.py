@@ -87,14 +87,28 @@ def test_wide_and_fine_values_at_once():
     assert np.array_equal(simulate([values] * 3, [100, 2000, 30]).mean, values)
 
 
-@settings(max_examples=40)
-@given(
+any_round = given(
     data=st.data(),
     dtype=st.sampled_from(["f2", "f4", "f8"]),
     options=st.sampled_from([{}, NARROW]),
     weights=st.lists(st.integers(0, 1000), min_size=3, max_size=5).filter(any),
 )
-def test_the_mean_is_within_its_bound(data, dtype, options, weights):
+
+
+@settings(max_examples=12)
+@any_round
+def test_the_mean_is_within_its_bound(**drawn):
+    check_the_bound(**drawn)
+
+
+@pytest.mark.long
+@settings(max_examples=100)
+@any_round
+def test_many_more_means_are_within_their_bounds(**drawn):
+    check_the_bound(**drawn)
+
+
+def check_the_bound(data, dtype, options, weights):
     elements = st.floats(-8, 8, width=8 * np.dtype(dtype).itemsize)
     updates = [data.draw(arrays(dtype, 20, elements=elements)) for _ in weights]
     result = simulate([{"s": u, "l": large(*u, dtype=dtype)} for u in updates], weights, **options)
