@@ -97,7 +97,7 @@ def storage_key(leaf: Any) -> Hashable | None:
         return None
     shape = tuple(leaf.shape)
     steps = tuple(stride for size, stride in zip(shape, strides, strict=True) if size > 1)
-    return None if 0 in shape or 0 in steps else (place, shape, steps, str(leaf.dtype))
+    return None if 0 in shape or 0 in steps else (place, shape, steps, leaf.dtype)
 
 
 def first_names(leaves: Mapping[str, Any]) -> dict[str, str]:
