@@ -13,7 +13,6 @@ from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 
 from secagg import Collector
-from secagg.federation import Experiment
 
 SECONDS_A_BYTE = 8 / 100e6
 SEEDS = range(5)
@@ -116,9 +115,9 @@ def test_a_whole_round_against_plain_averaging(race, report, threads, tmp_path, 
     )
 
 
-def test_the_demos_accuracy(report, monkeypatch):
+def test_the_demos_accuracy(report, monkeypatch, tmp_path_factory):
     demo = runpy.run_path(Path(__file__).parents[1] / "examples/demo.py")
-    data, summed_again, follow_ups = demo["split_digits"](), set(), Collector.follow_ups
+    (data, test), summed_again, follow_ups = demo["split_digits"](), set(), Collector.follow_ups
     torch.set_num_threads(1)
 
     def watched(collector):
@@ -127,17 +126,18 @@ def test_the_demos_accuracy(report, monkeypatch):
             summed_again.add(collector.request)
         return asks
 
-    def accuracy(**options):
-        runs = (
-            Experiment(demo["Digits"], data, seed=seed, **options).run(
-                demo["ROUNDS"], progress=False
-            )
-            for seed in SEEDS
-        )
-        return 100 * np.mean([run.table["accuracy"].iloc[-1] for run in runs])
+    def last_model(seed, bits):
+        torch.manual_seed(seed)
+        first = demo["network"]().state_dict()
+        if bits is None:
+            return list(demo["plain_rounds"](first, data))[-1][0]
+        return list(demo["secure_rounds"](first, data, tmp_path_factory.mktemp("run"), bits))[-1][0]
+
+    def accuracy(bits):
+        return 100 * np.mean([demo["accuracy"](last_model(seed, bits), *test) for seed in SEEDS])
 
     monkeypatch.setattr(Collector, "follow_ups", watched)
-    plain = accuracy(scheme="plain")
+    plain = accuracy(bits=None)
     report("Demo, five seeds: plain", plain, "%")
     for bits in (16, 8):
         summed_again.clear()

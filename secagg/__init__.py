@@ -11,6 +11,8 @@ from ._node.log import Release
 from ._node.node import Node
 from ._node.round import SecaggRound
 from ._node.rules import Rules
+from ._parties.server import Server
+from ._parties.site import Site
 from ._protocol.identity import Identity, PublicIdentity
 from ._protocol.session import Session, Terms
 from ._protocol.sparse import SparseGraph
@@ -37,7 +39,9 @@ __all__ = [
     "Rules",
     "SecaggError",
     "SecaggRound",
+    "Server",
     "Session",
+    "Site",
     "SparseGraph",
     "StorageError",
     "TensorEncoding",

@@ -14,6 +14,7 @@ ROWS = [
     ["_values"],
     ["_protocol"],
     ["_node", "_aggregator"],
+    ["_parties"],
 ]
 ROW_OF = {room: row for row, rooms in enumerate(ROWS) for room in rooms} | {"_libsecagg": 0}
 ABOVE = {"training": 1, "federation": 2, "integrations": 3, "_table_study": 3, "_cli": 4}
@@ -103,3 +104,25 @@ def test_no_module_reaches_into_anothers_private_names():
         and ast.unparse(node.value) not in ("self", "cls", "super()")
     ]
     assert reaches == []
+
+
+def test_only_the_table_asks_whether_a_site_has_a_budget():
+    """The others here make a budget from a site's file, store it, or print it for the operator."""
+    readers = {
+        module
+        for module, tree in TREES.items()
+        for node in ast.walk(tree)
+        if isinstance(node, ast.Attribute) and node.attr in ("budget", "has_budget")
+    }
+    assert readers == {
+        "_node.disclosure",
+        "_node.rules",
+        "_node.site_config",
+        "_node.site_policy",
+        "_cli.audit",
+    }
+
+
+def test_no_two_classes_share_a_name():
+    names = [n.name for tree in TREES.values() for n in tree.body if isinstance(n, ast.ClassDef)]
+    assert {name for name in names if names.count(name) > 1 and name[0] != "_"} == set()

@@ -3,14 +3,17 @@
 Errors about numbers leave the value out, as it may be private: a weight, for one.
 """
 
+import json
 import numbers
 import operator
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from fractions import Fraction
 from typing import Any
 
 from .errors import UsageError
 from .limits import MAX_DENOMINATOR, MAX_INTEGER
+
+MAX_JSON_DEPTH = 32
 
 
 def whole(what: str, value: Any, least: int = 0, most: int = MAX_INTEGER) -> int:
@@ -71,6 +74,23 @@ def name_list(what: str, names: object) -> list[str]:
     raise UsageError(f"{what} must be a list of names")
 
 
+def json_object(what: str, value: object) -> dict[str, Any]:
+    """A mapping as a peer will decode it: JSON values only, and every mapping's keys sorted."""
+    if not isinstance(value, Mapping):
+        raise UsageError(f"{what} must be of type Mapping, not {type(value).__name__}")
+    try:
+        with_text_keys = json.loads(json.dumps(dict(value), allow_nan=False))
+        decoded: dict[str, Any] = json.loads(json.dumps(with_text_keys, sort_keys=True))
+    except (TypeError, ValueError, RecursionError) as error:
+        raise UsageError(f"{what} must hold JSON values only: {error}") from None
+    level: list[Any] = [decoded]
+    for _ in range(MAX_JSON_DEPTH):
+        level = [child for each in level for child in _children(each)]
+    if level:
+        raise UsageError(f"{what} must nest less than {MAX_JSON_DEPTH} deep")
+    return decoded
+
+
 def instance(what: str, value: object, kind: type) -> None:
     if not isinstance(value, kind):
         raise UsageError(f"{what} must be of type {kind.__name__}, not {type(value).__name__}")
@@ -80,6 +100,12 @@ def quoted(names: Iterable[str], most: int = 12) -> str:
     listed = list(names)
     rest = f" and {len(listed) - most} more" if len(listed) > most else ""
     return ", ".join(map(repr, listed[:most])) + rest
+
+
+def _children(value: object) -> Iterable[object]:
+    if isinstance(value, dict):
+        return value.values()
+    return value if isinstance(value, list) else ()
 
 
 def _unwrapped(value: Any) -> object:

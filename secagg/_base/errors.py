@@ -19,6 +19,10 @@ class PeerError(SecaggError):
     """Another party's message is damaged, forged, stale or against the protocol."""
 
 
+class RuleError(PeerError):
+    """A site's terms, rules or budget forbid a request, and will forbid every request like it."""
+
+
 class DropoutError(SecaggError):
     """Too few nodes have replied. Nothing has changed, so late replies can still be added."""
 

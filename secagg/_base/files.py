@@ -93,6 +93,45 @@ def write_file(
         file.writelines(parts)
 
 
+def write_once(path: Path, content: bytes) -> None:
+    """Write a private file, unless it is there or another process writes it first."""
+    try:
+        if not path.exists():
+            write_file(path, content, private=True)
+    except StorageError:
+        if not path.exists():
+            raise
+
+
+def make_folder(folder: Path, *, private: bool = True) -> None:
+    """Make a folder, unless it is there."""
+    try:
+        folder.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
+
+
+def remove_file(path: Path) -> None:
+    try:
+        path.unlink(missing_ok=True)
+    except OSError as error:
+        raise StorageError(f"cannot remove {path}: {error.strerror}") from error
+
+
+@contextmanager
+def locked(path: Path) -> Iterator[None]:
+    """Keep other threads and processes out of the block. The lock ends with its process."""
+    try:
+        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
+    except OSError as error:
+        raise StorageError(f"cannot open {path}: {error.strerror}") from error
+    try:
+        fcntl.flock(lock, fcntl.LOCK_EX)
+        yield
+    finally:
+        os.close(lock)
+
+
 def check_writable(path: PathLike) -> None:
     """Raise now if no file can be made beside `path`. Permissions alone do not tell."""
     with _writing(path, overwrite=True) as target, _workshop(target.parent):

@@ -6,11 +6,12 @@ from dataclasses import asdict
 from typing import Any
 
 from .._codec.kinds import Kind
-from .._node import guard
 from .._node.ledger import LedgerEntry, read_ledger
 from .._node.log import Release
 from .._node.node_file import NodeFile
-from .._node.site import Site
+from .._node.permit import failures_of
+from .._node.site_config import SiteConfig
+from .._node.site_folder import SiteFolder
 from .arguments import Commands, add_command
 from .inspection import kind_of
 from .terminal import say, show, table, warn
@@ -31,7 +32,8 @@ def _audit(arguments: Namespace) -> None:
     show(facts)
     if "name" in facts:
         say("")
-        say(f"sent: {sum(each.bytes for each in releases):,} bytes in {len(releases)} records")
+        sent = f"{sum(each.bytes for each in releases):,} bytes in {len(releases)} records"
+        say(f"sent: at least {sent}, as records are missing" if facts["gaps"] else f"sent: {sent}")
         table([_release_row(each) for each in releases])
     if entries:
         say("")
@@ -44,19 +46,25 @@ def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEn
     if kind is Kind.LEDGER:
         entries = read_ledger(path)
         return {"entries": len(entries)}, [], entries
-    ledger = None
+    ledger, since, gaps = None, None, []
     if kind is None:
-        site = Site.load(path)
+        # Looked at first, since loading a site with a budget may make its folder.
+        had_folder = SiteConfig.load(path).state.is_dir()
+        site = SiteFolder.load(path)
+        since, gaps = site.runs.began(), _gaps(site, had_folder)
         name, rules, failures, releases = site.name, site.rules, site.failures, site.log()
         ledger = site.config.budget and site.config.budget["ledger"]
     else:
         file = NodeFile.open(path)
         name, rules, releases = file.public.name, file.rules, file.releases()
-        failures = guard.failures_of(file).count()
+        failures = failures_of(file).count()
         if (unlogged := file.round_count() - len({(r.round, r.tag) for r in releases})) > 0:
-            warn(f"note: {unlogged} rounds were answered by a release that kept no log")
+            gaps.append(f"{unlogged} rounds were answered by a release that kept no log")
+    for gap in gaps:
+        warn(f"note: {gap}")
     facts: dict[str, object] = {"name": name, "terms": rules and rules.terms, "failures": failures}
     facts |= {"max_failures": rules and rules.max_failures, "budget": None}
+    facts |= {"records_since": since, "gaps": len(gaps)}
     if rules and (budget := rules.budget):
         spent = budget.spent
         facts["budget"] = {
@@ -66,6 +74,19 @@ def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEn
         return facts, releases, budget.entries()
     # Between a new key and new terms the site has no budget in force, but its ledger stands.
     return facts, releases, read_ledger(ledger) if ledger and ledger.exists() else []
+
+
+def _gaps(site: SiteFolder, had_folder: bool) -> list[str]:
+    """Each reason why the site may have sent more than its log shows."""
+    if not had_folder:
+        return [
+            f"the state folder {site.state} does not exist. Either this site has never run, or its "
+            "records are lost, so nobody can tell from here what it has sent"
+        ]
+    return [
+        f"the file of the run {run} is gone, so all that was sent in it is missing here"
+        for run in site.runs.lost()
+    ]
 
 
 def _release_row(release: Release) -> dict[str, Any]:
@@ -107,11 +128,11 @@ def declare_reset_failures(commands: Commands) -> None:
 
 def _reset_failures(arguments: Namespace) -> None:
     if kind_of(arguments.file) is None:
-        site = Site.load(arguments.file)
+        site = SiteFolder.load(arguments.file)
         count = site.failures
         site.reset_failures()
     else:
-        failures = guard.failures_of(NodeFile.open(arguments.file))
+        failures = failures_of(NodeFile.open(arguments.file))
         count = failures.count()
         failures.reset()
     say(f"failures: {count}, now 0; `secagg audit` still lists those that were reported")

@@ -1,19 +1,18 @@
 """A node's part of a round."""
 
-import os
-import secrets
 import shutil
 from argparse import Namespace
-from collections.abc import Callable, Collection
-from contextlib import suppress
+from collections.abc import Collection
 from pathlib import Path
-from typing import Any, BinaryIO
+from typing import Any
 
 from .. import Node, Session
 from .._base.errors import StorageError, UsageError
-from .._base.files import new_stream, read_file, reserve, write_file
-from .._codec.kinds import Kind, identify
-from .._node.node import asked_of
+from .._base.files import new_stream, read_file, write_file
+from .._codec import wire
+from .._node.node import is_second_sum
+from .._node.task import Task
+from .._parties.responder import Answered, Contribution, Recalled, Responder
 from .arguments import Commands, Parser, add_command, whole
 from .checkpoints import named_as, read_checkpoint
 from .outputs import check_output
@@ -30,19 +29,19 @@ def _add_node(parser: Parser) -> None:
     parser.add_key()
 
 
-def _node(arguments: Namespace, *inputs: str | None) -> tuple[Node, Path]:
-    """Check the output, and return the node and the folder of its file."""
+def _responder(arguments: Namespace, *inputs: str | None) -> Responder:
+    """Check the output, and open the node."""
     if bool(arguments.site) != bool(arguments.session):
         arguments.parser.error("--site and --session go together")
     needed = [*inputs, arguments.site, arguments.session, arguments.node, arguments.base]
     if arguments.node:
         check_output(arguments.out, force=arguments.force, inputs=needed)
-        return Node.open(arguments.node), Path(arguments.node).parent
+        return Responder(Node.open(arguments.node))
     site = load_site(arguments.site)
     check_output(
         arguments.out, force=arguments.force, inputs=[*needed, site.config.identity, site.state]
     )
-    return site.open_node(Session.load(arguments.session)), site.state
+    return Responder(site.open_node(Session.load(arguments.session)))
 
 
 def _model(path: str | None, arguments: Namespace) -> Any:
@@ -67,22 +66,35 @@ def declare_protect(commands: Commands) -> None:
 
 
 def _protect(arguments: Namespace) -> None:
-    node, home = _node(arguments, arguments.checkpoint, arguments.request, arguments.model)
+    responder = _responder(arguments, arguments.checkpoint, arguments.request, arguments.model)
     model, base = _model(arguments.model, arguments), _model(arguments.base, arguments)
-    joined = node.join(read_file(arguments.request), model=model, base=base)
-    values = _values(arguments, joined.encoding)
     weight = 1 if arguments.weight is None else arguments.weight
+    request, source = read_file(arguments.request), _source(arguments, weight)
+    step = responder.admit(request, Task(), model=model, base=base, source=source)
+    if isinstance(step, Answered):
+        _deliver(step.file, arguments)
+        say(f"wrote {arguments.out}: the same upload as before, since a round gets only one")
+        return
+    joined = step.joined
+    contribution = Contribution(values=_values(arguments, joined.encoding), weight=weight)
     if joined.noise and weight != 1:
         warn("note: in a round with noise every node has weight 1, so --weight is not used")
-
-    def write(file: BinaryIO) -> None:
-        with progress("protecting") as report:
-            joined.protect(values, weight=weight, progress=report, into=file)
-
-    _write_once(write, joined.upload_size, arguments, home)
+    with progress("protecting") as report:
+        upload = step.send_to_file(contribution, report)
+    _deliver(upload, arguments)
     say(f"wrote {arguments.out}: round {joined.round}, {joined.upload_size:,} bytes")
     if joined.bits:
         say(f"keep {arguments.checkpoint} until the round is over: a second sum may need it")
+
+
+def _source(arguments: Namespace, weight: int) -> str:
+    """Names what is protected. Whoever runs the command on anything else expects another upload."""
+    checkpoint = Path(arguments.checkpoint).resolve()
+    files = sorted(checkpoint.glob("*")) if checkpoint.is_dir() else [checkpoint]
+    # Beside a sharded model, the output may be one of the folder's files by now.
+    inputs = [file for file in files if file.is_file() and file != Path(arguments.out).resolve()]
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in inputs]
+    return wire.sha256(ascii((stamps, arguments.key, weight)).encode()).hex()[:32]
 
 
 def declare_answer(commands: Commands) -> None:
@@ -96,53 +108,33 @@ def declare_answer(commands: Commands) -> None:
 
 
 def _answer(arguments: Namespace) -> None:
-    node, home = _node(arguments, arguments.ask, arguments.checkpoint)
+    responder = _responder(arguments, arguments.ask, arguments.checkpoint)
     ask = read_file(arguments.ask)
-    if (found := identify(ask)) is None or found[0] is not Kind.SECOND_SUM_ASK:
-        write_file(arguments.out, node.answer(ask), overwrite=arguments.force)
+
+    def recall(request_id: str, names: Collection[str]) -> Recalled:
+        if not arguments.checkpoint:
+            raise UsageError(
+                "this ask is a second sum: pass the --checkpoint that you protected, and the "
+                "round's --base if it has one"
+            )
+        return Recalled(_values(arguments, names), None, _model(arguments.base, arguments))
+
+    if is_second_sum(ask):
+        answer = responder.answer_second_sum(ask, recall)
+        _deliver(answer, arguments)
+        say(f"wrote {arguments.out}: {answer.stat().st_size:,} bytes")
+    else:
+        write_file(arguments.out, responder.answer(ask, recall), overwrite=arguments.force)
         say(f"wrote {arguments.out}")
-        return
-    if not arguments.checkpoint:
-        raise UsageError(
-            "this ask is a second sum: pass the --checkpoint that you protected, and the round's "
-            "--base if it has one"
-        )
-    names, size = asked_of(node, ask)
-    values, base = _values(arguments, names), _model(arguments.base, arguments)
-    _write_once(
-        lambda file: node.answer(ask, values=values, base=base, into=file), size, arguments, home
-    )
-    say(f"wrote {arguments.out}: {size:,} bytes")
 
 
-def _write_once(
-    write: Callable[[BinaryIO], object], size: int, arguments: Namespace, home: Path
-) -> None:
-    """Write a message that cannot be made again: take its room first, and never drop it whole."""
-    draft, written = None, 0
+def _deliver(reply: Path, arguments: Namespace) -> None:
+    """Copy a reply from the outbox to the output."""
     try:
-        with new_stream(arguments.out, overwrite=arguments.force) as file:
-            reserve(file, size)
-            draft = open(os.dup(file.fileno()), "rb", buffering=0)  # noqa: SIM115  (it must outlive `file`)
-            try:
-                write(file)
-            finally:
-                written = file.tell()
-                file.flush()
+        with new_stream(arguments.out, overwrite=arguments.force) as out, reply.open("rb") as file:
+            shutil.copyfileobj(file, out)
     except (StorageError, KeyboardInterrupt) as error:
-        if draft is None or not written:
-            raise
-        outcome = "the message is lost, and this node cannot make it again in this round"
-        spare = home / f"rescued-{secrets.token_hex(4)}.upload"
-        if written == size == draft.tell():
-            with suppress(StorageError):
-                with new_stream(spare) as file:
-                    draft.seek(0)
-                    shutil.copyfileobj(draft, file)
-                outcome = (
-                    f"the message is in {spare} instead: send that, as it cannot be made again"
-                )
-        raise StorageError(f"{str(error) or 'interrupted'}; {outcome}") from error
-    finally:
-        if draft is not None:
-            draft.close()
+        raise StorageError(
+            f"{str(error) or 'interrupted'}. The message is safe in the node's outbox: run the "
+            "same command again, with another output if need be"
+        ) from error

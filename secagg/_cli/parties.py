@@ -5,7 +5,7 @@ from argparse import Namespace
 
 from .. import Identity, Node, Session
 from .._base.errors import UsageError
-from .._node.site import Site
+from .._node.site_folder import SiteFolder
 from .._protocol.session import Terms
 from . import agreement
 from .arguments import Commands, add_command
@@ -94,9 +94,9 @@ def _node(arguments: Namespace) -> None:
     _show(session)
 
 
-def load_site(path: str) -> Site:
+def load_site(path: str) -> SiteFolder:
     """For the file commands, which could not enforce the older form of a site's policy."""
-    site = Site.load(path)
+    site = SiteFolder.load(path)
     if site.config.terms is None:
         raise UsageError(f"{path} has accepted no terms yet; do so with `secagg accept`")
     return site

@@ -5,7 +5,7 @@ from argparse import Namespace
 from typing import Any
 
 from .._base.errors import UsageError
-from .._node.site import Site
+from .._node.site_folder import SiteFolder
 from .._protocol.session import Terms
 from . import agreement
 from .arguments import Commands, add_command, fraction, given, privacy_options, whole
@@ -35,14 +35,14 @@ def declare_site(commands: Commands) -> None:
 def _site(arguments: Namespace) -> None:
     path, settings = arguments.out or f"{file_stem(arguments.name)}.json", _settings(arguments)
     if arguments.rekey:
-        site = Site.load(path)
+        site = SiteFolder.load(path)
         if site.name != arguments.name:
             raise UsageError(f"{path} belongs to the site {site.name!r}; give that name")
         if settings:
             raise UsageError(f"--rekey keeps the site's rules; to change them, edit {path}")
         site = site.rekey()
     else:
-        site = Site.create(path, arguments.name, **settings)
+        site = SiteFolder.create(path, arguments.name, **settings)
     key = site.config.identity
     say(f"wrote {path} and {key} (keep it private)")
     say(f"send {key.with_suffix('.pub')} to whoever builds the terms")
@@ -92,9 +92,8 @@ def declare_accept(commands: Commands) -> None:
 
 
 def _accept(arguments: Namespace) -> None:
-    terms, site = Terms.load(arguments.terms), Site.load(arguments.site)
-    if site.public not in terms.nodes:
-        site.accept(terms)  # which refuses, before anybody is asked
+    terms, site = Terms.load(arguments.terms), SiteFolder.load(arguments.site)
+    site.check_acceptable(terms)  # before anybody is asked
     _show(terms)
     if site.config.terms not in (None, terms.fingerprint):
         say(f"they replace the terms {site.config.terms}")

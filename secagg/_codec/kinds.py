@@ -1,4 +1,4 @@
-"""The registry of every kind of file and message, with the versions that this release reads.
+"""The registry of our binary files and messages, with the versions that this release reads.
 
 Each kind has its own version, and a writer picks the oldest that can hold its content. Version N
 of any kind is first written by release 0.N, so a reader can name the release that it lacks.
@@ -54,7 +54,7 @@ class Kind(Enum):
     JOYE_LIBERT_MESSAGE = _Entry(b"SAJM", version_bytes=2)
 
     # These are containers: JSON fields, then blobs.
-    TRAINING_REQUEST = _Entry(b"SATRNREQ", (1, 2))
+    TRAINING_REQUEST = _Entry(b"SATRNREQ", (1, 2, 3))
     TRAINING_REPLY = _Entry(b"SATRNREP", (1, 2))
     TRAINING_UPLOAD = _Entry(b"SATRNUPL")
     TRAINING_STATE = _Entry(b"SATRNSTA")
@@ -63,9 +63,11 @@ class Kind(Enum):
     EXPERIMENT_CHECKPOINT = _Entry(b"SAEXPCKP", (1, 2))
     STUDY_TASK = _Entry(b"SASTUTSK", (2,))
     STUDY_REPLY = _Entry(b"SASTUREP", (2,))
+    SERVER_MESSAGE = _Entry(b"SASRVMSG", (3,))
+    SITE_REPLY = _Entry(b"SASITREP", (3,))
 
     # A runtime's own record of named bytes, which has a version field and needs no mark.
-    PARCEL = _Entry(b"", (1, 2))
+    PARCEL = _Entry(b"", (1, 2, 3))
 
     NODE_FILE = _Entry(b"SAGG", (1, 2), is_database=True)
     PLAN_REGISTRY = _Entry(b"SAPL", is_database=True)

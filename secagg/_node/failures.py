@@ -9,7 +9,9 @@ import secrets
 from pathlib import Path
 
 from .._base.errors import StorageError
-from .._base.files import write_file
+from .._base.files import make_folder, remove_file, write_file
+
+_UNDER_WAY, _FAILED = ".running", ".failure"
 
 
 class Failures:
@@ -20,35 +22,39 @@ class Failures:
         self._folder = folder / f"failures-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
 
     def count(self) -> int:
-        return len(self._marks())
+        """The steps that have failed, have crashed or are under way."""
+        return len(self._marks(_UNDER_WAY, _FAILED))
 
-    def mark(self, note: str) -> Path:
+    def confirmed(self) -> int:
+        """The steps that are known to have failed."""
+        return len(self._marks(_FAILED))
+
+    def begin(self, note: str) -> Path:
+        """Leave the mark of a step that is under way."""
         make_folder(self._folder)
-        path = self._folder / f"{secrets.token_hex(16)}.failure"
+        path = self._folder / f"{secrets.token_hex(16)}{_UNDER_WAY}"
         write_file(path, f"{note}\n".encode(), private=True)
         return path
 
-    def clear(self, mark: Path) -> None:
+    def confirm(self, mark: Path) -> None:
         try:
-            mark.unlink(missing_ok=True)
+            mark.rename(mark.with_suffix(_FAILED))
+        except FileNotFoundError:
+            pass  # The operator has reset the count since.
         except OSError as error:
-            raise StorageError(f"cannot remove {mark}: {error.strerror}") from error
+            raise StorageError(f"cannot rename {mark}: {error.strerror}") from error
+
+    def clear(self, mark: Path) -> None:
+        remove_file(mark)
 
     def reset(self) -> None:
-        for mark in self._marks():
-            self.clear(mark)
+        for mark in self._marks(_UNDER_WAY, _FAILED):
+            remove_file(mark)
 
-    def _marks(self) -> list[Path]:
+    def _marks(self, *suffixes: str) -> list[Path]:
         try:
-            return [path for path in self._folder.iterdir() if path.suffix == ".failure"]
+            return [path for path in self._folder.iterdir() if path.suffix in suffixes]
         except FileNotFoundError:
             return []
         except OSError as error:
             raise StorageError(f"cannot read {self._folder}: {error.strerror}") from error
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot create {folder}: {error.strerror}") from error

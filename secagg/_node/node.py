@@ -1,6 +1,13 @@
-"""A node: it joins rounds, and answers the follow-ups that let a round survive dropouts."""
+"""A node: it joins rounds, and answers the follow-ups that let a round survive dropouts.
 
-from typing import Any
+After a dropout the server needs the seeds of the masks that did not cancel. A node's upload opens
+only with both its own seed and all its pair seeds, so the server must never get both kinds for one
+node. Hence two follow-ups: each node signs one list of survivors, and releases shares only when
+enough others have signed that same list.
+"""
+
+from pathlib import Path
+from typing import Any, NamedTuple
 
 from .._base.checks import instance
 from .._base.errors import PeerError, UsageError
@@ -17,15 +24,17 @@ from .._protocol.identity import Identity, sign
 from .._protocol.keys import RoundKeys
 from .._protocol.request import Request
 from .._protocol.roster import AGGREGATOR
+from .._protocol.second_sum import SecondSum
 from .._protocol.session import Session, roster_of
 from .._values import tree
 from . import guard, second_sum
-from .accounting import Cost
-from .guard import Permit, Task
 from .log import Release
 from .node_file import NodeFile
+from .permit import Journal, Permit, check_list, failures_of
 from .round import SecaggRound
 from .rules import Rules
+from .sender import BeforeSpending
+from .task import Task, bound_after
 
 
 class Node(Unpicklable):
@@ -49,6 +58,11 @@ class Node(Unpicklable):
         """Make the node's file (mode 0600), once per session. An existing file is refused.
 
         The file keeps the identity and the `rules`. They hold for every request of the session.
+
+        Raises:
+            UsageError: the identity is not on the session's roster.
+            PeerError: the rules pin other terms, or have a budget and the graph is sparse.
+            StorageError: the file exists, or cannot be written.
         """
         instance("session", session, Session)
         roster_of(session).position_of(identity)
@@ -62,6 +76,10 @@ class Node(Unpicklable):
         """Carry on with an existing file.
 
         A site's files hold only the path of its key. Pass `identity` if the key has moved.
+
+        Raises:
+            StorageError: the file is missing or damaged.
+            UsageError: `identity` is not the one that the file was made with.
         """
         return cls(NodeFile.open(path), identity)
 
@@ -86,11 +104,11 @@ class Node(Unpicklable):
 
         It counts over all sessions whose files for this node's name are in the same folder.
         """
-        return guard.failures_of(self._file).count()
+        return failures_of(self._file).count()
 
     def reset_failures(self) -> None:
         """Let a node go on that `max_failures` has stopped. Find out first why the steps failed."""
-        guard.failures_of(self._file).reset()
+        failures_of(self._file).reset()
 
     def log(self) -> list[Release]:
         """All that has left this node in this session, oldest first."""
@@ -100,7 +118,13 @@ class Node(Unpicklable):
         return f"Node(name={self.name!r})"
 
     def join(self, request: Buffer, *, model: Any = None, base: Any = None) -> SecaggRound:
-        """Check a request. Pass the `model` and the `base` that it is bound to, as received."""
+        """Check a request. Pass the `model` and the `base` that it is bound to, as received.
+
+        Raises:
+            PeerError: the request is damaged, is bound to another model or base, or breaks the
+                session's terms or the node's rules.
+            UsageError: the request is bound to a model or a base, and none was passed.
+        """
         return admit(self, request, Task(), model=model, base=base).joined
 
     def answer(
@@ -123,12 +147,16 @@ class Node(Unpicklable):
             aux: that round's aux vars, if it had any.
             base: that round's base, if it had one.
             into: a binary file. The reply is then written there, and the call returns no bytes.
+
+        Raises:
+            PeerError: the ask is damaged, or an answer could expose an update.
+            UsageError: a second sum got no values, or others than those that were protected.
         """
         message = wire.as_bytes(ask)
         if into is not None:
             check_writable(into)
-        if (found := identify(message)) and found[0] == Kind.SECOND_SUM_ASK:
-            journal = guard.Journal(self._file)
+        if is_second_sum(message):
+            journal = Journal(self._file)
             return second_sum.answer(
                 self._identity, self.session, journal, message, values, aux, base, into
             )
@@ -152,7 +180,7 @@ class Node(Unpicklable):
 
         if header.kind == Kind.SIGNATURE_ASK:
             _shares.check_survivors(graph, self._position, content)
-            guard.check_list(record, content)
+            check_list(record, content)
             signature = sign(self._identity, _shares.survivor_statement(header.digest, content))
             reply = header.reply(Kind.SIGNATURE_REPLY).seal(keys, AGGREGATOR, signature)
             record = self._file.keep_signature(header.digest, content, reply)
@@ -172,56 +200,70 @@ class Node(Unpicklable):
         return RoundKeys(self.session, self._identity, self._position, digest)
 
 
-class Admitted:
-    """A request that a node's rules allow, for the layers that read data on its behalf."""
+class Admitted(NamedTuple):
+    """A request that a node's rules allow, for the layers that read rows on its behalf."""
 
-    def __init__(self, joined: SecaggRound, request: Request, permit: Permit) -> None:
-        self.joined, self.id, self._permit = joined, request.digest.hex(), permit
-
-    @property
-    def noised_only(self) -> bool:
-        """With a budget: send no metrics and no times, and a zero change in place of a failure."""
-        return self._permit.noised_only
-
-    def begin(self) -> None:
-        """Call before reading data. Under rules the step counts as failed until it has uploaded."""
-        self._permit.begin()
-
-    def fail(self) -> None:
-        """Under rules, spend the round. Tell the server `guard.FAILED`, and nothing more."""
-        self._permit.fail()
-
-    def charge(self, cost: Cost) -> None:
-        """Debit the budget, if there is one, for the local DP-SGD that is about to run."""
-        self._permit.charge(cost)
+    joined: SecaggRound
+    permit: Permit
 
 
 def admit(
     node: Node, request: Buffer, task: Task, *, model: Any = None, base: Any = None
 ) -> Admitted:
     """`Node.join`, for a caller that knows more of what the request asks."""
-    parsed = Request.parse(request, node.session)
-    if node._position not in parsed.cohort:
-        raise PeerError(f"{node.name!r} is not in the cohort of round {parsed.round}")
-    if task.after is None:
-        _check_model(parsed.model_digest, model)
-    elif parsed.model_digest != tree.model_digest(guard.bound_after(model, task.after)):
-        raise PeerError(
-            f"the sum {task.later_sum!r} is not bound to the request that trained this node's "
-            "update, or to what was sent with it; check the aggregator"
-        )
+    parsed = checked_request(node, request, task, model)
     try:
         graph = Graph(node.session, parsed.cohort)
     except UsageError as error:
         raise PeerError(f"this request breaks the session's policy: {error}") from None
     permit = Permit(node._file, parsed, graph, task)
     joined = SecaggRound(node._identity, node.session, parsed, graph, permit, base)
-    return Admitted(joined, parsed, permit)
+    return Admitted(joined, permit)
 
 
-def asked_of(node: Node, ask: Buffer) -> tuple[list[str], int]:
-    """For a second sum: the names of the round's tensors, and the size of the node's reply."""
-    return second_sum.preview(node._identity, node.session, ask)
+def checked_request(node: Node, request: Buffer, task: Task, model: Any) -> Request:
+    """Read a request that is signed, is meant for this node, and is bound to `model`."""
+    parsed = Request.parse(request, node.session)
+    if node._position not in parsed.cohort:
+        raise PeerError(f"{node.name!r} is not in the cohort of round {parsed.round}")
+    if task.after is None:
+        _check_model(parsed.model_digest, model)
+    elif parsed.model_digest != tree.model_digest(bound_after(model, task.after)):
+        raise PeerError(
+            f"the sum {task.later_sum!r} is not bound to the request that trained this node's "
+            "update, or to what was sent with it; check the aggregator"
+        )
+    return parsed
+
+
+def file_of(node: Node) -> Path:
+    return node._file.path
+
+
+def is_second_sum(ask: Buffer) -> bool:
+    found = identify(ask)
+    return found is not None and found[0] is Kind.SECOND_SUM_ASK
+
+
+def open_second_sum(node: Node, ask: Buffer) -> SecondSum:
+    """Authenticate the ask of a second sum, and return what it asks for. Nothing is spent."""
+    return second_sum.opened(node._identity, node.session, ask)
+
+
+def answer_via_draft(
+    node: Node,
+    ask: Buffer,
+    values: Any,
+    aux: Any,
+    base: Any,
+    into: Writable | None,
+    before_spending: BeforeSpending,
+) -> bytes:
+    """Answer a second sum, for a caller that stores the answer before it is spent."""
+    journal = Journal(node._file)
+    return second_sum.answer(
+        node._identity, node.session, journal, ask, values, aux, base, into, before_spending
+    )
 
 
 def _identity_for(file: NodeFile, given: Identity | None) -> Identity:

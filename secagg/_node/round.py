@@ -1,7 +1,13 @@
-"""A node's side of one round, from the request to the upload."""
+"""A node's side of one round, from the request to the upload.
+
+The node adds a mask for each neighbour, which that neighbour subtracts, so the masks cancel in the
+sum and nowhere else. All of them derive from the request's digest. If nodes may drop out, it also
+adds a mask of its own, and sends sealed shares of every seed along with the upload.
+"""
 
 import os
 import threading
+from collections.abc import Collection
 from functools import partial
 from typing import Any
 
@@ -24,7 +30,7 @@ from .._values.update import Update, checked_update
 from .._values.words import PlainWords
 from .journal import UploadJournal
 from .own_sizes import OwnSizes
-from .sender import Sender, Spending
+from .sender import BeforeSpending, Sender, SpendRecord
 
 
 class SecaggRound(RoundFacts):
@@ -65,6 +71,9 @@ class SecaggRound(RoundFacts):
         """Do the work that needs no values. It may run in another thread while the node trains.
 
         The result takes as much memory as the upload.
+
+        Raises:
+            UsageError: the round is spent.
         """
         with self._lock:
             self._check_unspent()
@@ -92,17 +101,39 @@ class SecaggRound(RoundFacts):
             progress: called with (done, total) during long steps.
             into: a binary file. The upload is then written there, a part at a time, and the call
                 returns no bytes.
+
+        Raises:
+            RangeError: a value or the weight is NaN, infinite or too large for the round.
+            UsageError: the values do not fit the round's layout, or the round is spent.
+            PeerError: the node's budget can no longer pay for the round.
+            StorageError: the node's file, its ledger or `into` cannot be written.
         """
+        return self._protect(values, weight, aux, progress, into, (), None)
+
+    def _protect(
+        self,
+        values: Any,
+        weight: int,
+        aux: Any,
+        progress: Progress | None,
+        into: Writable | None,
+        spoiled: Collection[str],
+        before_spending: BeforeSpending | None,
+    ) -> bytes:
         if into is not None:
             check_writable(into)
-        spending = Spending(self._journal)
+        layout, may_wrap = self._request.layout, self._format.scheme.exact_words_wrap
+        spending = SpendRecord(self._journal)
         try:
-            update = checked_update(self._request.layout, values, aux, weight)
+            random = {n: encoder.random_words(layout, n, may_wrap=may_wrap) for n in spoiled}
+            update = checked_update(layout, values, aux, weight)._replace(spoiled=random)
             with self._lock:
                 self._check_unspent()
                 words, sizes = self._words(update)
                 record = partial(self._spend, sizes)
-                return self._sender.send(words, spending, record, progress or no_progress, into)
+                return self._sender.send(
+                    words, spending, record, progress or no_progress, into, before_spending
+                )
         except BaseException as error:
             spending.take_back()
             if isinstance(error, RangeError):
@@ -133,6 +164,24 @@ class SecaggRound(RoundFacts):
             f"{self.tag!r}, and a second could expose both; send the first upload again, or go on "
             "to a new round"
         )
+
+
+def protect_via_draft(
+    joined: SecaggRound,
+    values: Any,
+    *,
+    weight: int,
+    aux: Any,
+    spoiled: Collection[str],
+    progress: Progress | None,
+    into: Writable | None,
+    before_spending: BeforeSpending,
+) -> bytes:
+    """As `SecaggRound.protect`, for a caller that stores the upload before the round is spent.
+
+    The small tensors named in `spoiled` get random words in place of their values.
+    """
+    return joined._protect(values, weight, aux, progress, into, spoiled, before_spending)
 
 
 def checked_base(request: Request, given: Any) -> Base:

@@ -1,4 +1,4 @@
-"""One site's own rules, as a value. `guard.py` enforces them."""
+"""One site's own rules, as a value. `guard.py` and `permit.py` enforce them."""
 
 import re
 from collections.abc import Iterable, Mapping
@@ -24,6 +24,10 @@ class Rules:
             with `Noise` need the name "noise".
         max_failures: after this many failed steps it stops, until `Node.reset_failures`.
         budget: the most privacy that it spends. It then releases nothing without noise.
+
+    Raises:
+        UsageError: a value is out of its range, `clip` lacks `max_weight`, or `budget` lacks
+            `terms`.
     """
 
     terms: str | None = None

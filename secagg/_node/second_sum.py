@@ -1,4 +1,10 @@
-"""A node's answer to the second sum of a sized round."""
+"""A node's answer to the second sum of a sized round.
+
+Tensors that outgrew their range are sent again, in a wider one, under new masks. That is safe only
+if the second sum covers the same nodes and the same update as the first: any difference between
+the two sums would belong to fewer nodes. So the node answers once, over the list that it has
+committed to, and checks the values against the sizes that it recorded with its upload.
+"""
 
 from functools import partial
 from typing import Any
@@ -24,7 +30,7 @@ from .._values.words import PlainWords
 from .journal import FollowUpJournal
 from .own_sizes import OwnSizes
 from .round import checked_base
-from .sender import Sender, Spending
+from .sender import BeforeSpending, Sender, SpendRecord
 
 
 def answer(
@@ -36,9 +42,10 @@ def answer(
     aux: Any,
     base: Any,
     into: Writable | None,
+    before_spending: BeforeSpending | None = None,
 ) -> bytes:
     position = roster_of(session).position_of(identity)
-    asked = _opened(identity, session, position, wire.as_bytes(ask))
+    asked = opened(identity, session, ask)
     request, counted = asked.request, wire.bitmap(asked.counted)
     sent = journal.find(request.digest)
     if sent is None or sent.sizes is None:
@@ -63,21 +70,17 @@ def answer(
         new_header=partial(Header.new, Kind.SECOND_SUM_REPLY, request, identity.name),
         draw_masks=lambda: ([keys.mask(partner) for partner in partners], b""),
     )
-    spending = Spending(journal)
+    spending = SpendRecord(journal)
     try:
-        return sender.send(words, spending, record, no_progress, into)
+        return sender.send(words, spending, record, no_progress, into, before_spending)
     except BaseException:
         spending.take_back()
         raise
 
 
-def preview(identity: Identity, session: Session, ask: Buffer) -> tuple[list[str], int]:
-    """The names of the round's tensors, and the size of the reply. Nothing is spent."""
-    asked = _opened(identity, session, roster_of(session).position_of(identity), wire.as_bytes(ask))
-    return list(asked.request.layout.encodings), asked.format.size
-
-
-def _opened(identity: Identity, session: Session, position: int, ask: memoryview) -> SecondSum:
+def opened(identity: Identity, session: Session, sealed: Buffer) -> SecondSum:
+    """Authenticate an ask, and return what it asks for. Nothing is spent."""
+    ask, position = wire.as_bytes(sealed), roster_of(session).position_of(identity)
     header = Header.parse(ask, Kind.SECOND_SUM_ASK)
     if header.node != identity.name:
         raise PeerError(f"this ask is for {header.node!r}, not for {identity.name!r}")

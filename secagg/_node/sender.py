@@ -1,4 +1,8 @@
-"""Turns a plain vector into a masked, authenticated message, and lets it leave only once."""
+"""Turns a plain vector into a masked, authenticated message, and lets it leave only once.
+
+Two messages under the same masks would show the difference of their values. So no byte reaches the
+caller until the node's file holds a record of the message, and the file takes one record a round.
+"""
 
 import os
 from collections.abc import Callable, Iterator, Sequence
@@ -22,6 +26,8 @@ from .journal import FollowUpJournal
 
 _TOKEN_BYTES = 16
 
+BeforeSpending = Callable[[bytes], object]
+
 
 class Draft(NamedTuple):
     """A message in the making, and a writable view of it."""
@@ -30,7 +36,7 @@ class Draft(NamedTuple):
     view: memoryview
 
 
-class Spending:
+class SpendRecord:
     """The record in the node's file that lets one message leave.
 
     Whoever makes one calls `take_back` on any exception, an interrupt included. So a caller
@@ -85,17 +91,24 @@ class Sender:
     def send(
         self,
         words: PlainWords,
-        spending: Spending,
+        spending: SpendRecord,
         record: Callable[[bytes], None],
         progress: Progress,
         into: Writable | None,
+        before_spending: BeforeSpending | None = None,
     ) -> bytes:
         """Return the message, or write it `into` a file.
 
         Before either, `record` writes a token to the node's file, or raises if it may not leave.
+
+        With `before_spending`, the whole message is made first, and that function is called with
+        what this one will return. It and `into` must then keep the message where nobody can read
+        it until this call has returned: a failure up to there spends nothing.
         """
         if into is None:
             message = self._whole(words, progress).message
+            if before_spending is not None:
+                before_spending(message)
             spending.commit(record)
             return message
         if self._precomputed:
@@ -103,6 +116,12 @@ class Sender:
         else:
             words.check_ranges()
             parts = self._streamed(words, progress)
+        if before_spending is not None:
+            for part in parts:
+                write_all(into, part)
+            before_spending(b"")
+            spending.commit(record)
+            return b""
         first = next(parts)
         spending.commit(record)
         spending.has_left = True
@@ -159,7 +178,8 @@ class Sender:
             write_all(into, first)
             for part in rest:
                 write_all(into, part)
-            getattr(into, "flush", lambda: None)()
+            if hasattr(into, "flush"):
+                into.flush()
         except OSError as error:
             raise StorageError(
                 f"the {self._format.kind.label} was cut short: {error}. Part of it may have left, "

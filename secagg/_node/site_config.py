@@ -8,18 +8,19 @@ from pathlib import Path
 from typing import Any, get_args
 
 from .._base.checks import real
-from .._base.errors import PeerError, UsageError
+from .._base.errors import RuleError, UsageError
 from .._base.files import PathLike, as_path, read_file
 from .._protocol.session import Session
 from .._protocol.sparse import SparseGraph
 from .._schemes.jl.modulus import RSA_2048
 from .._schemes.registry import SCHEMES
 from .accounting import Unit, checked_delta
+from .disclosure import Disclosure, row_for
 from .rules import Rules, fingerprint
 
 # Version 2 leaves these to the terms, which all sites pin alike.
 POLICY = ("roster", "scheme", "min_nodes", "threshold", "sparse")
-_RULES = ("terms", "validation_ratio", "sums", "max_failures", "budget")
+_RULES = ("terms", "validation_ratio", "sums", "max_failures", "budget", "ledger_id")
 _SHARED = ("identity", "state", "clip", "max_weight", "allow_plain")
 _EXPECTED = {
     "identity": "the path of the site's private key file",
@@ -37,6 +38,7 @@ _EXPECTED = {
     "sums": 'a list of names, such as ["scaffold"]',
     "max_failures": "a whole number above 0",
     "budget": 'an object such as {"epsilon": 3, "delta": 1e-5}; it may add "unit" and "ledger"',
+    "ledger_id": "the id of the site's ledger, as the site itself wrote it there",
 }
 
 
@@ -62,6 +64,12 @@ class SiteConfig:
     sums: tuple[str, ...] = ()
     max_failures: int = Rules.max_failures
     budget: Mapping[str, Any] | None = field(default=None, hash=False)
+    ledger_id: str | None = None
+
+    @property
+    def disclosure(self) -> Disclosure:
+        """What may leave the site once it has accepted terms."""
+        return row_for(has_rules=True, has_budget=self.budget is not None)
 
     @classmethod
     def load(cls, path: PathLike) -> "SiteConfig":
@@ -107,7 +115,7 @@ class SiteConfig:
         ):
             raise _against_policy("sparse", session.sparse, self.sparse)
         if session.modulus not in (None, RSA_2048):  # whoever chose another may know its factors
-            raise PeerError("the server chose a modulus of its own; sites accept only the default")
+            raise RuleError("the server chose a modulus of its own; sites accept only the default")
 
 
 def read_settings(path: PathLike) -> dict[str, Any]:
@@ -120,8 +128,13 @@ def read_settings(path: PathLike) -> dict[str, Any]:
     return settings
 
 
+def as_json(settings: Mapping[str, Any]) -> bytes:
+    return f"{json.dumps(settings, indent=2)}\n".encode()
+
+
 def _version(settings: Mapping[str, Any], path: PathLike) -> int:
-    version = settings.get("version", 2 if settings.keys() & set(_RULES) else 1)
+    has_rules = not settings.keys().isdisjoint(_RULES)
+    version = settings.get("version", 2 if has_rules else 1)
     if version not in (1, 2):
         raise UsageError(f"{path} is not of version 1 or 2; upgrade secagg to read it")
     known = ["version", *_SHARED, *(POLICY if version == 1 else _RULES)]
@@ -136,9 +149,10 @@ def _version(settings: Mapping[str, Any], path: PathLike) -> int:
 
 
 def _parse(name: str, value: Any, folder: Path) -> Any:
+    """Return one setting's checked value. A bad one raises whatever its check raises."""
+    if isinstance(value, bool):  # which would pass for a number below
+        raise TypeError(name)
     match name, value:
-        case _, bool():
-            pass
         case "identity" | "state", str() if value:
             return folder / as_path(value).expanduser()
         case "roster" | "terms", _:
@@ -157,6 +171,8 @@ def _parse(name: str, value: Any, folder: Path) -> Any:
             return tuple(value)
         case ("validation_ratio" | "max_failures", _) | ("sums", list()):
             return getattr(Rules(**{name: value}), name)
+        case "ledger_id", str() if value:
+            return value
         case "budget", dict():
             return _parse_budget(folder, **value)
     raise ValueError(name)
@@ -176,8 +192,8 @@ def _no_object(path: PathLike) -> UsageError:
     return UsageError(f'{path} must be a JSON object with "identity" and "state"')
 
 
-def _against_policy(setting: str, offered: object, own: object) -> PeerError:
-    return PeerError(
+def _against_policy(setting: str, offered: object, own: object) -> RuleError:
+    return RuleError(
         f"the server asks for {setting}={offered}, but this site's policy has {setting}={own}; "
         "change the server's option, or agree on a new policy with the site's operator"
     )

@@ -2,23 +2,22 @@
 
 import json
 import logging
-from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
 
-from .._base.errors import PeerError, StorageError
-from .._base.files import read_file, write_file
+from .._base.errors import RuleError, StorageError
+from .._base.files import read_file, write_file, write_once
 from .._protocol.session import Session
-from .failures import make_folder
-from .ledger import Budget
+from .ledger import Budget, ledger_id
 from .rules import Rules
-from .site_config import SiteConfig
+from .site_config import SiteConfig, as_json, read_settings
+from .site_runs import Runs
 
 # Operators' logging set-ups know a site's warnings by this name.
 log = logging.getLogger("secagg.integrations")
 
 
-def rules_of(config: SiteConfig) -> Rules | None:
+def rules_of(config: SiteConfig, path: Path) -> Rules | None:
+    """The rules in the configuration file at `path`."""
     if config.version == 1:
         return None
     # Until it has accepted terms the site joins nothing, and a budget cannot be made without them.
@@ -30,38 +29,52 @@ def rules_of(config: SiteConfig) -> Rules | None:
         validation_ratio=config.validation_ratio,
         sums=config.sums,
         max_failures=config.max_failures,
-        budget=_budget(config.budget or {}, config.state) if has_budget else None,
+        budget=_budget(config, path) if has_budget else None,
     )
 
 
-def _budget(settings: Mapping[str, Any], state: Path) -> Budget:
-    """`Budget` makes a missing ledger, which is right only the first time."""
-    make_folder(state)
-    note, ledger = state / "ledger-made.txt", settings["ledger"]
-    if note.exists() and not ledger.exists():
-        raise StorageError(
-            f"the site's ledger is not at {ledger}; put it there, as a new one would forget what "
-            f"is spent. For new data that need a new ledger, remove {note}"
-        )
+def _budget(config: SiteConfig, path: Path) -> Budget:
+    """`Budget` makes a missing ledger, which is right only the first time.
+
+    The configuration remembers that there is one, as the state folder may be lost with the ledger.
+    """
+    settings = dict(config.budget or {})
+    ledger, note = settings["ledger"], config.state / "ledger-made.txt"
+    way_out = (
+        "put it there, as a new one would forget what is spent. For new data that need a new "
+        f'ledger, take "ledger_id" out of {path}, and remove {note}'
+    )
+    if (config.ledger_id is not None or note.exists()) and not ledger.exists():
+        raise StorageError(f"the site's ledger is not at {ledger}; {way_out}")
+    Runs(config.state).prepare()
     budget = Budget(**settings)
+    if config.ledger_id is None:
+        _remember_ledger(path, ledger_id(budget), was_in_use=note.exists())
+    elif config.ledger_id != ledger_id(budget):
+        raise StorageError(f"{ledger} is not the site's own ledger; find that one and {way_out}")
     write_once(note, b"This site has a privacy ledger. It never makes a second by itself.\n")
     return budget
 
 
-def write_once(path: Path, content: bytes) -> None:
+def _remember_ledger(path: Path, own_id: str, *, was_in_use: bool) -> None:
+    settings = read_settings(path) | {"ledger_id": own_id}
     try:
-        if not path.exists():
-            write_file(path, content, private=True)
-    except StorageError:
-        if not path.exists():  # otherwise another process was first
-            raise
+        write_file(path.resolve(), as_json(settings), overwrite=True)
+    except StorageError as error:
+        advice = (
+            f'add "ledger_id": "{own_id}" to it by hand. Without that, the site would start again '
+            "at an epsilon of zero if its state folder were lost"
+        )
+        if not was_in_use:
+            raise StorageError(f"{error}; {advice}") from None
+        log.warning("secagg: %s; %s", error, advice)
 
 
 def check_roster(config: SiteConfig, session: Session, *, announce: bool) -> None:
     offered = session.roster_fingerprint
     trusted = config.roster or _first_roster(config.state, offered)
     if offered != trusted:
-        raise PeerError(
+        raise RuleError(
             f"the server's roster has the fingerprint {offered}, but this site trusts "
             f'{trusted}; if the change is agreed, set "roster" in the site\'s configuration'
         )
@@ -76,7 +89,7 @@ def check_roster(config: SiteConfig, session: Session, *, announce: bool) -> Non
 
 
 def _first_roster(state: Path, offered: str) -> str:
-    make_folder(state)
+    Runs(state).prepare()
     path = state / "roster.json"
     write_once(path, as_json({"version": 1, "roster": offered}))
     try:
@@ -86,7 +99,3 @@ def _first_roster(state: Path, offered: str) -> str:
     except ValueError:
         pass
     raise StorageError(f'{path} is damaged; set "roster" in the site\'s configuration')
-
-
-def as_json(settings: Mapping[str, Any]) -> bytes:
-    return f"{json.dumps(settings, indent=2)}\n".encode()

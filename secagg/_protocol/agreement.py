@@ -1,4 +1,8 @@
-"""What a session and its terms have in common: the roster and every option."""
+"""What a session and its terms have in common: the roster and every option.
+
+Both sides check the options here, when they are made and again when they are read. So a node never
+runs under options that break the protocol's own bounds, whoever wrote them.
+"""
 
 from collections.abc import Iterable
 from fractions import Fraction
@@ -17,6 +21,8 @@ from .roster import Roster
 from .sparse import SparseGraph, fractions_of
 
 A = TypeVar("A", bound="Agreement")
+
+OPTIONS = ("scheme", "threshold", "min_nodes", "sparse", "modulus", "colluders", "groups")
 
 
 class Agreement:
@@ -185,10 +191,6 @@ class Agreement:
         fields = self._agreed_fields(self._format, sorted(self._nodes, key=party_field))
         return wire.sha256(b"secagg terms", wire.uint(self._format, 1), fields).hex()
 
-    def _options(self) -> dict[str, Any]:
-        names = ("scheme", "threshold", "min_nodes", "sparse", "modulus", "colluders", "groups")
-        return {name: getattr(self, name) for name in names}
-
     def _agreed_fields(self, version: int, nodes: Iterable[PublicIdentity]) -> bytes:
         modulus = self._modulus or 0
         sparse = fractions_of(self._sparse) if self._sparse else (None, None)
@@ -205,7 +207,8 @@ class Agreement:
         if version > 1:
             numbers = {name: index for index, group in enumerate(self._groups) for name in group}
             parts += [wire.uint(self._colluders, 4), wire.uint(len(self._groups), 4)]
-            parts += [wire.uint(numbers[node.name], 4) for node in listed if numbers]
+            if self._groups:
+                parts += [wire.uint(numbers[node.name], 4) for node in listed]
         return b"".join(parts)
 
     @classmethod
@@ -246,6 +249,46 @@ def exact_threshold(agreement: Agreement) -> Fraction | None:
     return agreement._threshold
 
 
+def options_of(agreement: Agreement) -> dict[str, Any]:
+    """The keyword arguments of `Terms` that give these options."""
+    return {name: getattr(agreement, name) for name in OPTIONS}
+
+
+def options_in_words(agreement: Agreement) -> str:
+    options = (f"{name}={_option_in_words(agreement, name)}" for name in OPTIONS)
+    return f"{len(agreement.nodes)} sites, {', '.join(options)}"
+
+
+def differences(offered: Agreement, accepted: Agreement) -> list[str]:
+    """Each way in which some offered terms differ from the accepted ones, in words."""
+    found = [
+        f"{name} is {_option_in_words(offered, name)}, and not {_option_in_words(accepted, name)}"
+        for name in OPTIONS
+        if getattr(offered, name) != getattr(accepted, name)
+    ]
+    offered_keys = {node.name: node for node in offered.nodes}
+    accepted_keys = {node.name: node for node in accepted.nodes}
+    if added := sorted(offered_keys.keys() - accepted_keys.keys()):
+        found.append(f"the roster adds {quoted(added)}")
+    if lacking := sorted(accepted_keys.keys() - offered_keys.keys()):
+        found.append(f"the roster lacks {quoted(lacking)}")
+    rekeyed = [name for name, key in offered_keys.items() if accepted_keys.get(name, key) != key]
+    if rekeyed:
+        found.append(f"the roster has another key for {quoted(sorted(rekeyed))}")
+    if offered.aggregator != accepted.aggregator:
+        found.append("the aggregator has another name or key")
+    return found
+
+
+def _option_in_words(agreement: Agreement, name: str) -> str:
+    value = getattr(agreement, name)
+    if name == "threshold":
+        return str(exact_threshold(agreement))
+    if name == "modulus" and value is not None:
+        return f"a number that ends in {value % 10**8:08}"
+    return repr(value or None) if name == "groups" else repr(value)
+
+
 def group_of(agreement: Agreement, name: str) -> tuple[str, ...]:
     """The nodes that every sum with this one must cover, itself included."""
     if agreement.min_nodes == len(agreement.nodes):
@@ -256,8 +299,9 @@ def group_of(agreement: Agreement, name: str) -> tuple[str, ...]:
 def _read_groups(reader: wire.Reader, nodes: list[PublicIdentity]) -> list[list[str]]:
     count = reader.uint(4, len(nodes), "the number of groups")
     groups: list[list[str]] = [[] for _ in range(count)]
-    for node in nodes if count else ():
-        groups[reader.uint(4, count - 1, "a group's number")].append(node.name)
+    if groups:
+        for node in nodes:
+            groups[reader.uint(4, count - 1, "a group's number")].append(node.name)
     return groups
 
 

@@ -6,7 +6,7 @@ from functools import cached_property
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._codec.stored import Stored
-from .agreement import Agreement, roster_of
+from .agreement import Agreement, options_of, roster_of
 
 __all__ = ["Session", "Terms", "digest_of", "id_of", "roster_of"]
 
@@ -29,6 +29,9 @@ class Session(Agreement, Stored):
             counts as one. Cohorts that could not withstand them are refused.
         groups: lists of names that partition the roster. Every sum covers whole groups, so no
             difference of sums is finer than a group.
+
+    Raises:
+        UsageError: an option is out of its range, or no cohort of these nodes could meet them all.
     """
 
     _kind = Kind.SESSION
@@ -50,7 +53,7 @@ class Session(Agreement, Stored):
     @property
     def terms(self) -> "Terms":
         """The roster and the options, to store, to send, or to make further sessions from."""
-        return Terms(self.nodes, self.aggregator, **self._options())
+        return Terms(self.nodes, self.aggregator, **options_of(self))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Session) and self._digest == other._digest
@@ -87,6 +90,9 @@ class Terms(Agreement, Stored):
 
     Each site reads the terms and pins their `fingerprint` in its `Rules`. The aggregator calls
     `new_session` for each run.
+
+    Raises:
+        UsageError: as `Session` does.
     """
 
     _kind = Kind.TERMS
@@ -98,7 +104,7 @@ class Terms(Agreement, Stored):
 
     def new_session(self) -> Session:
         """A session with these terms and a fresh random id."""
-        return Session(self.nodes, self.aggregator, **self._options())
+        return Session(self.nodes, self.aggregator, **options_of(self))
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Terms) and self.fingerprint == other.fingerprint

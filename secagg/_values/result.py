@@ -38,12 +38,14 @@ class Template:
 
 
 class Result:
-    """The outcome of `Collector.finish` or `simulate`.
+    """The outcome of `Server.round`, `Collector.finish` or `simulate`.
 
     Attributes:
         mean: the weighted mean, with the structure, shapes, dtypes and array library of `like`.
             In a round with a base it is the model, not the change. None after `finish(each=...)`.
         aux: the means of the aux vars, shaped like `aux_like`, or None.
+        metrics: after `Server.round`, the weighted mean of each metric that it names. One that is
+            missing at some site is left out.
         total_weight: the sum of the weights.
         nodes: the names of the nodes whose uploads counted, in roster order.
         error_bounds: for each float tensor of `mean`, by name, how far it can be from the exact
@@ -72,6 +74,7 @@ class Result:
             )
         self.scales: dict[str, float] = decoder.scales
         self.skipped = tuple(name for name in self._encodings if self._own(name) in decoder.skipped)
+        self.metrics: dict[str, float | list[float]] = {}
         self.error_bounds: dict[str, float] = {}
         decoder.check_base()
         coarse: list[str] = []
@@ -86,7 +89,8 @@ class Result:
                 shared[own] = decoded
             if self._encodings[name].dtype in FLOATS and bounded:
                 self.error_bounds[name] = decoded.bound
-                coarse.extend([name] * self._is_coarse(name, decoded))
+                if self._is_coarse(name, decoded):
+                    coarse.append(name)
             return self._restore(name, decoded.values, self._encodings[name].dtype)
 
         self.mean: Any = None

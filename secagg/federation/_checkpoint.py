@@ -11,11 +11,11 @@ import torch
 
 from .._base.checks import instance, name_list, real, text, whole
 from .._base.errors import StorageError, UsageError
-from .._base.files import read_file, write_file
+from .._base.files import make_folder, read_file, write_file
 from .._base.limits import MAX_INTEGER
 from .._codec.container import decoding, pack_file, unpack_file
 from .._codec.kinds import Kind
-from ..training._api import layout_mismatch, pack_tensors, tensors, unpack_tensors
+from .._torch.tensors import layout_mismatch, pack_tensors, tensors, unpack_tensors
 from ._history import RunHistory
 from ._settings import LATER_SETTINGS
 
@@ -49,6 +49,12 @@ class Checkpoint:
     cohorts: dict[int, tuple[str, ...]] = field(default_factory=dict)
     scales: dict[str, dict[str, float]] = field(default_factory=dict)
 
+    def move_on_to(self, later: "Checkpoint") -> None:
+        """Take over all that a round's training has changed."""
+        self.parameters, self.scales = later.parameters, later.scales
+        self.strategy_state, self.optimizer_state = later.strategy_state, later.optimizer_state
+        self.state_ids, self.cohorts = later.state_ids, later.cohorts
+
     def save(self, folder: Path) -> None:
         entries = self.history.search()
         fields: dict[str, Any] = {name: getattr(self, name) for name in _FIELDS}
@@ -80,7 +86,7 @@ class Checkpoint:
         if not path.exists():
             if taken := [name for name in (BEST, LAST) if (folder / name).exists()]:
                 raise StorageError(f"{folder / taken[0]} exists already; choose another folder")
-            make_folder(folder)
+            make_folder(folder, private=False)
             return
         if not resume:
             raise StorageError(f"{folder} holds a run already; resume it, or choose another folder")
@@ -133,13 +139,6 @@ class Checkpoint:
         for scales in loaded["scales"].values():
             for scale in scales.values():
                 real("a scale", scale, 0, math.inf)
-
-
-def make_folder(folder: Path) -> None:
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
 
 
 def _differences(stored: Mapping[str, str], given: Mapping[str, str]) -> dict[str, tuple[Any, Any]]:

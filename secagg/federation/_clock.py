@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 import numpy as np
 
 from .._base.checks import real
-from ..training._api import derive_seed
+from .._torch.seeds import derive_seed
 
 WEEK = 7 * 24 * 3600.0
 PARTS = ("download", "compute", "upload")
@@ -87,11 +87,11 @@ class Costs:
         return Timing(seconds[slowest], seconds, parts[slowest])
 
 
-def convergence_score(times: Sequence[float], best: Sequence[float], budget: float) -> float:
+def convergence_score(times: Sequence[float], best: Sequence[float], time_limit: float) -> float:
     """The time-average of the best score so far; `best[i]` holds from `times[i]` to the next.
 
     The time before the first score is left out.
     """
-    spans, known = np.diff(np.minimum([*times, budget], budget)), ~np.isnan(best)
+    spans, known = np.diff(np.minimum([*times, time_limit], time_limit)), ~np.isnan(best)
     scored = math.fsum(spans[known])
     return math.fsum((spans * best)[known]) / scored if scored else math.nan

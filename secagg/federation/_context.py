@@ -5,7 +5,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from ..training._api import derive_seed
+from .._torch.seeds import derive_seed
 from ._history import History
 
 

@@ -10,26 +10,28 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .. import Noise
-from .._base.checks import instance, real, text, whole
+from .. import Noise, Terms
+from .._base.checks import instance, json_object, real, text, whole
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path
+from .._torch.seeds import derive_seed
 from ..training import JointPrivacy, MetricsStream, TrainingArgs, TrainingPlan
-from ..training._api import as_json_object, build_plan, derive_seed, seeded
+from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint
 from ._clock import WEEK, NodeProfile, random_profile
 from ._history import RunHistory
 from ._hyperparameters import Schedule
 from ._network import Network
-from ._policy import PLAIN, Policy
+from ._preflight import check_functions, validation_ratio
 from ._remote import RemoteSites
 from ._result import COLUMNS, EPSILON, ExperimentResult, build_result
-from ._run import Recipe, Run
+from ._run import RoundLoop, RunOptions
 from ._scoring import Scorer
 from ._selection import Everyone, Selection
 from ._settings import described
 from ._simulation import SimulatedNetwork, Simulation
 from ._strategies import STRATEGIES, Strategy
+from ._terms import PLAIN, terms_of
 
 log = logging.getLogger("secagg.federation")
 
@@ -37,9 +39,15 @@ DEFAULT_ARGS = TrainingArgs(validation_ratio=0.2)
 
 
 class Experiment:
-    """Trains `plan` across sites. docs/experiments.md describes the options.
+    """Trains `plan` across sites. The manual's guide to studies describes the options.
 
     `data` maps each site's name to its data, for a run in this process, or is a `RemoteSites`.
+    `terms` are the agreed terms or their file, and stand for the options from `scheme` to `groups`.
+    Unless `args` sets a validation ratio, remote sites hold out the share that their rules have.
+    `budget` is a limit on the run's time, in seconds, and has nothing to do with privacy.
+
+    Raises:
+        UsageError: an option is bad, or does not go with the others or with the sites.
     """
 
     def __init__(
@@ -52,6 +60,7 @@ class Experiment:
         strategy: Strategy | str = "fedavg",
         selection: Selection | None = None,
         hyperparameters: Schedule | None = None,
+        terms: PathLike | Terms | None = None,
         scheme: str = "lom",
         threshold: float | None = None,
         min_nodes: int = 3,
@@ -73,7 +82,7 @@ class Experiment:
             raise UsageError("plan must be a subclass of TrainingPlan, not an instance")
         instance("args", args, TrainingArgs)
         self._private = noise is not None or args.privacy is not None
-        taken = (*COLUMNS, *[EPSILON] * self._private)
+        taken = (*COLUMNS, EPSILON) if self._private else COLUMNS
         if not args.metrics or set(args.metrics) & set(taken):
             raise UsageError(f"args.metrics needs a metric, and none of {', '.join(taken)}")
         self._plan, seed = plan, whole("seed", seed)
@@ -82,13 +91,27 @@ class Experiment:
         self._profiles = dict(profiles or {})
         self._sites = self._checked_sites(data, scheme, seed, metrics, device)
         nodes = self._sites.names
-        self._policy = Policy.checked(nodes, scheme, threshold, min_nodes, colluders, groups)
-        if dropout and threshold is None:
+        agreed = terms_of(
+            self._sites if isinstance(self._sites, RemoteSites) else nodes,
+            terms,
+            {
+                "scheme": scheme,
+                "threshold": threshold,
+                "min_nodes": min_nodes,
+                "colluders": colluders,
+                "groups": groups,
+            },
+        )
+        # A checkpoint holds these two as they were given.
+        self._scheme = PLAIN if scheme == PLAIN else agreed.scheme
+        self._threshold = agreed.threshold if threshold is None else float(threshold)
+        self._has_default_ratio = args is DEFAULT_ARGS or not args.validation_ratio
+        if dropout and agreed.threshold is None:
             raise UsageError("rounds with dropouts need a threshold, such as threshold=2/3")
         _check_uploads(bits, noise, args, scheme)
-        self._recipe = Recipe(
+        self._options = RunOptions(
             nodes=nodes,
-            model_args=as_json_object({} if model_args is None else model_args),
+            model_args=json_object("model_args", {} if model_args is None else model_args),
             args=replace(
                 args,
                 seed=seed if args.seed is None else args.seed,
@@ -98,10 +121,10 @@ class Experiment:
             strategy=_function("strategy", _by_name(strategy)),
             selection=Everyone() if selection is None else _function("selection", selection),
             hyperparameters=hyperparameters and _function("hyperparameters", hyperparameters),
-            policy=self._policy,
+            terms=agreed,
             bits=None if scheme == PLAIN else bits,
             noise=noise,
-            budget=real("budget", budget, above=True),
+            time_limit=real("budget", budget, above=True),
             seed=seed,
         )
         if maximize is not None:
@@ -113,17 +136,26 @@ class Experiment:
         self._out = None if out is None else as_path(out)
 
     def run(self, rounds: int, *, resume: bool = False, progress: bool = True) -> ExperimentResult:
-        """Run until `rounds` are done in all, or the time budget is spent."""
-        rounds, recipe = whole("rounds", rounds), self._recipe
+        """Run until `rounds` are done in all, or the time limit is reached.
+
+        A round that too few sites complete is skipped, and the model stays as it was.
+
+        Raises:
+            DropoutError: too few remote sites are there at the start.
+            PeerError: remote sites cannot go on. Too many refuse for good, or three rounds in a
+                row had no result. The message gives their reasons, and the run can be resumed.
+            ResumeError: `out` holds a run with other settings.
+            UsageError: the plan or the strategy is at fault, or a simulated site has failed.
+        """
+        rounds, options = whole("rounds", rounds), self._options
         if resume and self._out is None:
             raise UsageError("resume needs the run's folder, as out=")
-        with seeded(derive_seed(recipe.seed, "model")):
-            plan = build_plan(self._plan, recipe.model_args)
-        scorer = Scorer(plan, recipe.args.metrics[0], self._maximize, private=self._private)
+        plan = ServerPlan(self._plan, options.model_args, derive_seed(options.seed, "model"))
+        scorer = Scorer(plan, options.args.metrics[0], self._maximize, private=self._private)
         state = Checkpoint(
             self._settings(plan, scorer.maximize),
             RunHistory(self._history_rounds),
-            plan.shared_parameters(),
+            plan.first_model,
         )
         if self._out is not None:
             state.restore(self._out, resume=resume)
@@ -136,21 +168,27 @@ class Experiment:
                 disable=None if progress else True,
             ) as bar,
         ):
-            run, first = Run(recipe, plan, scorer, state, network), len(state.rows)
+            run, first = RoundLoop(options, plan, scorer, state, network), len(state.rows)
             if first <= rounds and isinstance(self._sites, RemoteSites):
-                network.connect(first, run.rehearse(max(first, 1)))
+                functions = run.rehearse(max(first, 1))
+                hellos = network.connect(first)
+                check_functions(hellos, functions)
+                asked = options.args.validation_ratio
+                ratio = validation_ratio(hellos, asked, is_default=self._has_default_ratio)
+                options = replace(options, args=replace(options.args, validation_ratio=ratio))
+                run = RoundLoop(options, plan, scorer, state, network)
             for number in range(first, rounds + 1):
                 if not run.step(number):
-                    log.info("round %d would end after the time budget; stopping", number)
+                    log.info("round %d would end after the time limit; stopping", number)
                     break
                 if self._out is not None:
                     state.save(self._out)
                 score = state.rows[-1].get(scorer.metric, math.nan)
                 bar.set_postfix_str(f"{scorer.metric} {score:.4g}", refresh=False)
                 bar.update(min(number, 1))
-        metrics = tuple(recipe.args.metrics)
+        metrics = tuple(options.args.metrics)
         return build_result(
-            state, metrics, recipe.budget, maximize=scorer.maximize, private=self._private
+            state, metrics, options.time_limit, maximize=scorer.maximize, private=self._private
         )
 
     def _checked_sites(
@@ -180,6 +218,7 @@ class Experiment:
             instance("a profile", profile, NodeProfile)
         return Simulation(
             plan=self._plan,
+            is_plain=scheme == PLAIN,
             data={name: data[name] for name in names},
             profiles={name: random_profile(seed, name) for name in names} | self._profiles,
             dropout=self._dropout,
@@ -189,31 +228,32 @@ class Experiment:
         )
 
     def _network(self) -> AbstractContextManager[Network]:
+        terms = self._options.terms
         if isinstance(self._sites, RemoteSites):
-            return nullcontext(Network(self._sites, self._policy))
-        return SimulatedNetwork(self._sites, self._policy, self._out and self._out / "nodes")
+            return nullcontext(Network(self._sites, terms))
+        return SimulatedNetwork(self._sites, terms, self._out and self._out / "nodes")
 
-    def _settings(self, plan: TrainingPlan, maximize: bool) -> dict[str, str]:
-        recipe, policy, args = self._recipe, self._policy, self._recipe.args
+    def _settings(self, plan: ServerPlan, maximize: bool) -> dict[str, str]:
+        options, terms, args = self._options, self._options.terms, self._options.args
         return described(
             {
-                "strategy": recipe.strategy,
-                "selection": recipe.selection,
-                "hyperparameters": recipe.hyperparameters,
+                "strategy": options.strategy,
+                "selection": options.selection,
+                "hyperparameters": options.hyperparameters,
                 "plan": self._plan,
-                "model": {n: [str(t.dtype), *t.shape] for n, t in plan.shared_parameters().items()},
-                "nodes": recipe.nodes,
+                "model": {n: [str(t.dtype), *t.shape] for n, t in plan.first_model.items()},
+                "nodes": options.nodes,
                 "remote": isinstance(self._sites, RemoteSites),
-                "model_args": recipe.model_args,
-                "args": replace(args, seed=None if args.seed == recipe.seed else args.seed),
-                "seed": recipe.seed,
-                "scheme": policy.scheme,
-                "threshold": policy.threshold,
-                "min_nodes": policy.min_nodes,
-                "colluders": policy.colluders,
-                "groups": policy.groups,
-                "bits": recipe.bits,
-                "noise": recipe.noise,
+                "model_args": options.model_args,
+                "args": replace(args, seed=None if args.seed == options.seed else args.seed),
+                "seed": options.seed,
+                "scheme": self._scheme,
+                "threshold": self._threshold,
+                "min_nodes": terms.min_nodes,
+                "colluders": terms.colluders,
+                "groups": terms.groups,
+                "bits": options.bits,
+                "noise": options.noise,
                 "dropout": self._dropout,
                 "profiles": self._profiles,
                 "maximize": maximize,

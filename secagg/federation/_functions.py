@@ -6,8 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from .._base.errors import PeerError, UsageError
+from .._torch.tensors import Tensors
 from ..training import NodeUpdate
-from ..training._api import Tensors
 
 NodeFunction = Callable[[NodeUpdate], Tensors]
 

@@ -1,24 +1,29 @@
-"""What a study's server and a site say to each other. docs/format-studies.md gives the bytes."""
+"""What a study's server and a site say to each other. The manual's format pages give the bytes."""
 
 import json
 from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import lru_cache
+from typing import Any
 
 from .. import PublicIdentity, Session
-from .._base.checks import instance, name_list, text
+from .._base.checks import instance, name_list, real, text, whole
 from .._base.errors import PeerError, UsageError
 from .._codec.container import decoding, pack, unpack
 from .._codec.kinds import Kind
-from .._node.site import is_ticket
+from .._node.site_runs import is_ticket
+from .._parties.attendance import Member
+from .._parties.steps import NoReply, printable
 
 HELLO, WORK = "hello", "work"
-MAX_REASON = 2000
 
 
 @dataclass(frozen=True)
 class SiteTask:
-    """A greeting, or a message for the site's training node. Plain runs have no session."""
+    """A greeting, or a message for the site's training node. Plain runs have no session.
+
+    `tickets` are those of the cohort or, in a greeting, the one that the site gave last time.
+    """
 
     step: str
     session: Session | None
@@ -41,28 +46,45 @@ class SiteTask:
 
 
 @dataclass(frozen=True)
-class Hello:
-    """Who a site is, the node functions that it has, and its rules' `sums` if it has rules."""
+class Hello(Member):
+    """A site's greeting, with its node functions, and two of its rules if it has rules.
 
-    public: PublicIdentity
-    ticket: str
+    A site of release 0.2 tells neither `newest` nor `validation_ratio`.
+    """
+
     functions: tuple[str, ...]
     sums: tuple[str, ...] | None
+    validation_ratio: float | None
 
     def to_bytes(self) -> bytes:
-        fields = {"ticket": self.ticket, "functions": self.functions, "sums": self.sums}
+        fields = {name: value for name, value in vars(self).items() if name != "public"}
         return pack(Kind.STUDY_REPLY, fields, self.public.to_bytes())
 
     @classmethod
     def from_reply(cls, reply: object) -> "Hello":
         fields, public = _opened(reply)
         with decoding("the site's greeting", PeerError):
+            sums, ratio = fields["sums"], fields.get("validation_ratio")
             return cls(
-                PublicIdentity.from_bytes(public),
-                _ticket(fields["ticket"]),
-                tuple(name_list("functions", fields["functions"])),
-                None if fields["sums"] is None else tuple(name_list("sums", fields["sums"])),
+                public=PublicIdentity.from_bytes(public),
+                ticket=_ticket(fields["ticket"]),
+                newest=whole("newest", fields.get("newest", 2)),
+                functions=tuple(name_list("functions", fields["functions"])),
+                sums=None if sums is None else tuple(name_list("sums", sums)),
+                validation_ratio=None if ratio is None else real("the ratio", ratio, 0, 1),
             )
+
+
+class NoReplyError(PeerError):
+    """A site's or a runtime's reason why there is no reply."""
+
+    def __init__(self, reply: NoReply) -> None:
+        super().__init__(reply.reason)
+        self.reply = reply
+
+
+def no_reply(error: PeerError) -> NoReply:
+    return error.reply if isinstance(error, NoReplyError) else NoReply(str(error))
 
 
 def bound_tickets(tickets: Mapping[str, str]) -> bytes:
@@ -70,27 +92,35 @@ def bound_tickets(tickets: Mapping[str, str]) -> bytes:
     return json.dumps(dict(tickets), sort_keys=True).encode()
 
 
-def work_reply(payload: bytes) -> bytes:
-    return pack(Kind.STUDY_REPLY, {}, payload)
+def work_reply(payload: bytes, *, for_good: bool) -> bytes:
+    """`for_good` says that the payload is a refusal which every later request would meet too."""
+    return pack(Kind.STUDY_REPLY, {"for_good": for_good}, payload)
 
 
-def error_reply(reason: str) -> bytes:
-    return pack(Kind.STUDY_REPLY, {"error": _printable(reason)}, b"")
+def error_reply(reply: NoReply) -> bytes:
+    fields = {"error": printable(reply.reason), "for_good": reply.for_good}
+    return pack(Kind.STUDY_REPLY, fields, b"")
 
 
 def payload_of(reply: object) -> bytes:
     """The training node's reply. A site's or a runtime's reason for none is a `PeerError`."""
-    return _opened(reply)[1]
+    return read_work_reply(reply)[0]
 
 
-def _opened(reply: object) -> tuple[dict[str, object], bytes]:
+def read_work_reply(reply: object) -> tuple[bytes, bool | None]:
+    """Undo `work_reply`. A site of release 0.2 does not say whether a refusal is for good."""
+    fields, payload = _opened(reply)
+    return payload, bool(fields["for_good"]) if "for_good" in fields else None
+
+
+def _opened(reply: object) -> tuple[dict[str, Any], bytes]:
     if isinstance(reply, str | PeerError):
-        raise PeerError(_printable(str(reply)))
+        raise NoReplyError(NoReply.from_text(str(reply)))
     with decoding("the site's reply", PeerError):
         fields, (payload,) = unpack(Kind.STUDY_REPLY, reply)  # type: ignore[arg-type]
         instance("its fields", fields, dict)
     if "error" in fields:
-        raise PeerError(_printable(str(fields["error"])))
+        raise NoReplyError(NoReply(printable(str(fields["error"])), bool(fields.get("for_good"))))
     return fields, payload
 
 
@@ -103,7 +133,3 @@ def _ticket(value: object) -> str:
     if not is_ticket(ticket := text("a ticket", value)):
         raise UsageError("a ticket is damaged")
     return ticket
-
-
-def _printable(reason: str) -> str:
-    return "".join(each if each.isprintable() else " " for each in reason[:MAX_REASON])

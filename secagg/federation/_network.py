@@ -2,21 +2,31 @@
 
 import logging
 import time
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from .. import Aggregator, Session, drive
+from .. import Aggregator, Session, Terms, drive
 from .._aggregator.driver import Collecting
-from .._base.checks import quoted
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, identify
+from .._parties.attendance import Attendance
+from .._parties.steps import SILENT, NoReply
 from ..training import TrainingCollector, TrainingReply, TrainingRequest
 from ._clock import Costs, Timing
 from ._functions import NodeFunction, name_of
-from ._policy import Policy
-from ._remote import Attendance, RemoteSites
+from ._messages import (
+    HELLO,
+    WORK,
+    Hello,
+    NoReplyError,
+    SiteTask,
+    bound_tickets,
+    no_reply,
+    read_work_reply,
+)
+from ._remote import RemoteSites
 
 log = logging.getLogger("secagg.federation")
 
@@ -31,12 +41,12 @@ class OpenRequest:
     tickets: dict[str, str]
 
 
-class StoppedError(PeerError):
+class StoppedError(NoReplyError):
     """A site's failure reply."""
 
-    def __init__(self, reply: TrainingReply) -> None:
+    def __init__(self, reply: TrainingReply, *, for_good: bool) -> None:
         self.where = f", at step {reply.step}" if reply.step else ""
-        super().__init__(f"it stopped{self.where}: {reply.reason}")
+        super().__init__(NoReply(f"it stopped{self.where}: {reply.reason}", for_good))
 
 
 class ClosureError(UsageError):
@@ -46,54 +56,40 @@ class ClosureError(UsageError):
 class Network:
     """Sessions never outlive it, so a resumed run can repeat a round but no mask."""
 
-    def __init__(self, sites: RemoteSites, policy: Policy) -> None:
+    def __init__(self, sites: RemoteSites, terms: Terms, *, is_plain: bool = False) -> None:
         self.costs = Costs()
-        self._sites, self._policy = sites, policy
+        self._is_plain = is_plain
         self._started = time.perf_counter()
-        self._start_session()
+        self._start_session(sites, terms)
 
-    def _start_session(self) -> None:
-        session: Session | None = self._policy.new_session(self._sites)
-        self._aggregator = None if session is None else Aggregator(session, self._sites.identity)
-        self._attendance = Attendance(self._sites, session)
+    def _start_session(self, sites: RemoteSites, terms: Terms) -> None:
+        session = terms.new_session()
+        self._sites, self._terms = sites, terms
+        self._attendance: Attendance[Hashable, Hello] = Attendance(session, log)
+        self._aggregator = None if self._is_plain else Aggregator(session, sites.identity)
+        self._session: Session | None = None if self._is_plain else session
 
-    def connect(self, number: int, functions: Sequence[str]) -> None:
-        """Before the first round: enough sites are there, and all will run these functions."""
-        attendance, needed = self._attendance, self._policy.min_nodes
-        attendance.greet(number, needed)
-        if len(attendance.present) < needed:
-            absent = [name for name in self._sites.names if name not in attendance.present]
-            reasons = "".join(f"\n{site}: {why}" for site, why in attendance.reasons.items())
-            raise DropoutError(
-                f"the study cannot start without {quoted(absent)}, as min_nodes is {needed}; "
-                f"wait until more sites have connected{reasons}",
-                absent,
-            )
-        for name, hello in attendance.present.items():
-            for function in functions:
-                family = function.partition("/")[0]
-                if function not in hello.functions:
-                    raise UsageError(
-                        f"site {name!r} lacks the strategy's node function {function!r}; have "
-                        "its operator pass it in StudySite(functions=[...])"
-                    )
-                if hello.sums is not None and not {function, family} & set(hello.sums):
-                    raise UsageError(
-                        f"the rules of site {name!r} do not allow the strategy's sum {function!r}; "
-                        f'have its operator add "{family}" to "sums" in the site\'s file'
-                    )
+    def connect(self, number: int) -> Mapping[str, Hello]:
+        """Before the first round: return the greetings, if enough sites are there for a sum."""
+        self._attendance.greet(number, self._sites.addresses(), self._greeted)
+        self._attendance.cohort(self._sites.names)
+        return self._attendance.present
 
     def begin_round(self, number: int) -> None:
         self.costs, self._started = Costs(), time.perf_counter()
-        self._attendance.greet(number, self._policy.min_nodes)
+        self._attendance.greet(number, self._sites.addresses(), self._greeted)
 
-    def end_round(self, counted: Iterable[str]) -> None:
+    def round_trained(self, counted: Iterable[str]) -> None:
         self._attendance.counted(counted)
+
+    def round_lost(self, number: int, error: DropoutError) -> None:
+        """The round is skipped, unless this raises `StalledError`."""
+        self._attendance.lost(error)
+        log.warning("round %d is skipped: %s", number, error)
 
     def absent(self) -> frozenset[str]:
         """The sites that cannot take part now, with the rest of their groups."""
-        there = self._policy.whole_groups(self._attendance.present)
-        return frozenset(self._sites.names).difference(there)
+        return frozenset(self._sites.names).difference(self._attendance.usable(self._sites.names))
 
     def open(
         self,
@@ -103,14 +99,23 @@ class Network:
         **options: Any,
     ) -> OpenRequest:
         """Open a request for those of the selected sites that are there."""
-        cohort = self._policy.whole_groups(n for n in selected if n in self._attendance.present)
-        absent = [name for name in selected if name not in cohort]
-        if absent and not self._policy.accepts(cohort, self._aggregator):
-            raise DropoutError(f"too few sites are there without {quoted(absent)}", absent)
-        tickets = self._attendance.tickets(cohort)
+        # If all are there, a cohort that the terms forbid is the selection's mistake, no dropout.
+        cohort = list(selected)
+        if self._attendance.usable(selected) != cohort:
+            cohort = self._attendance.cohort(selected)
+        hellos = {name: self._attendance.present[name] for name in cohort}
+        tickets = {name: hello.ticket for name, hello in hellos.items()}
+        # Only a site with rules spoils its metrics, and one of release 0.2 cannot read the layout.
+        has_rules = any(hello.sums is not None for hello in hellos.values())
+        if has_rules and all(hello.newest >= 3 for hello in hellos.values()):
+            request = replace(request, spoilable_metrics=True)
+        if self._aggregator is None:  # Plain rounds fail where secure ones do.
+            options |= {"threshold": self._terms.threshold, "min_nodes": self._terms.min_nodes}
+        else:
+            options["tickets"] = bound_tickets(tickets)
         with self.aggregating():
-            collector = self._policy.collector(
-                request, self._aggregator, tickets, state_ids=state_ids, **options
+            collector = TrainingCollector(
+                request, self._aggregator, cohort=cohort, state_ids=state_ids, **options
             )
         return OpenRequest(collector, tickets)
 
@@ -128,36 +133,26 @@ class Network:
         skip: frozenset[str] = frozenset(),
     ) -> R:
         """Drive one sum to its end. The nodes in `skip` are sent nothing."""
-        refusals: dict[str, str] = {}
 
         def exchange(messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | PeerError]]:
             names = [name for name in messages if name not in skip]
-            with self.aggregating(sign=-1):
+            with self._not_aggregating():
                 for name, reply in self._exchange(names, messages, tickets):
-                    if isinstance(reply, bytes):
-                        reply = self._received(name, reply, refusals)
                     if isinstance(reply, PeerError):
                         self._failed(name, reply)
-                    with self.aggregating():
+                    with self.aggregating():  # `drive` adds the reply up while this waits.
                         yield name, reply
 
         try:
             with self.aggregating():
                 return drive(collector, exchange)
         except DropoutError:
-            willing = self._policy.whole_groups(n for n in self._sites.names if n not in refusals)
-            if not refusals or self._policy.accepts(willing, self._aggregator):
-                raise
-        # No later round would fare better, and each try would cost the others' privacy budgets.
-        reasons = "".join(f"\n{name}: {reason}" for name, reason in refusals.items())
-        raise PeerError(f"too many sites refuse for the study to go on:{reasons}")
+            self._attendance.check_willing()
+            raise
 
     def validation_error(self, name: str) -> BaseException | None:
         """What a site's last validation raised. A remote site keeps that to itself."""
         return None
-
-    def report_skipped(self, number: int, error: DropoutError) -> None:
-        log.warning("round %d is skipped: %s", number, error)
 
     def timing(self, number: int) -> Timing:
         """The round's real time. A site that tells no time of its own is charged all of it."""
@@ -167,36 +162,70 @@ class Network:
         return Timing(elapsed, seconds, {"compute": max(reported)} if reported else {})
 
     @contextmanager
-    def aggregating(self, sign: int = 1) -> Iterator[None]:
-        """Count the time inside as aggregation or, with `sign=-1`, take it out again."""
+    def aggregating(self) -> Iterator[None]:
+        """Count the time inside as aggregation."""
         start = time.perf_counter()
         try:
             yield
         finally:
-            self.costs.aggregation_seconds += sign * (time.perf_counter() - start)
+            self.costs.aggregation_seconds += time.perf_counter() - start
+
+    @contextmanager
+    def _not_aggregating(self) -> Iterator[None]:
+        """Inside `aggregating`, leave the time inside out of the count."""
+        start = time.perf_counter()
+        try:
+            yield
+        finally:
+            self.costs.aggregation_seconds -= time.perf_counter() - start
+
+    def _greeted(self, known: Mapping[Hashable, Hello | None]) -> dict[Hashable, Hello | NoReply]:
+        messages = {}
+        for address, earlier in known.items():
+            held = {} if earlier is None else {earlier.public.name: earlier.ticket}
+            messages[address] = SiteTask(HELLO, self._session, held).to_bytes()
+        answers: dict[Hashable, Hello | NoReply] = {}
+        for address, reply in self._sites.exchange(messages):
+            try:
+                answers[address] = Hello.from_reply(reply)
+            except PeerError as error:
+                answers[address] = no_reply(error)
+        return answers
 
     def _exchange(
         self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
     ) -> Iterator[tuple[str, bytes | PeerError]]:
-        tasks = {name: self._attendance.task(tickets, messages[name]) for name in names}
-        for name, task in tasks.items():
+        """Yield each site's reply or the reason for none, and at the end the silent sites."""
+        waiting = {self._attendance.address_of(name): name for name in names}
+        tasks = {}
+        for address, name in waiting.items():
+            tasks[address] = SiteTask(WORK, self._session, tickets, messages[name]).to_bytes()
             self.costs.work[name].exchanges += 1
-            self.costs.work[name].downloaded += len(task)
-        return self._attendance.exchange(tasks)
+            self.costs.work[name].downloaded += len(tasks[address])
+        for address, reply in self._sites.exchange(tasks):
+            if address not in waiting:
+                continue
+            name = waiting.pop(address)
+            outcome: bytes | PeerError
+            try:
+                outcome = self._received(name, reply)
+            except PeerError as error:
+                outcome = error
+            yield name, outcome
+        for name in waiting.values():
+            yield name, NoReplyError(SILENT)
 
-    def _received(self, name: str, payload: bytes, refusals: dict[str, str]) -> bytes | PeerError:
-        work = self.costs.work[name]
-        if (identify(payload) or (None,))[0] is not Kind.TRAINING_REPLY:
+    def _received(self, name: str, message: object) -> bytes:
+        """Return what a collector takes of a site's message, and note what it cost."""
+        payload, for_good = read_work_reply(message)
+        work, found = self.costs.work[name], identify(payload)
+        if found is None or found[0] is not Kind.TRAINING_REPLY:
             work.uploaded += len(payload)
             return payload
-        try:
-            reply = TrainingReply.from_bytes(payload)
-        except PeerError as error:
-            return error
-        if reply.outcome == "refused":
-            refusals[name] = str(reply.reason)
+        reply = TrainingReply.from_bytes(payload)
         if not reply.ok:
-            return StoppedError(reply)
+            is_refusal = reply.outcome == "refused"
+            raise StoppedError(reply, for_good=is_refusal if for_good is None else for_good)
         # Without the reply's few fields, whose length varies with the clock.
         work.uploaded += len(reply.upload)
         work.reported += reply.wall_seconds
@@ -205,7 +234,7 @@ class Network:
         return payload
 
     def _failed(self, name: str, error: PeerError) -> None:
-        self._attendance.failed(name, str(error))
+        self._attendance.failed(name, no_reply(error))
 
 
 def in_words(error: BaseException) -> str:

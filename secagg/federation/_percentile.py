@@ -9,8 +9,8 @@ import math
 import torch
 
 from .._base.errors import RangeError
+from .._torch.tensors import Tensors
 from ..training import NodeUpdate
-from ..training._api import Tensors
 from ._functions import built_in, change, number
 from ._round import Round
 

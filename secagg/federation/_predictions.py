@@ -10,10 +10,10 @@ from torch.utils.data import DataLoader, Dataset
 
 from .._base.checks import instance, text
 from .._base.errors import StorageError, UsageError
-from .._base.files import PathLike, as_path, new_file
+from .._base.files import PathLike, as_path, make_folder, new_file
 from ..training import TrainingPlan
-from ..training._api import call_hook, has_hook, predict_rows
-from ._checkpoint import BEST, make_folder
+from ..training._api import Predictor
+from ._checkpoint import BEST
 from ._result import ExperimentResult
 
 
@@ -29,14 +29,17 @@ def write_predictions(
     """Load the best model of a result, or of a run's folder, into `plan`, and save its outputs.
 
     `inputs` has one row per case, as the plan's `predict` takes them. The file is .csv or .npy.
+
+    Raises:
+        UsageError: the plan has layers that stay on the nodes, or does not fit the model or inputs.
+        StorageError: the run's model cannot be read, or the file exists or cannot be written.
     """
     import pandas as pd
 
     kind = as_path(path).suffix.lower()
     if kind not in (".csv", ".npy"):
         raise UsageError("predictions go to a .csv or a .npy file")
-    _load_best(plan, run)
-    rows = predict_rows(plan, inputs)
+    rows = _with_best_model(plan, run).outputs(inputs)
     outputs = rows.to(torch.promote_types(rows.dtype, torch.float32)).numpy()
     with new_file(path, overwrite=overwrite) as draft, draft.open("wb") as file:
         if kind == ".npy":
@@ -59,27 +62,27 @@ def write_subject_predictions(
     """Load the best model into `plan`, and call its `write_prediction` hook for each subject.
 
     `subjects` maps each subject's name to whatever the hook needs. `folder` must be new or empty.
+
+    Raises:
+        UsageError: the plan lacks the hook or does not fit the model, or a name could be a path.
+        StorageError: the run's model cannot be read, or `folder` holds files.
     """
     instance("subjects", subjects, Mapping)
-    _load_best(plan, run)
-    if not has_hook(plan, "write_prediction"):
+    predictor = _with_best_model(plan, run)
+    if not predictor.writes_subjects:
         raise UsageError("the plan must define write_prediction(self, subject, data, folder)")
     for name in subjects:  # Hooks make file names of them.
         if text("a subject's name", name) in (".", "..") or set(name) & set("/\\"):
             raise UsageError(f"a subject's name must be able to name a file, and {name!r} cannot")
-    make_folder(target := as_path(folder))
+    target = as_path(folder)
+    make_folder(target, private=False)
     if any(target.glob("*")):
         raise StorageError(f"{target} holds files already; choose another folder")
-    plan.model.eval()
     for name in subjects:
-        call_hook(plan, "write_prediction", name, subjects[name], target)
+        predictor.write_subject(name, subjects[name], target)
 
 
-def _load_best(plan: TrainingPlan, run: ExperimentResult | PathLike) -> None:
-    instance("plan", plan, TrainingPlan)
-    if plan.local or plan.persistent:
-        raise UsageError("this plan's local layers never left the nodes, so it cannot predict here")
+def _with_best_model(plan: TrainingPlan, run: ExperimentResult | PathLike) -> Predictor:
     if isinstance(run, ExperimentResult):
-        plan.load_shared_parameters(run.best_parameters)
-    else:
-        plan.import_model(as_path(run) / BEST)
+        return Predictor(plan, run.best_parameters)
+    return Predictor(plan, as_path(run) / BEST)

@@ -90,7 +90,7 @@ class ExperimentResult:
 
 
 def build_result(
-    run: Checkpoint, metrics: tuple[str, ...], budget: float, *, maximize: bool, private: bool
+    run: Checkpoint, metrics: tuple[str, ...], time_limit: float, *, maximize: bool, private: bool
 ) -> ExperimentResult:
     import pandas as pd
 
@@ -101,7 +101,7 @@ def build_result(
         score=float(table[metrics[0]].iloc[-1]),
         best_score=float(table["best"].iloc[-1]),
         best_round=run.best_round,
-        convergence_score=convergence_score(list(table["time"]), list(table["best"]), budget),
+        convergence_score=convergence_score(list(table["time"]), list(table["best"]), time_limit),
         table=table,
         parameters=dict(run.parameters),
         best_parameters=dict(run.best_parameters),

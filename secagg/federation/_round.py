@@ -7,14 +7,14 @@ import torch
 
 from .._base.checks import instance, text
 from .._base.errors import UsageError
+from .._torch.tensors import Tensors, detached, tensors
 from ..training import TrainingRequest, TrainingResult
-from ..training._api import Tensors, detached, tensors
 from ._context import RoundContext
 from ._functions import NodeFunction, name_of
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class LaterSum:
+class AskedSum:
     """A sum over the updates that the nodes have kept. Without `like` it has the model's shape."""
 
     function: NodeFunction
@@ -30,7 +30,7 @@ class Steps(Protocol):
 
     def train(self, request: TrainingRequest) -> TrainingResult: ...
 
-    def gather(self, asked: LaterSum) -> Tensors: ...
+    def gather(self, asked: AskedSum) -> Tensors: ...
 
 
 class Round:
@@ -131,7 +131,7 @@ class Round:
             raise UsageError(f"this round has used the tag {tag!r}; give each sum its own")
         self._tags.add(tag)
         return self._steps.gather(
-            LaterSum(
+            AskedSum(
                 function=function,
                 tag=tag,
                 like=None if like is None else tensors("like", like),

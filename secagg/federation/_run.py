@@ -10,25 +10,19 @@ from typing import Any
 
 import torch
 
-from .. import Noise
+from .. import Noise, Terms
 from .._base.errors import DropoutError, RangeError, UsageError
-from ..training import TrainingArgs, TrainingPlan, TrainingRequest
-from ..training._api import (
-    Parameters,
-    derive_seed,
-    detached,
-    layout_mismatch,
-    seeded,
-    shared_trainable,
-    tensors,
-)
+from .._protocol.graph import whole_groups
+from .._torch.seeds import derive_seed, seeded
+from .._torch.tensors import detached, layout_mismatch, tensors
+from ..training import TrainingArgs, TrainingRequest
+from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint
 from ._clock import PARTS
 from ._context import RoundContext
 from ._history import History
 from ._hyperparameters import Schedule, scheduled
 from ._network import ClosureError, Network
-from ._policy import Policy
 from ._result import EPSILON
 from ._round import Round, Steps
 from ._scoring import Scorer
@@ -40,7 +34,7 @@ log = logging.getLogger("secagg.federation")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
-class Recipe:
+class RunOptions:
     """The checked options that shape a round."""
 
     nodes: tuple[str, ...]
@@ -49,39 +43,37 @@ class Recipe:
     strategy: Strategy
     selection: Selection
     hyperparameters: Schedule | None
-    policy: Policy
+    terms: Terms
     bits: int | None
     noise: Noise | None
-    budget: float
+    time_limit: float  # in seconds
     seed: int
 
 
-class Run:
+class RoundLoop:
     """Moves a checkpoint on, one round at a time."""
 
     def __init__(
         self,
-        recipe: Recipe,
-        plan: TrainingPlan,
+        options: RunOptions,
+        plan: ServerPlan,
         scorer: Scorer,
         state: Checkpoint,
         network: Network,
     ) -> None:
-        self._recipe, self._plan, self._scorer = recipe, plan, scorer
+        self._options, self._plan, self._scorer = options, plan, scorer
         self._state, self._network = state, network
-        self._trainable = tuple(shared_trainable(plan))
-        shared = plan.shared_parameters()  # A plan's own version of it may return a plain dict.
-        self._model = shared if isinstance(shared, Parameters) else Parameters(shared)
+        self._model = plan.first_model
 
     def rehearse(self, number: int) -> list[str]:
         """The node functions that the strategy calls for, learnt before any site has trained."""
-        history, steps = copy.copy(self._state.history), Rehearsal(self._recipe.nodes)
+        history, steps = copy.copy(self._state.history), Rehearsal(self._options.nodes)
         history.begin(number)
         request, context = self._request(number, self._state), self._context(number, history)
         try:
             with seeded(0):
-                round = self._round(context, steps, request, self._recipe.nodes)
-                copy.deepcopy(self._recipe.strategy)(round)
+                round = self._round(context, steps, request, self._options.nodes)
+                copy.deepcopy(self._options.strategy)(round)
         except ClosureError:
             raise
         except Exception:  # Made-up sums may well trip it. A real fault shows in the real round.
@@ -89,29 +81,31 @@ class Run:
         return steps.functions
 
     def step(self, number: int) -> bool:
-        """Do one round, and record it unless it overruns the budget. Round 0 only validates."""
-        start, network, recipe = time.perf_counter(), self._network, self._recipe
+        """Do one round, and record it if it ends within the time limit. Round 0 only scores."""
+        start, network, options = time.perf_counter(), self._network, self._options
         network.begin_round(number)
         self._state.history.begin(number)
         after, row = self._state, dict[str, float]()
         if number:
             # The user's functions may draw from the global generators, and must resume too.
-            with seeded(derive_seed(recipe.seed, "steering", number)):
+            with seeded(derive_seed(options.seed, "steering", number)):
                 after, row = self._train(number)
         cohort = after.cohorts.get(number, ())
         request = self._request(number, after)
-        scores, counts = self._scorer.score(network, request, recipe.nodes, after.state_ids)
+        scores, counts = self._scorer.score(network, request, options.nodes, after.state_ids)
         row = {name: value for name, value in (row | scores).items() if not math.isnan(value)}
-        network.end_round(cohort)
 
         timing, costs = network.timing(number), network.costs
-        times = {f"{p}_time": timing.parts[p] * bool(number) for p in PARTS if p in timing.parts}
-        times["round_time"] = timing.total * bool(number)
-        times["time"] = times["round_time"] + (after.rows[-1]["time"] if number else 0.0)
-        if times["time"] > recipe.budget:
+        times = {f"{part}_time": timing.parts[part] for part in PARTS if part in timing.parts}
+        times["round_time"] = timing.total
+        if number:
+            times["time"] = after.rows[-1]["time"] + timing.total
+        else:  # The clock starts with the first training.
+            times = dict.fromkeys([*times, "time"], 0.0)
+        if times["time"] > options.time_limit:
             return False
 
-        vars(self._state).update(vars(after))
+        self._state.move_on_to(after)
         self._remember(row, {node: timing.by_node[node] for node in cohort})
         self._state.rows.append(
             {
@@ -132,28 +126,29 @@ class Run:
 
     def _train(self, number: int) -> tuple[Checkpoint, dict[str, float]]:
         """Run the strategy. Return the state that follows, and the round's training metrics."""
-        recipe, state = self._recipe, self._state
+        options, state = self._options, self._state
         context = self._context(number, state.history)
-        cohort = select(recipe.selection, context, recipe.policy.min_nodes)
-        if split := set(cohort).difference(recipe.policy.whole_groups(cohort)):
+        cohort = select(options.selection, context, options.terms.min_nodes)
+        if split := set(cohort).difference(whole_groups(options.terms, cohort)):
             raise UsageError(
                 f"round {number} selects {min(split)!r} without the rest of its group; select "
                 "whole groups, as FixedGroups(groups) does"
             )
-        args = scheduled(recipe.args, recipe.hyperparameters, context)
-        steps = SiteSteps(self._network, cohort, state, self._plan, recipe.bits, recipe.noise)
+        args = scheduled(options.args, options.hyperparameters, context)
+        steps = SiteSteps(self._network, cohort, state, self._plan, options.bits, options.noise)
         round = self._round(
             context, steps, replace(self._request(number, state), args=args), cohort
         )
         try:
-            model = recipe.strategy(round)
+            model = options.strategy(round)
         except DropoutError as error:
-            self._network.report_skipped(number, error)
+            self._network.round_lost(number, error)
             # Between its sums, a strategy's state may be half-way to a model that never came.
             kept = state.strategy_state if steps.trained else tensors("round.state", round.state)
             return replace(state, strategy_state=kept, cohorts={**state.cohorts, number: ()}), {}
         if (trained := steps.trained) is None:
             raise UsageError("a strategy must call round.train()")
+        self._network.round_trained(trained.nodes)
         loss = trained.metrics.get("train/loss", math.nan)
         return replace(
             state,
@@ -168,21 +163,21 @@ class Run:
     def _request(self, number: int, state: Checkpoint) -> TrainingRequest:
         return TrainingRequest(
             round=number,
-            plan=type(self._plan).__name__,
-            model_args=self._recipe.model_args,
+            plan=self._plan.name,
+            model_args=self._options.model_args,
             parameters=self._model.with_values(state.parameters),
-            args=self._recipe.args,
+            args=self._options.args,
             report=True,
         )
 
     def _context(self, number: int, history: History) -> RoundContext:
-        state, recipe = self._state, self._recipe
+        state, options = self._state, self._options
         return RoundContext(
             number,
-            recipe.nodes,
+            options.nodes,
             history,
             dict(state.seconds),
-            recipe.seed,
+            options.seed,
             dict(state.cohorts),
             self._network.absent(),
         )
@@ -191,7 +186,9 @@ class Run:
         self, context: RoundContext, steps: Steps, request: TrainingRequest, cohort: tuple[str, ...]
     ) -> Round:
         state = detached(self._state.strategy_state)
-        return Round(context, steps, request, cohort=cohort, trainable=self._trainable, state=state)
+        return Round(
+            context, steps, request, cohort=cohort, trainable=self._plan.trainable, state=state
+        )
 
     def _checked(self, model: object) -> dict[str, torch.Tensor]:
         given, previous = tensors("a strategy's result", model), self._state.parameters
@@ -217,7 +214,7 @@ class Run:
         """The most that any node says it has spent. It never falls."""
         known = [row[EPSILON] for row in self._state.rows[-1:] if EPSILON in row]
         known += self._network.costs.epsilons
-        is_private = self._recipe.noise is not None or self._recipe.args.privacy is not None
+        is_private = self._options.noise is not None or self._options.args.privacy is not None
         return {EPSILON: max(known)} if known and is_private else {}
 
     def _remember(self, metrics: Mapping[str, float], seconds: Mapping[str, float]) -> None:

@@ -6,8 +6,8 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .._base.errors import DropoutError, RangeError, UsageError
-from ..training import TrainingPlan, TrainingRequest
-from ..training._api import has_hook, metric_direction
+from ..training import TrainingRequest
+from ..training._api import ServerPlan
 from ._network import Network, in_words
 
 log = logging.getLogger("secagg.federation")
@@ -17,13 +17,13 @@ class Scorer:
     """`metric` is the score. A `private` run goes on without one: a budget releases no metrics."""
 
     def __init__(
-        self, plan: TrainingPlan, metric: str, maximize: bool | None, *, private: bool
+        self, plan: ServerPlan, metric: str, maximize: bool | None, *, private: bool
     ) -> None:
         self.metric = metric
-        self._has_own_rows, self._private = has_hook(plan, "validation_data"), private
+        self._has_own_rows, self._private = plan.has_validation_rows, private
         self._said: set[str] = set()
         if maximize is None:
-            maximize, guessed = metric_direction(plan, metric)
+            maximize, guessed = plan.direction(metric)
             if guessed:
                 log.warning(
                     "guessed from its name that a %s %r is better; say so, or the opposite, with "
@@ -52,15 +52,17 @@ class Scorer:
                 raise
             log.warning("round %d has no score: %s", request.round, error)
             return {}, {"scored_nodes": 0, "scored_rows": 0}
+        if result.metrics_spoiled:
+            self._report_spoiled(request.round)
+            return {}, {"scored_nodes": 0, "scored_rows": 0}
         scores = {name.removeprefix("global/"): value for name, value in result.metrics.items()}
         errors = {n: raised for n in result.unscored if (raised := network.validation_error(n))}
         reasons = result.unscored | {node: in_words(each) for node, each in errors.items()}
         if not request.round and not self._private:
             # A score may be undefined for an untrained model, as precision is: that is no fault.
             if set(reasons) >= set(result.nodes):
-                raise self._unmeasurable(reasons, bool(errors)) from next(
-                    iter(errors.values()), None
-                )
+                first_error = next(iter(errors.values()), None)
+                raise self._unmeasurable(reasons, bool(errors)) from first_error
             if math.isnan(scores.get(self.metric, 0.0)):
                 raise RangeError(
                     f"the untrained model's {self.metric!r} is NaN or too large to sum on some "
@@ -72,11 +74,25 @@ class Scorer:
             log.warning("round %d: %r is NaN or too large on some node", request.round, self.metric)
         elif self.metric not in scores:
             self._say_once(f"no node could measure {self.metric!r} in some rounds")
+            if not request.args.validation_ratio and not self._has_own_rows:
+                self._say_once(
+                    "no rows are held out, so the study has no scores, and the last model counts "
+                    "as the best. Set validation_ratio in the rules of every site that has them"
+                )
         key = f"global/{self.metric}"
         return scores, {
             "scored_nodes": result.scored_nodes.get(key, 0),
             "scored_rows": result.scored_rows.get(key, 0),
         }
+
+    def _report_spoiled(self, round: int) -> None:
+        fact = (
+            "at some site the validation failed, or gave NaN or a figure too large to sum. That "
+            "counts as a failure there, and its last-failure.txt has the cause"
+        )
+        if not round:  # It would happen in every round, until that site reached its limit.
+            raise UsageError(f"the untrained model has no score: {fact}")
+        log.warning("round %d has no score: %s", round, fact)
 
     def _unmeasurable(self, reasons: Mapping[str, str], has_failed: bool) -> UsageError:
         fact = f"no node can measure {self.metric!r}: {'; '.join(dict.fromkeys(reasons.values()))}"

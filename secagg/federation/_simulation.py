@@ -2,29 +2,30 @@
 
 import hashlib
 import logging
-from collections.abc import Iterable, Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from itertools import count
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import torch
 
-from .. import Identity
+from .. import Terms
 from .._base.errors import DropoutError, PeerError, UsageError
 from .._codec.kinds import Kind, identify
-from .._node.site import Site
+from .._node.site_folder import SiteFolder
+from .._protocol.graph import whole_groups
+from .._torch.seeds import derive_seed
 from ..training import MetricsStream, TrainingPlan
-from ..training._api import AGGREGATION_STEPS, derive_seed
+from ..training._api import aggregation_seconds
 from ._clock import VALIDATION_COST, NodeProfile, Timing
 from ._functions import BUILT_IN, NodeFunction
 from ._network import Network, StoppedError, in_words
-from ._policy import PLAIN, Policy
 from ._remote import RemoteSites
 from ._scratch import scratch_folder
-from ._site import SiteLearner, StudySite
+from ._site import SiteWorker
+from ._terms import throwaway_server, with_keys
 
 log = logging.getLogger("secagg.federation")
 
@@ -36,6 +37,7 @@ class Simulation:
     """The sites to play, and their made-up machines and lines."""
 
     plan: type[TrainingPlan]
+    is_plain: bool
     data: Mapping[str, Any]
     profiles: Mapping[str, NodeProfile]
     dropout: float
@@ -48,25 +50,20 @@ class Simulation:
         return tuple(self.data)
 
 
-class _OwnSite(StudySite):
-    def __init__(self, learner: SiteLearner) -> None:
-        self._serve(learner)
-
-
 class SimulatedNetwork(Network):
     """Use it in a `with` block, which removes the sites' keys and node files.
 
     A site's failure is the user's own mistake here, so it is raised and is no dropout.
     """
 
-    def __init__(self, simulation: Simulation, policy: Policy, states: Path | None) -> None:
+    def __init__(self, simulation: Simulation, terms: Terms, states: Path | None) -> None:
         self._simulation, self._functions = simulation, dict(BUILT_IN)
         self._round, self._dropped = 0, frozenset[str]()
         self._kind: Kind | None = None
         self._validation_errors: dict[str, BaseException | None] = {}
         with ExitStack() as self._session_files, ExitStack() as files:
             self._states = states or files.enter_context(scratch_folder())
-            super().__init__(self._new_sites(policy), policy)
+            super().__init__(*self._new_sites(terms), is_plain=simulation.is_plain)
             self._files, self._session_files = files.pop_all(), self._session_files.pop_all()
 
     def __enter__(self) -> "SimulatedNetwork":
@@ -79,13 +76,14 @@ class SimulatedNetwork(Network):
     def begin_round(self, number: int) -> None:
         if number and number % ROUNDS_PER_SESSION == 0:
             self._session_files.close()
-            self._sites = self._new_sites(self._policy)
-            self._start_session()
+            self._start_session(*self._new_sites(self._terms))
         simulation, names = self._simulation, self._sites.names
         luck = np.random.default_rng(derive_seed(simulation.seed, "dropout", number))
         draws = zip(names, luck.random(len(names)), strict=True)
-        staying = self._policy.whole_groups(n for n, draw in draws if draw >= simulation.dropout)
+        staying = whole_groups(self._terms, (n for n, draw in draws if draw >= simulation.dropout))
         self._round, self._dropped = number, frozenset(names).difference(staying)
+        for name in self._functions.keys() - BUILT_IN.keys():  # the last round's closures
+            del self._functions[name]
         super().begin_round(number)
 
     def dropouts(self) -> frozenset[str]:
@@ -98,62 +96,63 @@ class SimulatedNetwork(Network):
         self._functions[f"sum/{tag}"] = function
         return f"sum/{tag}"
 
-    def end_round(self, counted: Iterable[str]) -> None:
-        for name in self._functions.keys() - BUILT_IN.keys():
-            del self._functions[name]
-
     def validation_error(self, name: str) -> BaseException | None:
         return self._validation_errors.get(name)
 
-    def report_skipped(self, number: int, error: DropoutError) -> None:
+    def round_lost(self, number: int, error: DropoutError) -> None:
+        """These dropouts are made up, so they never stop the run."""
         log.info("round %d is lost: too few nodes replied", number)
 
     def timing(self, number: int) -> Timing:
         return self.costs.simulated(self._simulation.profiles, self._simulation.seed, number)
 
-    def _new_sites(self, policy: Policy) -> RemoteSites:
+    def _new_sites(self, terms: Terms) -> tuple[RemoteSites, Terms]:
+        """Sites with new keys and node files, and the same terms for those keys."""
         # Nodes sync their files at every upload, which is wasted on a session that dies with us.
         folder = self._session_files.enter_context(scratch_folder(in_memory=True))
         simulation, stream = self._simulation, self._simulation.metrics
-        keys = {name: Site.throwaway(folder / _folder(name), name) for name in simulation.data}
-        self._learners = {
-            name: SiteLearner(
+        keys = {
+            name: SiteFolder.throwaway(folder / _folder(name), name) for name in simulation.data
+        }
+        self._workers = {
+            name: SiteWorker(
                 keys[name],
                 data,
                 states=self._states / _folder(name),
                 functions=self._functions,
-                plain=policy.scheme == PLAIN,
+                plain=simulation.is_plain,
                 plans=[simulation.plan],
                 metrics=stream and stream.sender(name),
                 device=simulation.device,
             )
             for name, data in simulation.data.items()
         }
-        sites = {name: _OwnSite(learner) for name, learner in self._learners.items()}
-        return RemoteSites(
-            lambda messages: ((name, sites[name].handle(each)) for name, each in messages.items()),
-            identity=Identity.generate(next(n for i in count() if (n := f"hub{i}") not in keys)),
-            roster=[site.public for site in keys.values()],
-        )
+        server = throwaway_server(simulation.names)
+        terms = with_keys(terms, [site.public for site in keys.values()], server.public)
+        return RemoteSites(self._deliver, identity=server, terms=terms), terms
+
+    def _deliver(self, messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+        for name, message in messages.items():
+            yield name, self._workers[name].handle(message)
 
     def _exchange(
         self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
     ) -> Iterator[tuple[str, bytes | PeerError]]:
         for name in names:  # One at a time, as each holds the model.
             message = messages[name]
-            self._kind = (identify(message) or (None,))[0]
+            found = identify(message)
+            self._kind = None if found is None else found[0]
             yield from super()._exchange([name], {name: message}, tickets)
-            record = self._learners[name].node.last_round
+            record = self._workers[name].node.last_round
             if self._kind is Kind.TRAINING_REQUEST:
                 self._validation_errors[name] = record.validation_error
-            spent = sum(record.seconds.get(step, 0.0) for step in AGGREGATION_STEPS)
-            self.costs.aggregation_seconds += spent
+            self.costs.aggregation_seconds += aggregation_seconds(record)
             self.costs.work[name].samples += (
                 record.samples_seen + VALIDATION_COST * record.validated_rows
             )
 
     def _failed(self, name: str, error: PeerError) -> None:
-        cause = self._learners[name].node.last_round.error or error
+        cause = self._workers[name].node.last_round.error or error
         if self._kind is Kind.SUM_REQUEST and cause is not error:
             raise cause  # as the strategy's own function raised it
         where = error.where if isinstance(error, StoppedError) else ""

@@ -2,24 +2,18 @@
 
 import threading
 import traceback
-from collections.abc import Callable, Iterable
-from contextlib import suppress
+from collections.abc import Iterable
 from pathlib import Path
 from typing import Any
 
 import torch
 
-from .._base.errors import PeerError, StorageError
+from .._base.errors import PeerError, RuleError
 from .._base.files import PathLike
-from .._node.site import Site
-from ..training import (
-    Executor,
-    Learner,
-    MetricsSender,
-    ReturnCode,
-    TrainingNode,
-    TrainingPlan,
-)
+from .._node.site_folder import SiteFolder
+from .._parties.site_steps import refusal_for
+from .._parties.steps import NEWEST
+from ..training import MetricsSender, TrainingNode, TrainingPlan
 from ._functions import NodeFunction, functions_by_name
 from ._messages import HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
 
@@ -34,6 +28,10 @@ class StudySite:
         functions: the node functions of your own strategies. The built-in ones are there already.
         metrics: where the site streams its own metrics.
         device: where it trains.
+
+    Raises:
+        UsageError: an argument, or a setting in the file, is bad.
+        StorageError: the file, the key or the privacy ledger is missing or damaged.
     """
 
     def __init__(
@@ -46,37 +44,32 @@ class StudySite:
         metrics: MetricsSender | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        site = Site.load(config)
-        self._serve(
-            SiteLearner(
-                site,
-                data,
-                states=site.state / "training",
-                functions=functions_by_name(functions),
-                plans=list(plans) if isinstance(plans, Iterable) else plans,
-                metrics=metrics,
-                device=device,
-                clip=site.config.clip,
-                max_weight=site.config.max_weight,
-            )
+        folder = SiteFolder.load(config)
+        self._worker = SiteWorker(
+            folder,
+            data,
+            states=folder.state / "training",
+            functions=functions_by_name(functions),
+            plans=list(plans) if isinstance(plans, Iterable) else plans,
+            metrics=metrics,
+            device=device,
+            clip=folder.config.clip,
+            max_weight=folder.config.max_weight,
         )
 
-    def _serve(self, learner: "SiteLearner") -> None:
-        self._executor = Executor(learner)
-
     def handle(self, message: bytes) -> bytes:
-        """Do what a message asks, and return the reply. A failure, too, comes back as a reply."""
-        result = self._executor.execute("handle", message)
-        if result.code is ReturnCode.OK:
-            return result.payload
-        return error_reply(result.reason or result.code.value)
+        """Do what a message asks, and return the reply. A repeated message gets the same reply.
+
+        It never raises: a refusal or a failure, too, comes back as a reply.
+        """
+        return self._worker.handle(message)
 
     def abort(self) -> None:
         """From any thread: stop the running task before its next batch."""
-        self._executor.abort()
+        self._worker.abort()
 
 
-class SiteLearner(Learner):
+class SiteWorker:
     """Finds the node file that a message belongs to, and hands the work to a training node.
 
     `options` go to `TrainingNode`. Only a `plain` one, in an experiment's own process, sends
@@ -85,7 +78,7 @@ class SiteLearner(Learner):
 
     def __init__(
         self,
-        site: Site,
+        folder: SiteFolder,
         data: Any,
         *,
         states: Path,
@@ -93,34 +86,55 @@ class SiteLearner(Learner):
         plain: bool = False,
         **options: Any,
     ) -> None:
-        self._site, self._functions, self._plain = site, functions, plain
-        self._new_node: Callable[..., TrainingNode] = lambda **more: TrainingNode(
-            site.name, data, state=states, sums=functions, **options, **more
-        )
+        self._folder, self._data, self._functions, self._plain = folder, data, functions, plain
+        self._options = {**options, "state": states, "sums": functions}
+        self._one_at_a_time, self._abort = threading.Lock(), threading.Event()
         # Built at once, so that a bad plan list or device is an error here and not a dropout.
         self.node = self._new_node(policy="off")
 
-    def handle(self, payload: bytes, abort: threading.Event) -> bytes:
-        task = SiteTask.from_bytes(payload)
+    def handle(self, message: bytes) -> bytes:
+        with self._one_at_a_time:
+            self._abort = threading.Event()
+            try:
+                return self._reply(message)
+            except Exception as error:  # No row was read: the node catches what comes after.
+                return error_reply(refusal_for(error))
+
+    def abort(self) -> None:
+        self._abort.set()
+
+    def _reply(self, message: bytes) -> bytes:
+        if not isinstance(message, bytes | bytearray | memoryview):
+            raise PeerError("a study's message must be bytes")
+        task = SiteTask.from_bytes(message)
         if task.session is None and not self._plain:
-            raise PeerError("this site requires secure aggregation, and the message has no session")
-        return self._hello(task) if task.step == HELLO else work_reply(self._work(task, abort))
+            raise RuleError("this site requires secure aggregation, and the message has no session")
+        return self._hello(task) if task.step == HELLO else self._work(task)
 
     def _hello(self, task: SiteTask) -> bytes:
-        site, ticket = self._site, self._site.issue_ticket()
-        if task.session is not None:
-            site.node(ticket, task.session)  # Other terms are refused before any round opens.
-        sums = None if site.rules is None else tuple(site.rules.sums)
-        return Hello(site.public, ticket, tuple(self._functions), sums).to_bytes()
+        folder, rules = self._folder, self._folder.rules
+        if task.session is not None:  # Other terms are refused before any round opens.
+            folder.check_session(task.session, is_new=False)
+        return Hello(
+            public=folder.public,
+            ticket=folder.ticket_for(task.tickets.get(folder.name)),
+            newest=NEWEST,
+            functions=tuple(self._functions),
+            sums=None if rules is None else tuple(rules.sums),
+            validation_ratio=None if rules is None else rules.validation_ratio,
+        ).to_bytes()
 
-    def _work(self, task: SiteTask, abort: threading.Event) -> bytes:
+    def _work(self, task: SiteTask) -> bytes:
         if task.session is None:
             self.node = self._new_node(policy="off")
         else:
-            party = self._site.node(task.tickets.get(self._site.name, ""), task.session)
+            party = self._folder.node(task.tickets.get(self._folder.name, ""), task.session)
             self.node = self._new_node(secagg=party, tickets=bound_tickets(task.tickets))
-        reply = self.node.handle(task.payload, abort=abort)
-        if (error := self.node.last_round.error) is not None:
-            with suppress(StorageError):
-                self._site.keep_private("".join(traceback.format_exception(error)))
-        return reply
+        reply = self.node.handle(task.payload, abort=self._abort)
+        record = self.node.last_round
+        if (error := record.error or record.validation_error) is not None:
+            self._folder.keep_private("".join(traceback.format_exception(error)))
+        return work_reply(reply, for_good=record.refused_for_good)
+
+    def _new_node(self, **options: Any) -> TrainingNode:
+        return TrainingNode(self._folder.name, self._data, **self._options, **options)

@@ -8,11 +8,12 @@ import torch
 
 from .. import Noise
 from .._base.errors import UsageError
-from ..training import JointPrivacy, TrainingPlan, TrainingRequest, TrainingResult
-from ..training._api import Tensors, apply_gradient, detached
+from .._torch.tensors import Tensors, detached
+from ..training import JointPrivacy, TrainingRequest, TrainingResult
+from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint
 from ._network import Network, OpenRequest, remote_name
-from ._round import LaterSum
+from ._round import AskedSum
 
 TRAINING = ""  # its key among the scales; no tag is empty
 
@@ -25,7 +26,7 @@ class SiteSteps:
         network: Network,
         cohort: tuple[str, ...],
         state: Checkpoint,
-        plan: TrainingPlan,
+        plan: ServerPlan,
         bits: int | None,
         noise: Noise | None,
     ) -> None:
@@ -54,15 +55,15 @@ class SiteSteps:
         )
         trained = network.run(opened.collector, opened.tickets, network.dropouts())
         if is_joint:
-            self._plan.load_shared_parameters(request.parameters)
-            kept = detached(self.optimizer_state)
-            self.optimizer_state = apply_gradient(self._plan, trained.gradient, args, kept=kept)
-            trained = replace(trained, parameters=self._plan.shared_parameters())
+            stepped, self.optimizer_state = self._plan.step(
+                request.parameters, trained.gradient, args, self.optimizer_state
+            )
+            trained = replace(trained, parameters=stepped)
         self._keep(TRAINING, trained.scales)
         self.trained = trained
         return trained
 
-    def gather(self, asked: LaterSum) -> Tensors:
+    def gather(self, asked: AskedSum) -> Tensors:
         if self._is_noised:
             raise _noise_refuses()
         name = self._network.function_name(asked.function, asked.tag)
@@ -86,8 +87,7 @@ class SiteSteps:
 
     def _sizing(self, key: str, rounded: bool) -> dict[str, Any]:
         """Scales can come without `bits`: a lattice round is always sized."""
-        options = {"bits": rounded and self._bits, "scales": self._state.scales.get(key)}
-        return {name: value for name, value in options.items() if value}
+        return {"bits": self._bits if rounded else None, "scales": self._state.scales.get(key)}
 
     def _keep(self, key: str, scales: Mapping[str, float] | None) -> None:
         if scales:
@@ -116,7 +116,7 @@ class Rehearsal:
             state_ids={},
         )
 
-    def gather(self, asked: LaterSum) -> Tensors:
+    def gather(self, asked: AskedSum) -> Tensors:
         self.functions.append(remote_name(asked.function, asked.tag))
         like = self._model if asked.like is None else asked.like
         return {name: torch.ones_like(each) for name, each in like.items()}

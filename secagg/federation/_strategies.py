@@ -6,8 +6,9 @@ from dataclasses import dataclass
 import torch
 
 from .._base.checks import real
+from .._torch.tensors import Tensors, cast_like
 from ..training import NodeUpdate
-from ..training._api import Tensors, cast_like, zero_controls_like
+from ..training._api import first_controls
 from ._functions import built_in, change, number
 from ._percentile import secure_percentiles
 from ._round import Round
@@ -102,7 +103,7 @@ class Scaffold:
     def __call__(self, round: Round) -> Tensors:
         controls = round.state
         if not controls:
-            controls.update(zero_controls_like({n: round.previous[n] for n in round.trainable}))
+            controls.update(first_controls(round.previous, round.trainable))
         result = round.train(aux=controls)
         for name, moved in result.aux.items():
             controls[name] = controls[name] + len(result.nodes) / len(round.nodes) * moved

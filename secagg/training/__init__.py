@@ -11,10 +11,10 @@ from ._fitting.corrections import zero_controls
 from ._plans.plan import TrainingPlan
 from ._plans.registry import PlanRegistry, RegisteredPlan
 from ._server.collector import SumCollector, SumResult, TrainingCollector, TrainingResult
+from ._site.attempt import NodeRecord
 from ._site.executor import Executor, Learner, NodeLearner, ReturnCode, TaskResult
 from ._site.kept import NodeUpdate
 from ._site.node import TrainingNode
-from ._site.steps import NodeRecord
 from ._streaming.receivers import JsonLinesReceiver, TensorBoardReceiver
 from ._streaming.stream import MetricRecord, MetricsReceiver, MetricsSender, MetricsStream
 from ._wire.args import DifferentialPrivacy, JointPrivacy, TrainingArgs

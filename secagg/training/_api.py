@@ -1,43 +1,91 @@
-"""The internal interface of this package: all that `federation` uses beside the public names."""
+"""What a study needs of this package beyond its public names.
 
+A study's server never trains, but it must know the plan's model, and it uses the plan to step and
+to predict. These classes do that for it, so that a study calls none of a plan's hooks itself.
+"""
+
+from collections.abc import Mapping
+from pathlib import Path
+from typing import Any
+
+import torch
+
+from .._base.checks import instance
+from .._base.errors import UsageError
+from .._torch.seeds import seeded
+from .._torch.tensors import Parameters, Tensors, detached
 from ._fitting.corrections import zero_controls_like
 from ._fitting.optimizer import apply_gradient
-from ._plans.plan import build_plan, call_hook, has_hook, shared_trainable
-from ._plans.seeds import derive_seed, seeded
+from ._plans.plan import TrainingPlan, build_plan, call_hook, has_hook, shared_trainable
 from ._scoring.scores import metric_direction
 from ._scoring.validation import predict_rows
-from ._site.round import AGGREGATION_STEPS
-from ._tensors import (
-    Parameters,
-    Tensors,
-    cast_like,
-    detached,
-    layout_mismatch,
-    pack_tensors,
-    tensors,
-    unpack_tensors,
-)
-from ._wire.messages import as_json_object
+from ._site.attempt import NodeRecord
+from ._site.round import AGGREGATION_STAGES
+from ._wire.args import TrainingArgs
 
-__all__ = [
-    "AGGREGATION_STEPS",
-    "Parameters",
-    "Tensors",
-    "apply_gradient",
-    "as_json_object",
-    "build_plan",
-    "call_hook",
-    "cast_like",
-    "derive_seed",
-    "detached",
-    "has_hook",
-    "layout_mismatch",
-    "metric_direction",
-    "pack_tensors",
-    "predict_rows",
-    "seeded",
-    "shared_trainable",
-    "tensors",
-    "unpack_tensors",
-    "zero_controls_like",
-]
+
+class ServerPlan:
+    """The server's own build of a plan. It never sees a row.
+
+    Attributes:
+        name: what requests call the plan.
+        first_model: the shared tensors as `seed` makes them, with which are frozen or tied.
+        trainable: the names of those that get gradients.
+        has_validation_rows: whether the plan brings its own, so that no ratio splits them off.
+    """
+
+    def __init__(self, kind: type[TrainingPlan], model_args: Mapping[str, Any], seed: int) -> None:
+        with seeded(seed):
+            self._plan = build_plan(kind, model_args)
+        self.name = kind.__name__
+        shared = self._plan.shared_parameters()  # A plan's own version may return a plain dict.
+        self.first_model = shared if isinstance(shared, Parameters) else Parameters(shared)
+        self.trainable = tuple(shared_trainable(self._plan))
+        self.has_validation_rows = has_hook(self._plan, "validation_data")
+
+    def direction(self, metric: str) -> tuple[bool, bool]:
+        """Whether a higher value is better, and whether that is a guess from the name."""
+        return metric_direction(self._plan, metric)
+
+    def step(
+        self, model: Tensors, gradient: Tensors, args: TrainingArgs, optimizer_state: Tensors
+    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
+        """One step of joint DP-SGD with the plan's optimizer. Returns the new model and state."""
+        self._plan.load_shared_parameters(model)
+        state = apply_gradient(self._plan, gradient, args, kept=detached(optimizer_state))
+        return self._plan.shared_parameters(), state
+
+
+class Predictor:
+    """A plan with a trained model in it, from its tensors or from their file."""
+
+    def __init__(self, plan: TrainingPlan, model: Tensors | Path) -> None:
+        instance("plan", plan, TrainingPlan)
+        if plan.local or plan.persistent:
+            raise UsageError(
+                "this plan's local layers never left the nodes, so it cannot predict here"
+            )
+        if isinstance(model, Path):
+            plan.import_model(model)
+        else:
+            plan.load_shared_parameters(model)
+        self._plan = plan
+        self.writes_subjects = has_hook(plan, "write_prediction")
+
+    def outputs(self, inputs: Any) -> torch.Tensor:
+        """The outputs of the plan's `predict` for each row, in order."""
+        return predict_rows(self._plan, inputs)
+
+    def write_subject(self, name: str, data: Any, folder: Path) -> None:
+        self._plan.model.eval()
+        call_hook(self._plan, "write_prediction", name, data, folder)
+
+
+def first_controls(model: Tensors, trainable: tuple[str, ...]) -> dict[str, torch.Tensor]:
+    """The aux vars that start SCAFFOLD, as nodes expect them."""
+    return zero_controls_like({name: model[name] for name in trainable})
+
+
+def aggregation_seconds(record: NodeRecord) -> float:
+    """How much of a node's last round went into secure aggregation."""
+    return sum(record.seconds.get(stage, 0.0) for stage in AGGREGATION_STAGES)

@@ -1,6 +1,6 @@
 """Why a round stops early, and how much of that the aggregator may be told."""
 
-from .._base.errors import PeerError, RangeError, UsageError
+from .._base.errors import PeerError, RangeError, RuleError, UsageError
 
 WITHHELD = "the details are in the node's log"
 
@@ -13,8 +13,19 @@ class RefusalError(PlanError):
     """The node's policy forbids the request."""
 
 
+class OneRefusalError(RefusalError):
+    """The node refuses this one request, and may well take the next."""
+
+
 class AbortError(PlanError):
     """The node's operator stopped the task."""
+
+
+def is_for_good(error: BaseException) -> bool:
+    """Whether an error from before any row was read would meet every later request too."""
+    if isinstance(error, OneRefusalError | AbortError):
+        return False
+    return isinstance(error, PlanError | RuleError)
 
 
 def public_reason(error: BaseException) -> str:

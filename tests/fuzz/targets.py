@@ -35,8 +35,11 @@ from secagg import (
 )
 from secagg._native import gmac
 from secagg._native.vectors import STORAGE
-from secagg._node.site import Site
 from secagg._node.site_config import SiteConfig
+from secagg._node.site_folder import SiteFolder
+from secagg._parties.coordinator import member_from
+from secagg._parties.site_steps import join, reply_to
+from secagg._parties.steps import NoReply, Shown, bound_model
 from secagg._protocol.header import HEADER_BYTES, Header
 from secagg._protocol.identity import sign
 from secagg._protocol.keys import RoundKeys
@@ -44,9 +47,6 @@ from secagg._protocol.roster import AGGREGATOR
 from secagg._protocol.session import roster_of
 from secagg._tables import read_table
 from secagg._values import tensors as _tensors
-from secagg.integrations._members import Member
-from secagg.integrations._site import join, reply_to
-from secagg.integrations._steps import bound_model
 
 CHECKSUM_BYTES, SIGNATURE_BYTES = 32, 64
 
@@ -356,7 +356,7 @@ def parcels(scratch):
     stored, config = BY_NAME["lom-threshold"], scratch / "site.json"
     settings = {"identity": str(V1 / "identities/a.identity"), "state": ".", "threshold": "2/3"}
     config.write_text(json.dumps(settings | {"roster": stored.session.roster_fingerprint}))
-    site = Site.load(config)
+    site = SiteFolder.load(config)
     hello = reply_to(site, {"step": b"hello"})
     sent = {
         "version": b"1",
@@ -366,17 +366,19 @@ def parcels(scratch):
         "step": b"answer",
         "ask": stored.read("a.signature-ask"),
     }
-    sent["request"] = stored.hub.open_round(1, like=1.0, model=bound_model(sent, {})).request
-    join(site, sent, {}, {})
+    shown = Shown(in_order={}, unordered={})
+    bound = bound_model(sent, shown, {})
+    sent["request"] = stored.hub.open_round(1, like=1.0, model=bound).request
+    join(site, sent, shown, {})
     hub_key = jl.Key.load(V1 / "jl-keys/0.key")
     first, second = ((V1 / f"jl-keys/{index}.message").read_bytes() for index in (1, 2))
 
     def receive(name, data):
         succeeds(PeerError, reply_to, site, sent | {name: data})
-        return succeeds(PeerError, join, site, sent | {name: data}, {}, {})
+        return succeeds(PeerError, join, site, sent | {name: data}, shown, {})
 
     def greet(data):
-        return succeeds(PeerError, Member.from_hello, hello | {"ticket": data})
+        return not isinstance(member_from(hello | {"ticket": data}), NoReply)
 
     def configure(data):
         (scratch / "other.json").write_bytes(data)

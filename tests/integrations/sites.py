@@ -5,7 +5,7 @@ import json
 import numpy as np
 
 from secagg import Identity, Session, Terms
-from secagg._node.site import Site
+from secagg._node.site_folder import SiteFolder
 
 NAMES = ["site-1", "site-2", "site-3", "site-4"]
 
@@ -30,7 +30,7 @@ def make_ruled_sites(folder, settings=None, **options):
     server = Identity.generate("server")
     server.save(folder / "server.key")
     sites = [
-        Site.create(folder / f"{name}.json", name, state=f"{name}-state", **settings or {})
+        SiteFolder.create(folder / f"{name}.json", name, state=f"{name}-state", **settings or {})
         for name in NAMES
     ]
     terms = Terms([site.public for site in sites], server.public, **options)

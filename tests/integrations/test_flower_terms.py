@@ -267,6 +267,6 @@ def test_a_site_refuses_to_weigh_its_gaps(tmp_path, monkeypatch):
     make_sites(tmp_path)
     grid = LocalGrid(tmp_path, raises)
     with monkeypatch.context() as patch:
-        patch.setattr("secagg.integrations._metrics.CountedMetrics.weighted", lambda self: True)
+        patch.setattr("secagg._parties.metrics.CountedMetrics.weighted", lambda self: True)
         message = first_messages(secure(tmp_path, train_metrics=["loss"]), grid)[1]
     assert "does not hold the metrics" in grid.deliver(message).error.reason

@@ -1,23 +1,23 @@
 """What a server could get from the adapters' sites by mixing up its own requests."""
 
-from dataclasses import replace
-
 import numpy as np
 import pytest
 from integrations.sites import NAMES, make_ruled_sites
 
-from secagg import DropoutError, PeerError, UsageError
-from secagg.integrations._metrics import PlainMetrics
-from secagg.integrations._server import RoundOptions, Server, SessionOptions
-from secagg.integrations._site import join, reply_to
+from secagg import DropoutError, PeerError
+from secagg._parties.coordinator import Coordinator, RoundOptions
+from secagg._parties.metrics import PlainMetrics
+from secagg._parties.site_steps import join, reply_to
+from secagg._parties.steps import Shown
 
 MODEL = {"w": np.zeros(300, np.float32)}
+SHOWN = Shown(in_order=b"task", unordered=b"task")
 
 
 def start(folder, **options):
     sites = {site.name: site for site in make_ruled_sites(folder, min_nodes=4)}
     rounds = RoundOptions(**options)
-    server = Server(folder / "server.key", SessionOptions(), rounds, terms=folder / "terms")
+    server = Coordinator(folder / "server.key", rounds, terms=folder / "terms")
 
     def exchange(messages):
         for name, message in messages.items():
@@ -26,17 +26,17 @@ def start(folder, **options):
             except PeerError:
                 continue
 
-    server.greet(NAMES, exchange)
+    server.greet(1, NAMES, exchange)
     return sites, server, exchange
 
 
 def test_a_second_sum_is_never_answered_from_another_requests_update(tmp_path):
     def upload(opened, name, place):
         change = {"w": np.eye(300, dtype=np.float32)[place]}
-        return join(sites[name], opened.request, b"task", MODEL).protect(change, 1, {})
+        return join(sites[name], opened.request, SHOWN, MODEL).protect(change, 1, {})
 
     sites, server, exchange = start(tmp_path, bits=16)
-    first, other = (server.open_round(n, NAMES, tag="t", model=MODEL, task=b"task") for n in (1, 2))
+    first, other = (server.open_round(n, NAMES, tag="t", model=MODEL, shown=SHOWN) for n in (1, 2))
     uploads = [(name, upload(first, name, 0)) for name in NAMES]
     upload(other, "site-1", 1)  # Its size is that of the first.
     with pytest.raises(DropoutError, match="site-1"):
@@ -45,23 +45,22 @@ def test_a_second_sum_is_never_answered_from_another_requests_update(tmp_path):
 
 def test_a_request_that_trains_twice_at_once_keeps_the_update_that_was_sent(tmp_path):
     sites, server, exchange = start(tmp_path, bits=16)
-    opened = server.open_round(1, NAMES, tag="t", model=MODEL, task=b"task")
-    twin, *joined = (join(sites[n], opened.request, b"task", MODEL) for n in ["site-1", *NAMES])
+    opened = server.open_round(1, NAMES, tag="t", model=MODEL, shown=SHOWN)
+    twin, *joined = (join(sites[n], opened.request, SHOWN, MODEL) for n in ["site-1", *NAMES])
     sent, other = np.eye(300, dtype=np.float32)[:2]
     uploads = [each.protect({"w": sent}, 1, {}) for each in joined]
-    with pytest.raises(UsageError):
-        twin.protect({"w": other}, 1, {})
+    assert twin.protect({"w": other}, 1, {}) == uploads[0]
     mean = opened.finish(zip(NAMES, uploads, strict=True), exchange).result.mean
     np.testing.assert_allclose(mean["w"], sent, atol=1e-3)
 
 
 def test_a_plain_mean_of_a_weighted_metric_is_refused(tmp_path, monkeypatch):
-    monkeypatch.setattr("secagg.integrations._server.metrics_of", lambda _: Unweighted(["loss"]))
+    monkeypatch.setattr("secagg._parties.coordinator.metrics_of", lambda _: Unweighted(["loss"]))
+    monkeypatch.setattr("secagg._parties.coordinator.NEWEST", 1)
     sites, server, _ = start(tmp_path)
-    server._members["site-2"] = replace(server._members["site-2"], reads_version_2=False)
-    opened = server.open_round(1, NAMES, tag="t", model=MODEL, task=b"task", metrics=["loss"])
+    opened = server.open_round(1, NAMES, tag="t", model=MODEL, shown=SHOWN, metrics=["loss"])
     with pytest.raises(PeerError, match="in another way"):
-        join(sites["site-1"], opened.request, b"task", MODEL)
+        join(sites["site-1"], opened.request, SHOWN, MODEL)
 
 
 class Unweighted(PlainMetrics):

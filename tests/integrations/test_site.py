@@ -19,16 +19,17 @@ from secagg import (
     jl,
 )
 from secagg._codec.parcel import checked, parcel
-from secagg._node.site import Site
-from secagg.integrations._server import RoundOptions, Server, SessionOptions
-from secagg.integrations._site import join, reply_to
-from secagg.integrations._steps import HELLO
+from secagg._node.site_folder import SiteFolder
+from secagg._parties.coordinator import Coordinator, RoundOptions
+from secagg._parties.site_steps import join, reply_to
+from secagg._parties.steps import HELLO, Shown
 
 VALUES = {"w": np.ones(5000, np.float32)}
+SHOWN = Shown(in_order=b"task", unordered=b"task")
 
 
 def site(folder, name="site-1"):
-    return Site.load(folder / f"{name}.json")
+    return SiteFolder.load(folder / f"{name}.json")
 
 
 def exchange_with(folder):
@@ -39,17 +40,17 @@ def exchange_with(folder):
 
 def start(folder, names=NAMES, *, roster=None, clip=None, max_weight=None, **options):
     rounds = RoundOptions(clip=clip, max_weight=max_weight)
-    server = Server(folder / "server.key", SessionOptions(**options), rounds, roster=roster)
-    server.greet(names, exchange_with(folder))
+    server = Coordinator(folder / "server.key", rounds, roster=roster, **options)
+    server.greet(1, names, exchange_with(folder))
     return server
 
 
 def open_round(server, names=NAMES):
-    return server.open_round(1, names, tag="train", model=VALUES, task=b"task")
+    return server.open_round(1, names, tag="train", model=VALUES, shown=SHOWN)
 
 
 def upload(folder, request, name="site-1"):
-    return join(site(folder, name), request, b"task", VALUES).protect(VALUES, 2, {})
+    return join(site(folder, name), request, SHOWN, VALUES).protect(VALUES, 2, {})
 
 
 @pytest.mark.parametrize(
@@ -138,10 +139,11 @@ def test_the_first_roster_is_kept_and_logged(tmp_path, caplog):
 def test_a_request_gets_one_upload(tmp_path):
     make_sites(tmp_path)
     request = open_round(start(tmp_path)).request
-    first, second = (join(site(tmp_path), request, b"task", VALUES) for _ in range(2))
-    first.protect(VALUES, 1, {})
-    with pytest.raises(UsageError):
-        second.protect(VALUES, 1, {})
+    first, second = (join(site(tmp_path), request, SHOWN, VALUES) for _ in range(2))
+    reply = first.protect(VALUES, 1, {})
+    assert second.protect({"w": 2 * VALUES["w"]}, 1, {}) == reply
+    assert join(site(tmp_path), request, SHOWN, VALUES) == reply
+    shutil.rmtree(tmp_path / "site-1-state/secagg-outbox")
     with pytest.raises(PeerError, match="never sends a second"):
         upload(tmp_path, request)
 
@@ -187,7 +189,7 @@ def test_a_ticket_serves_one_session(tmp_path):
         {"metrics": b"[" * 100_000},
         {"request": b""},
         {"session": b"nonsense"},
-        {"version": b"3"},
+        {"version": b"4"},
         {"version": b"2", "metric_length": b"99999999999"},
         {"request": "text"},
     ],
@@ -231,7 +233,7 @@ def test_the_first_roster_waits_for_every_site(tmp_path):
     make_sites(tmp_path)
     server = start(tmp_path, [])
     with pytest.raises(DropoutError, match="site-4 sent no key"):
-        server.greet(NAMES, lambda messages: exchange_with(tmp_path)(messages)[:3])
+        server.greet(1, NAMES, lambda messages: exchange_with(tmp_path)(messages)[:3])
 
 
 def test_a_listed_roster_runs_without_absent_sites_and_outsiders(tmp_path):

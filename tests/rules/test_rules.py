@@ -12,8 +12,8 @@ from rules.federation import KEYS, Federation, session_of, update_of
 
 from secagg import Budget, Node, Noise, PeerError, RangeError, Rules, StorageError, UsageError
 from secagg._node.accounting import Cost, epsilon_of
-from secagg._node.guard import Task, bound_after, request_id
 from secagg._node.node import admit
+from secagg._node.task import Task, bound_after, request_id
 from secagg._protocol.request import Request
 from secagg._values.layout import Layout
 
@@ -193,8 +193,8 @@ def test_failures_spend_rounds_and_stop_the_node_across_sessions(tmp_path):
     first, second = (Federation(tmp_path, rules={"max_failures": 2}) for _ in range(2))
     assert first.run().nodes == tuple("abc")
     step = admit(first["a"], first.open(2).request, Task())
-    step.begin()
-    step.fail()
+    step.permit.begin()
+    step.permit.fail()
     assert (step.joined.spent, first["a"].failures, first["b"].failures) == (True, 1, 0)
 
     joined = second["a"].join(second.open().request)
@@ -213,7 +213,7 @@ def test_a_step_that_kills_the_process_counts_and_one_that_uploads_does_not(tmp_
 
     def start(number):
         step = admit(parties["a"], parties.open(number).request, Task())
-        step.begin()
+        step.permit.begin()
         return step
 
     def die():
@@ -223,7 +223,7 @@ def test_a_step_that_kills_the_process_counts_and_one_that_uploads_does_not(tmp_
     assert children.wait(children.start(die)) == -signal.SIGKILL
     waiting, running = admit(parties["a"], parties.open(3).request, Task()), start(2)
     with pytest.raises(PeerError, match="has stopped"):
-        waiting.begin()
+        waiting.permit.begin()
     running.joined.protect(update_of("a"))
     assert parties["a"].failures == 1
 
@@ -231,8 +231,8 @@ def test_a_step_that_kills_the_process_counts_and_one_that_uploads_does_not(tmp_
 def test_without_rules_a_failure_spends_and_counts_nothing(tmp_path):
     parties = Federation(tmp_path)
     step = admit(parties["a"], parties.open().request, Task())
-    step.begin()
-    step.fail()
+    step.permit.begin()
+    step.permit.fail()
     assert step.joined.protect(update_of("a"))
     assert parties["a"].failures == 0
 
@@ -299,15 +299,25 @@ def test_local_noise_must_be_charged_and_then_covers_later_sums(tmp_path, budget
     step = admit(node, parties.open().request, Task(local_noise=True))
     with pytest.raises(UsageError, match="no noise"):
         step.joined.protect(update_of("a"))
-    step.charge(Cost("local", 30))
+    step.permit.charge(Cost("local", 30))
     step.joined.protect(update_of("a"))
-    join_later(node, later(parties, step.id, "abc"), step.id, local_noise=True).protect(np.ones(2))
+    join_later(
+        node,
+        later(parties, step.permit.request_id, "abc"),
+        step.permit.request_id,
+        local_noise=True,
+    ).protect(np.ones(2))
     assert len(budget.entries()) == 1
 
     noisy = admit(node, parties.open(2, noise=NOISE).request, Task())
     noisy.joined.protect(update_of("a"))
     with pytest.raises(PeerError, match="nothing without noise"):
-        join_later(node, later(parties, noisy.id, "abc", "2"), noisy.id, local_noise=True)
+        join_later(
+            node,
+            later(parties, noisy.permit.request_id, "abc", "2"),
+            noisy.permit.request_id,
+            local_noise=True,
+        )
 
 
 def test_the_log_holds_all_that_left_once(tmp_path):
@@ -326,7 +336,7 @@ def test_the_log_holds_all_that_left_once(tmp_path):
                 parties[name].answer(asks[name])
             collector.add(reply)
         sizes.append(len(reply))
-    admit(node, parties.open(8).request, Task()).fail()
+    admit(node, parties.open(8).request, Task()).permit.fail()
 
     log = node.log()
     assert [(e.kind, e.round, "".join(e.cohort), e.tensors, e.bytes) for e in log] == [

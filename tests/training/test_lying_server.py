@@ -9,8 +9,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import DropoutError, UsageError
+from secagg._torch.tensors import Parameters
 from secagg.training import TrainingPlan, TrainingReply, zero_controls
-from secagg.training._tensors import Parameters
 from secagg.training._wire.messages import SumRequest
 
 ONE_STEP = {"num_updates": 1, "batch_size": 1000, "learning_rate": 1.0, "metrics": "mse"}

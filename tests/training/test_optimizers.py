@@ -13,13 +13,13 @@ from torch.optim import lr_scheduler
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from secagg import UsageError
+from secagg._torch.tensors import pack_tensors, unpack_tensors
 from secagg.training import DifferentialPrivacy, TrainingArgs, zero_controls
 from secagg.training._dpsgd.steps import PrivateTraining
 from secagg.training._fitting.corrections import FedProx, ScaffoldCorrection
 from secagg.training._fitting.loop import Runner, train
 from secagg.training._fitting.optimizer import apply_gradient
 from secagg.training._plans.data import make_loader, to_device
-from secagg.training._tensors import pack_tensors, unpack_tensors
 
 DATA = digits({"a": 40})["a"]
 LOADER = DataLoader(DATA, 10)

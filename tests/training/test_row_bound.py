@@ -20,12 +20,12 @@ from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader, TensorDataset, default_collate
 
 from secagg import UsageError
+from secagg._torch.seeds import secretly_seeded, seeded
 from secagg.training import TrainingPlan
 from secagg.training._dpsgd.gradients import RowGradients
 from secagg.training._dpsgd.statistics import withholding_statistics
 from secagg.training._dpsgd.steps import JointStep
 from secagg.training._fitting.loop import Runner
-from secagg.training._plans.seeds import secretly_seeded, seeded
 from secagg.training._wire.args import JointPrivacy
 
 pytestmark = pytest.mark.filterwarnings(

@@ -1,27 +1,21 @@
 """The site's side in Flower."""
 
 import traceback
-from contextlib import ExitStack, suppress
+from contextlib import ExitStack
 
-from flwr.app import Context, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
 from flwr.clientapp.typing import ClientAppCallable
 
-from ..._base.errors import PeerError, StorageError, UsageError
+from ..._base.errors import RuleError, UsageError
 from ..._codec.parcel import Parcel, checked, field, json_field
-from ..._node.guard import FAILED
-from ..._node.site import Site
-from .._site import JoinedRound, join, reason_for_server, reply_to
-from .._steps import HELLO, KEY, PROTECT, log
-from ._records import (
-    failure,
-    from_content,
-    only_arrays,
-    refusal,
-    run_config_digest,
-    task_of,
-    to_content,
-)
+from ..._node.disclosure import FAILED
+from ..._node.site_folder import SiteFolder
+from ..._parties.site_steps import JoinedRound, join, must_sort_keys, refusal_for, reply_to
+from ..._parties.steps import HELLO, KEY, PROTECT, NoReply, log
+from ._records import as_reply, from_content, only_arrays, run_config_digest, shown_by, sort_keys
 from ._simulation import WARNING_TEXT, is_simulated, simulated_site
+
+_TASK_FAILED = "secagg: the task failed, and its result was not sent"
 
 
 class SecaggMod:
@@ -47,49 +41,56 @@ class SecaggMod:
                 if simulated:
                     site = stack.enter_context(simulated_site(context))
                 else:
-                    site = Site.load(config_path(context))
-                joined = None
+                    site = SiteFolder.load(config_path(context))
                 if KEY not in message.content:
                     site.check_plain(message.metadata.message_type)
-                else:
-                    received = checked(from_content(message.content))
-                    if field(received, "step") != PROTECT:
-                        reply = _step(site, received, context, simulated=simulated)
-                        return Message(to_content(reply), reply_to=message)
-                    joined = self._join(site, received, message, context)
+                    return _run_plain(site, message, context, call_next)
+                received = checked(from_content(message.content))
+                if field(received, "step") != PROTECT:
+                    return as_reply(message, _step(site, received, context, simulated=simulated))
+                joined = self._join(site, received, message, context)
             except Exception as error:
-                return refusal(message, reason_for_server(error))
+                return as_reply(message, refusal_for(error))
+            if not isinstance(joined, JoinedRound):  # The message is a repeat.
+                return as_reply(message, joined)
             try:
-                if joined is None:
-                    return call_next(message, context)
-                training = _is_training(message)
-                message.content = RecordDict({k: v for k, v in message.content.items() if k != KEY})
-                upload = self._protect(joined, call_next(message, context), training=training)
-                return Message(to_content(upload), reply_to=message)
-            except Exception:
-                return _failed(site, joined, message)
+                reply = self._protect(joined, message, call_next(message, context))
+            except Exception as error:
+                log.exception(_TASK_FAILED)
+                reply = joined.fail(error)
+            return as_reply(message, reply)
 
     def _join(
-        self, site: Site, received: Parcel, message: Message, context: Context
-    ) -> JoinedRound:
+        self, site: SiteFolder, received: Parcel, message: Message, context: Context
+    ) -> JoinedRound | Parcel | NoReply:
+        """Check the round, and leave in the message only what its digest covers."""
         if field(received, "weighted_by_key") != self._weighted_by_key.encode():
-            raise PeerError(
+            raise RuleError(
                 f"this site weighs by {self._weighted_by_key!r}; "
                 "give SecaggMod and the strategy the same weighted_by_key"
             )
         if self._weighted_by_key in json_field(received, "metrics", list):
-            raise PeerError(f"{self._weighted_by_key!r} is the weight, and not sent as a metric")
-        model = only_arrays(message.content) if _is_training(message) else {}
-        task = task_of(message, run_config_digest(context))
-        return join(site, received, task, model, message.metadata.group_id)
+            raise RuleError(f"{self._weighted_by_key!r} is the weight, and not sent as a metric")
+        trains = _is_training(message)
+        model = only_arrays(message.content) if trains else {}
+        shown = shown_by(message, run_config_digest(context), trains=trains)
+        message.content = RecordDict({k: v for k, v in message.content.items() if k != KEY})
+        if site.rules is not None:  # No version binds the order of the run's configuration.
+            sort_keys(context.run_config)
+        if must_sort_keys(site, received):
+            sort_keys(message.content)
+            for record in message.content.values():
+                if not isinstance(record, ArrayRecord):  # Every version binds the arrays' order.
+                    sort_keys(record)
+        return join(site, received, shown, model)
 
-    def _protect(self, joined: JoinedRound, reply: Message, *, training: bool) -> Parcel:
+    def _protect(self, joined: JoinedRound, message: Message, reply: Message) -> Parcel | NoReply:
         if reply.has_error():
             raise UsageError(f"the handler replied with an error: {reply.error.reason}")
         records = list(reply.content.metric_records.values())
         if len(records) != 1 or self._weighted_by_key not in records[0]:
             raise UsageError(f"a reply needs one MetricRecord, with {self._weighted_by_key!r}")
-        values = only_arrays(reply.content) if training else {}
+        values = only_arrays(reply.content) if _is_training(message) else {}
         return joined.protect(values, records[0][self._weighted_by_key], records[0])
 
 
@@ -99,7 +100,7 @@ def config_path(context: Context) -> str:
     if isinstance(path, str):
         return path
     if is_simulated(context):
-        raise PeerError(
+        raise RuleError(
             "this node has no secagg setting; in Flower's simulation runtime, give SecaggMod and "
             "SecaggStrategy simulation=True"
         )
@@ -110,11 +111,11 @@ def _is_training(message: Message) -> bool:
     return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
 
 
-def _step(site: Site, received: Parcel, context: Context, *, simulated: bool) -> Parcel:
+def _step(site: SiteFolder, received: Parcel, context: Context, *, simulated: bool) -> Parcel:
     if received["step"] != HELLO:
         return reply_to(site, received)
     if simulated != ("simulation" in received):
-        raise PeerError(
+        raise RuleError(
             "this node has only a throwaway key; give SecaggStrategy simulation=True too"
             if simulated
             else "this site has its own configuration, and takes no part in a simulation"
@@ -125,13 +126,13 @@ def _step(site: Site, received: Parcel, context: Context, *, simulated: bool) ->
     return {**reply_to(site, received), "run_config": run_config_digest(context)}
 
 
-def _failed(site: Site, joined: JoinedRound | None, message: Message) -> Message:
-    log.exception("secagg: the task failed, and its result was not sent")
-    with suppress(StorageError):
-        site.keep_private(traceback.format_exc())
+def _run_plain(
+    site: SiteFolder, message: Message, context: Context, call_next: ClientAppCallable
+) -> Message:
+    """Run a task that the site lets out in the clear. The cause of a failure still stays here."""
     try:
-        if joined is not None and (upload := joined.fail()):
-            return Message(to_content(upload), reply_to=message)
+        return call_next(message, context)
     except Exception:
-        log.exception("secagg: the failure could not be recorded")
-    return failure(message, FAILED)
+        log.exception(_TASK_FAILED)
+        site.keep_private(traceback.format_exc())
+        return as_reply(message, NoReply(FAILED))

@@ -7,7 +7,7 @@ from tempfile import TemporaryDirectory
 
 from flwr.app import ConfigRecord, Context
 
-from ..._node.site import Site
+from ..._node.site_folder import SiteFolder
 
 WARNING_TEXT = "secagg: this is a simulation with throwaway keys, and it protects nothing"
 _FILES = "secagg-simulation"
@@ -19,7 +19,7 @@ def is_simulated(context: Context) -> bool:
 
 
 @contextmanager
-def simulated_site(context: Context) -> Iterator[Site]:
+def simulated_site(context: Context) -> Iterator[SiteFolder]:
     """Any worker may get a node's next message, so its files travel in the node's context."""
     with TemporaryDirectory(prefix="secagg-") as name:
         folder = Path(name)
@@ -28,7 +28,7 @@ def simulated_site(context: Context) -> Iterator[Site]:
             (folder / relative).parent.mkdir(parents=True, exist_ok=True)
             (folder / relative).write_bytes(data)
         try:
-            yield Site.throwaway(folder, f"site-{int(context.node_config['partition-id'])}")
+            yield SiteFolder.throwaway(folder, f"site-{int(context.node_config['partition-id'])}")
         finally:
             files = [path for path in folder.rglob("*") if path.is_file()]
             context.state[_FILES] = ConfigRecord(

@@ -20,12 +20,12 @@ from ..._base.checks import name_list
 from ..._base.errors import DropoutError, UsageError
 from ..._base.files import PathLike
 from ..._codec.parcel import Parcel
-from .._metrics import MAX_LENGTH
-from .._round import OpenRound, Outcome
-from .._server import RoundOptions, Server, SessionOptions
+from ..._parties.attendance import StalledError
+from ..._parties.coordinator import Coordinator, RoundOptions
+from ..._parties.open_round import OpenRound, Outcome
 from ._buffers import buffers_of, settled
 from ._mean_only import check_mean_only, has_own_start
-from ._records import only_arrays, parcels_of, task_of, to_content
+from ._records import only_arrays, parcels_of, shown_by, to_content
 from ._scales import Scales
 from ._simulation import WARNING_TEXT
 
@@ -36,7 +36,6 @@ _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate
 class _Sent:
     """A round between its configure call and its aggregate call."""
 
-    tag: str
     round: OpenRound[int]
     model: dict[str, NDArray[np.generic]]
     buffers: set[str]
@@ -58,9 +57,14 @@ class SecaggStrategy(Strategy):
         buffers: names or glob patterns of tensors that take the sites' mean, whatever the strategy
             makes of them. Flower's optimizers leave integers and BatchNorm's statistics anyway.
         skip_failed_rounds: keeps the model and goes on, where a round would raise `DropoutError`.
+            The run still stops if too many sites refuse for good, or three rounds in a row fail.
         simulation: runs with throwaway keys, in place of `identity`, and protects nothing.
         timeout: the wait, in seconds, for each exchange that needs no training.
         needs_only_mean: your word that a strategy's own code reads no single site's reply.
+
+    Raises:
+        UsageError: the strategy needs single sites' replies, or the options do not go together.
+        DropoutError: from `start`, if too few sites complete a round.
     """
 
     def __init__(
@@ -104,7 +108,13 @@ class SecaggStrategy(Strategy):
             "train": name_list("train_metrics", train_metrics),
             "evaluate": name_list("evaluate_metrics", evaluate_metrics),
         }
-        session = SessionOptions(
+        rounds = RoundOptions(clip=clip, max_weight=max_weight, bits=bits, noise=noise)
+        rounds.check(self._metrics["train"] + self._metrics["evaluate"])
+        self._server: Coordinator[int] = Coordinator(
+            identity,
+            rounds,
+            terms=terms,
+            roster=roster,
             scheme=scheme,
             min_nodes=min_nodes,
             threshold=threshold,
@@ -112,12 +122,8 @@ class SecaggStrategy(Strategy):
             colluders=colluders,
             groups=groups,
         )
-        rounds = RoundOptions(clip=clip, max_weight=max_weight, bits=bits, noise=noise)
-        rounds.check(self._metrics["train"] + self._metrics["evaluate"])
-        self._server: Server[int] = Server(identity, session, rounds, terms=terms, roster=roster)
         self._buffers = name_list("buffers", buffers)
         self._skips, self._vouched, self._timeout = skip_failed_rounds, needs_only_mean, timeout
-        self._without_lists: set[str] = set()
         self._scales = Scales()
         self._run_config = b""
         self._sent: dict[str, _Sent] = {}
@@ -154,7 +160,7 @@ class SecaggStrategy(Strategy):
         messages = list(self._inner("configure_train", server_round, arrays, config, grid))
         try:
             return self._open("train", server_round, messages, grid) if messages else []
-        except DropoutError as error:
+        except (DropoutError, StalledError) as error:
             self._skip(server_round, error)
             return []
 
@@ -166,7 +172,7 @@ class SecaggStrategy(Strategy):
             return None, None
         try:
             outcome = self._finish(sent, replies)
-        except DropoutError as error:
+        except (DropoutError, StalledError) as error:
             self._skip(server_round, error)
             return None, None
         self._has_trained, result = True, outcome.result
@@ -227,7 +233,9 @@ class SecaggStrategy(Strategy):
             for step in _STEPS:
                 delattr(self.strategy, step)
 
-    def _skip(self, round: int, error: DropoutError) -> None:
+    def _skip(self, round: int, error: DropoutError | StalledError) -> None:
+        if isinstance(error, StalledError):
+            raise DropoutError(str(error), error.pending) from None
         if not self._skips:
             advice = "To keep the model and go on in such a case, pass skip_failed_rounds=True."
             raise DropoutError(f"{error}\n{advice}", error.pending) from None
@@ -235,45 +243,39 @@ class SecaggStrategy(Strategy):
         log(WARNING, "secagg: round %s is skipped: %s", round, error)
 
     def _open(self, tag: str, round: int, messages: list[Message], grid: Grid) -> list[Message]:
-        first = messages[0]
-        task = task_of(first, b"")
-        if any(task_of(message, b"") != task for message in messages[1:]):
+        first, trains = messages[0], tag == "train"
+        tasks = (shown_by(message, b"", trains=trains).unordered for message in messages)
+        task = next(tasks)
+        if any(other != task for other in tasks):
             raise UsageError(
                 "the strategy sends sites different models or settings, which could single one "
                 "out; send the same to all, and keep a site's own settings in its --node-config"
             )
         model, buffers = {}, set()
-        if tag == "train":
+        if trains:
             model = only_arrays(first.content)
             if not model:
                 raise UsageError("the sites' tensors must be known ahead; start from a whole model")
             buffers = buffers_of(model, self.strategy, self._buffers)
-        self._server.greet(grid.get_node_ids(), partial(self._exchange, grid, first))
+        self._server.greet(round, grid.get_node_ids(), partial(self._exchange, grid, first))
         opened = self._server.open_round(
             round,
             [message.metadata.dst_node_id for message in messages],
             tag=tag,
             model=model,
-            task=task_of(first, self._run_config),
-            group=first.metadata.group_id,
+            shown=shown_by(first, self._run_config, trains=trains),
             metrics=self._metrics[tag],
-            metric_length=1 if tag in self._without_lists else MAX_LENGTH,
             scales=self._scales.before(model) if model and self._server.is_sized else None,
         )
-        self._sent[tag] = _Sent(tag, opened, model, buffers, first, grid)
+        self._sent[tag] = _Sent(opened, model, buffers, first, grid)
         request = {**opened.request, "weighted_by_key": self._weighted_by_key.encode()}
         content = RecordDict({**first.content, **to_content(request)})
         return [_like(first, content, node_id) for node_id in opened.cohort]
 
     def _finish(self, sent: _Sent, replies: Iterable[Message]) -> Outcome:
         exchange = partial(self._exchange, sent.grid, sent.message)
-        outcome = sent.round.finish(parcels_of(replies), exchange)
+        outcome = self._server.finish(sent.round, parcels_of(replies), exchange)
         log(INFO, "%s", outcome.summary)
-        # Room for a list takes 8 kB, so ask for it only until the metrics prove single numbers.
-        if all(isinstance(outcome.metrics.get(name), float) for name in self._metrics[sent.tag]):
-            self._without_lists.add(sent.tag)
-        else:
-            self._without_lists.discard(sent.tag)
         return outcome
 
     def _reply(self, sent: _Sent, outcome: Outcome) -> Message:

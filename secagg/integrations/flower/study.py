@@ -14,12 +14,12 @@ from flwr.serverapp import Grid
 from ..._base.checks import real
 from ..._base.files import PathLike
 from ..._codec.parcel import checked, field
+from ..._parties.site_steps import refusal_for
+from ..._parties.steps import KEY
 from ...federation import RemoteSites, StudySite
-from .._site import reason_for_server
-from .._steps import KEY
 from .._study import for_study, study_parcel
 from ._mod import config_path
-from ._records import from_content, parcels_of, refusal, to_content
+from ._records import as_reply, from_content, parcels_of, to_content
 
 __all__ = ["GridSites", "StudyApp"]
 
@@ -29,9 +29,13 @@ class GridSites(RemoteSites):
 
     Args:
         identity: the server's private key file.
-        roster: the sites' public key files.
+        terms: the terms file that the sites have accepted.
+        roster: in place of `terms`, the sites' public key files.
         timeout: the wait, in seconds, for each exchange. A slower site counts as dropped.
         wait: the longest wait, in seconds, for the whole roster to connect at the start.
+
+    Raises:
+        UsageError, StorageError: as `RemoteSites` does.
     """
 
     def __init__(
@@ -39,16 +43,20 @@ class GridSites(RemoteSites):
         grid: Grid,
         *,
         identity: PathLike,
-        roster: Sequence[PathLike],
+        terms: PathLike | None = None,
+        roster: Sequence[PathLike] | None = None,
         timeout: float = 3600,
         wait: float = 600,
     ) -> None:
         self._grid, self._timeout = grid, real("timeout", timeout, above=True)
-        super().__init__(self._carry, identity=identity, roster=roster, addresses=grid.get_node_ids)
+        super().__init__(
+            self._carry, identity=identity, terms=terms, roster=roster, addresses=grid.get_node_ids
+        )
+        wanted = len(self.roster)
         deadline = time.monotonic() + real("wait", wait)
-        while (present := len(list(grid.get_node_ids()))) < len(roster):
+        while (present := len(list(grid.get_node_ids()))) < wanted:
             if time.monotonic() >= deadline:
-                log(WARNING, "secagg: starting with %d of %d sites connected", present, len(roster))
+                log(WARNING, "secagg: starting with %d of %d sites connected", present, wanted)
                 break
             time.sleep(1)
 
@@ -83,5 +91,5 @@ class StudyApp(ClientApp):
                 task = field(checked(from_content(message.content)), "message")
                 reply = open_site(Path(config_path(context)), context).handle(task)
             except Exception as error:
-                return refusal(message, reason_for_server(error))
-            return Message(to_content(study_parcel(reply)), reply_to=message)
+                return as_reply(message, refusal_for(error))
+            return as_reply(message, study_parcel(reply))

@@ -8,8 +8,7 @@ from nvflare.app_common.workflows.model_controller import ModelController
 
 from ..._base.errors import UsageError
 from ..._codec.parcel import Parcel
-from .._members import Failure
-from .._steps import KEY
+from ..._parties.steps import KEY, NoReply
 from ._tasks import STEP_TASK
 
 
@@ -40,6 +39,8 @@ def exchange(
 
 
 def parcel_of(reply: FLModel) -> tuple[str, object]:
-    """Return the site's name, with its parcel or a `Failure`."""
+    """Return the site's name, with its parcel or a `NoReply`."""
     content = (reply.params or {}).get(KEY)
-    return reply.meta["client_name"], Failure(content, True) if type(content) is str else content
+    if isinstance(content, str):
+        content = NoReply.from_text(content)
+    return reply.meta["client_name"], content

@@ -20,12 +20,13 @@ from nvflare.app_common.workflows.fedavg import FedAvg
 from ... import Noise, SparseGraph
 from ..._base.checks import name_list
 from ..._base.errors import DropoutError, PeerError, UsageError
-from ..._codec.parcel import parcel
+from ..._parties.attendance import StalledError
+from ..._parties.coordinator import Coordinator, RoundOptions
+from ..._parties.steps import KEY, Shown
+from ..._parties.terms_option import check_one_source
 from ..._values.tree import model_digest
-from .._server import RoundOptions, Server, SessionOptions
-from .._steps import KEY
 from ._carrier import exchange, parcel_of, send
-from ._tasks import EXPLAIN, STEP_TASK, own_folder, task_of
+from ._tasks import STEP_TASK, own_folder, shown_by
 
 _EXPLAIN_SECONDS = 30
 _PER_SITE_OPTIONS = ("aggregator", "aggregation_weights", "exclude_vars")
@@ -48,6 +49,10 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         bits: with `noise`, `clip` and `max_weight`, as in `Aggregator.open_round`.
         train_timeout: the wait, in seconds, for training. A slower site counts as dropped.
         timeout: the wait for each other exchange.
+
+    Raises:
+        UsageError: an option needs single sites' updates, or does not go with the others.
+        DropoutError: in the job, if too few sites complete a round.
     """
 
     def __init__(
@@ -93,7 +98,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         self._bits, self._noise = bits, asdict(noise) if isinstance(noise, Noise) else noise
         self._clip, self._max_weight = clip, max_weight
         self._train_timeout, self._timeout = math.ceil(train_timeout), math.ceil(timeout)
-        self._session_options().check_source(terms, roster)
+        check_one_source(terms, roster, self._terms_options())
         self._round_options().check(self._metrics)
         self._roster = None if roster is None else [str(path) for path in roster]
         self._best_score = -math.inf
@@ -105,12 +110,12 @@ class SecaggController(FedAvg):  # type: ignore[misc]
 
     def run(self) -> None:
         folder = own_folder(self.fl_ctx)
-        self._server: Server[str] = Server(
+        self._server: Coordinator[str] = Coordinator(
             folder / self._identity,
-            self._session_options(),
             self._round_options(),
             terms=None if self._terms is None else folder / self._terms,
             roster=None if self._roster is None else [folder / path for path in self._roster],
+            **self._terms_options(),
         )
         super().run()
 
@@ -131,14 +136,15 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         task = copy.copy(data)
         task.meta = dict(data.meta)
         scales = task.meta.pop(_SCALES, None)
-        bound = task_of(task_name, FLModelUtils.to_shareable(task))
-        self._server.greet(self.sample_clients(), partial(exchange, self, timeout=self._timeout))
+        bound = shown_by(task_name, FLModelUtils.to_shareable(task))
+        carry = partial(exchange, self, timeout=self._timeout)
+        self._server.greet(data.current_round, self.sample_clients(), carry)
         opened = self._server.open_round(
             data.current_round,
             targets,
             tag=task_name,
             model=data.params,
-            task=bound,
+            shown=bound,
             metrics=self._metrics,
             scales=scales,
         )
@@ -152,12 +158,11 @@ class SecaggController(FedAvg):  # type: ignore[misc]
                 yield parcel_of(reply)
 
         try:
-            outcome = opened.finish(
-                uploads(), partial(exchange, self, timeout=self._timeout), self._explain
-            )
-        except DropoutError:
+            explain = partial(exchange, self, timeout=_EXPLAIN_SECONDS)
+            outcome = self._server.finish(opened, uploads(), carry, explain)
+        except (DropoutError, StalledError) as error:
             self._check_delivered(task_name, bound)
-            raise
+            raise DropoutError(str(error), error.pending) from None
         finally:
             self._delivered = None
         if len(kinds) != 1:
@@ -177,16 +182,16 @@ class SecaggController(FedAvg):  # type: ignore[misc]
     def _get_aggregated_result(self) -> FLModel:
         return self._mean
 
-    def _session_options(self) -> SessionOptions:
+    def _terms_options(self) -> dict[str, Any]:
         threshold = self._threshold
-        return SessionOptions(
-            scheme=self._scheme,
-            min_nodes=self._min_nodes,
-            threshold=Fraction(threshold) if isinstance(threshold, str) else threshold,
-            sparse=None if self._sparse is None else SparseGraph(**self._sparse),
-            colluders=self._colluders,
-            groups=self._groups,
-        )
+        return {
+            "scheme": self._scheme,
+            "min_nodes": self._min_nodes,
+            "threshold": Fraction(threshold) if isinstance(threshold, str) else threshold,
+            "sparse": None if self._sparse is None else SparseGraph(**self._sparse),
+            "colluders": self._colluders,
+            "groups": self._groups,
+        }
 
     def _round_options(self) -> RoundOptions:
         noise = Noise(**self._noise) if isinstance(self._noise, Mapping) else self._noise
@@ -194,13 +199,12 @@ class SecaggController(FedAvg):  # type: ignore[misc]
             clip=self._clip, max_weight=self._max_weight, bits=self._bits, noise=noise
         )
 
-    def _explain(self, sites: list[str]) -> Iterator[tuple[str, object]]:
-        return exchange(self, dict.fromkeys(sites, parcel(EXPLAIN)), _EXPLAIN_SECONDS)
-
-    def _check_delivered(self, task_name: str, bound: object) -> None:
+    def _check_delivered(self, task_name: str, bound: Shown) -> None:
         if self._delivered is None:
             return
-        if model_digest(task_of(task_name, self._delivered)) != model_digest(bound):
+        delivered = shown_by(task_name, self._delivered)
+        is_reordered = delivered.in_order != bound.in_order
+        if is_reordered or model_digest(delivered.unordered) != model_digest(bound.unordered):
             raise UsageError(
                 "a task filter on the server changed the task after secagg had bound the round to "
                 "it, so the sites refused to train; change the model in the workflow or its "

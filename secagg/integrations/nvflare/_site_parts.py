@@ -1,8 +1,8 @@
 """The site's side in NVFlare. No part takes arguments, since a job's come from the server."""
 
-import traceback
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
 from nvflare.apis.executor import Executor
@@ -14,16 +14,18 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel
 
 from ..._base.errors import PeerError, UsageError
-from ..._codec.parcel import checked, field
-from ..._node.guard import FAILED
-from ..._node.site import Site
-from .._site import JoinedRound, join, reason_for_server, reply_to
-from .._steps import KEY
-from ._tasks import EXPLAIN, STEP_TASK, own_folder, task_of
+from ..._codec.parcel import Parcel, checked, field
+from ..._node.disclosure import FAILED
+from ..._node.site_folder import SiteFolder
+from ..._parties.open_round import EXPLAIN
+from ..._parties.site_steps import JoinedRound, join, must_sort_keys, refusal_for, reply_to
+from ..._parties.steps import KEY, NoReply
+from ._private_log import private_log
+from ._tasks import STEP_TASK, own_folder, params_of, shown_by, sort_keys
 
 # Private properties of the context. The first two last for one task. They also let a filter run
 # twice, as it does when both the site's privacy.json and the job name it.
-_JOINED = "secagg.joined"
+_JOINED = "secagg.joined"  # the round and whether it has a base
 _CLEARED = "secagg.cleared"  # the one reply that may leave
 _REFUSAL = "secagg.refusal"
 
@@ -43,14 +45,11 @@ class SecaggInputFilter(Filter):  # type: ignore[misc]
             if received is None:
                 site.check_plain(task_name)
             else:
-                task = task_of(task_name, shareable)
-                joined = join(site, checked(received), task, task["params"])
-                fl_ctx.set_prop(_JOINED, joined, private=True, sticky=False)
-                fl_ctx.set_prop(_REFUSAL, FAILED, private=True, sticky=True)
+                _join(site, checked(received), task_name, shareable, fl_ctx)
         except Exception as error:
-            reason = reason_for_server(error)
-            fl_ctx.set_prop(_REFUSAL, reason, private=True, sticky=True)
-            raise PeerError(reason) from None
+            refusal = refusal_for(error)
+            fl_ctx.set_prop(_REFUSAL, refusal, private=True, sticky=True)
+            raise PeerError(refusal.reason) from None
         return shareable
 
 
@@ -60,17 +59,24 @@ class SecaggOutputFilter(Filter):  # type: ignore[misc]
     def process(self, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
         if shareable is fl_ctx.get_prop(_CLEARED):
             return shareable
-        joined: JoinedRound | None = fl_ctx.get_prop(_JOINED)
-        if joined is None:
+        if fl_ctx.get_prop(_JOINED) is None:
             return _plain(shareable, fl_ctx)
-        try:
-            return _protected(joined, shareable, fl_ctx)
-        except Exception:
-            # NVFlare streams its error log to the server, unless the site has turned that off.
-            path = _site(fl_ctx).keep_private(traceback.format_exc())
-        if upload := joined.fail():
-            return cleared(upload, fl_ctx)
-        raise UsageError(f"the result could not be protected; the cause is in {path}")
+        joined, has_base = fl_ctx.get_prop(_JOINED)
+        # With a base, an upload stands for weights, whatever the script has sent.
+        kind = DataKind.WEIGHTS if has_base else _kind_of(shareable)
+        reply = joined  # A repeated task gets the first reply, whatever the script has made of it.
+        if isinstance(joined, JoinedRound):
+            with private_log(_site(fl_ctx)):
+                try:
+                    reply = _protected(joined, shareable)
+                except Exception as error:
+                    reply = joined.fail(error)
+        if isinstance(reply, NoReply):
+            raise UsageError(
+                "the result could not be protected; the cause is in last-failure.txt, in the "
+                "site's state folder"
+            )
+        return cleared(reply, fl_ctx, kind)
 
 
 class SecaggExecutor(Executor):  # type: ignore[misc]
@@ -82,11 +88,11 @@ class SecaggExecutor(Executor):  # type: ignore[misc]
         try:
             received = checked(take_parcel(shareable))
             if field(received, "step") == EXPLAIN:
-                reply = fl_ctx.get_prop(_REFUSAL, FAILED)
+                reply = fl_ctx.get_prop(_REFUSAL, NoReply(FAILED))
             else:
                 reply = reply_to(_site(fl_ctx), received)
         except Exception as error:
-            reply = reason_for_server(error)
+            reply = refusal_for(error)
         return cleared(reply, fl_ctx)
 
 
@@ -102,31 +108,52 @@ def take_parcel(shareable: Shareable) -> object:
         return None
 
 
-def cleared(reply: object, fl_ctx: FLContext, data_kind: str = DataKind.WEIGHTS) -> Shareable:
+def cleared(
+    reply: Parcel | NoReply, fl_ctx: FLContext, data_kind: str = DataKind.WEIGHTS
+) -> Shareable:
     """Return a parcel or a reason as the task's result, which the output filter then lets out."""
-    shareable = DXO(data_kind, data={KEY: reply}).to_shareable()
+    content = reply.to_text() if isinstance(reply, NoReply) else reply
+    shareable = DXO(data_kind, data={KEY: content}).to_shareable()
     fl_ctx.set_prop(_CLEARED, shareable, private=True, sticky=False)
     return shareable
 
 
-def _site(fl_ctx: FLContext) -> Site:
-    return Site.load(config_path(fl_ctx))
+def _site(fl_ctx: FLContext) -> SiteFolder:
+    return SiteFolder.load(config_path(fl_ctx))
 
 
-def _protected(joined: JoinedRound, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
+def _join(
+    site: SiteFolder, received: Parcel, task_name: str, shareable: Shareable, fl_ctx: FLContext
+) -> None:
+    if must_sort_keys(site, received):
+        sort_keys(shareable)
+    joined = join(site, received, shown_by(task_name, shareable), params_of(shareable))
+    fl_ctx.set_prop(_JOINED, (joined, "base" in received), private=True, sticky=False)
+    fl_ctx.set_prop(_REFUSAL, NoReply(FAILED), private=True, sticky=True)
+
+
+def _kind_of(result: Shareable) -> Any:
+    """Whether the script has sent differences. Anything else goes as weights."""
+    try:
+        is_change = from_shareable(result).data_kind == DataKind.WEIGHT_DIFF
+    except ValueError:  # It holds no model.
+        is_change = False
+    return DataKind.WEIGHT_DIFF if is_change else DataKind.WEIGHTS
+
+
+def _protected(joined: JoinedRound, shareable: Shareable) -> Parcel | NoReply:
     if (code := shareable.get_return_code()) != ReturnCode.OK:
         raise UsageError(f"the script ended with {code}; NVFlare's log on this site says why")
     result = from_shareable(shareable)
     if result.data_kind not in (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF):
         raise UsageError("the script must send the model's params")
     weight = result.get_meta_prop(MetaKey.NUM_STEPS_CURRENT_ROUND)
-    upload = joined.protect(
+    return joined.protect(
         result.data,
         1 if weight is None else weight,
         result.get_meta_prop(MetaKey.INITIAL_METRICS) or {},
         is_change=result.data_kind == DataKind.WEIGHT_DIFF,
     )
-    return cleared(upload, fl_ctx, DataKind.WEIGHTS if joined.has_base else result.data_kind)
 
 
 def _plain(shareable: Shareable, fl_ctx: FLContext) -> Shareable:

@@ -1,18 +1,21 @@
 """What the controller and the sites' parts agree on."""
 
+import json
+from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
+from nvflare.apis.dxo import from_shareable
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from ..._base.errors import UsageError
 from ..._codec.parcel import to_json
-from .._steps import KEY
+from ..._parties.steps import KEY, Shown
+from ..._values import tree
 
 STEP_TASK = "secagg"  # every step but training
-# A filter that refuses can send only a code, so the server asks for the reason in a step.
-EXPLAIN = b"explain"
 
 
 def own_folder(fl_ctx: FLContext) -> Path:
@@ -20,13 +23,35 @@ def own_folder(fl_ctx: FLContext) -> Path:
     return Path(fl_ctx.get_engine().get_workspace().get_site_config_dir()) / KEY
 
 
-def task_of(task_name: str, shareable: Shareable) -> dict[str, object]:
+def shown_by(task_name: str, shareable: Shareable) -> Shown:
     """Return all that a Client API script gets from a task, for the round's digest."""
     model = FLModelUtils.from_shareable(shareable)
     rounds = [model.start_round, model.current_round, model.total_rounds]
     meta = {name: value for name, value in model.meta.items() if name != KEY}
+    outline, params = (
+        [task_name, str(model.params_type), rounds, model.metrics, meta],
+        params_of(shareable),
+    )
     try:
-        outline = to_json([task_name, str(model.params_type), rounds, model.metrics, meta])
+        unordered = {"outline": to_json(outline), "params": params}
+        in_order = json.dumps([outline, list(tree.flatten(params)[0])]).encode()
     except (TypeError, ValueError) as error:
         raise UsageError(f"a model's meta and metrics must be fit for JSON: {error}") from error
-    return {"outline": outline, "params": model.params or {}}
+    return Shown(in_order=in_order, unordered=unordered)
+
+
+def params_of(shareable: Shareable) -> dict[str, Any]:
+    return FLModelUtils.from_shareable(shareable).params or {}
+
+
+def sort_keys(shareable: Shareable) -> None:
+    """Put the task's tensors, and every mapping in its meta, in the order of their keys."""
+    task = from_shareable(shareable)
+    task.data, task.meta = _sorted(task.data), _sorted(task.meta)
+    task.update_shareable(shareable)
+
+
+def _sorted(value: Any) -> Any:
+    if isinstance(value, Mapping):
+        return {key: _sorted(value[key]) for key in sorted(value, key=str)}
+    return [_sorted(each) for each in value] if isinstance(value, list) else value

@@ -16,11 +16,16 @@ from nvflare.job_config.api import FedJob
 from nvflare.recipe.spec import Recipe
 
 from ..._base.checks import instance, name_list, real
-from ..._codec.parcel import checked, field
+from ..._base.errors import UsageError
+from ..._codec.parcel import Parcel, checked, field
+from ..._node.site_folder import SiteFolder
+from ..._parties.site_steps import refusal_for
+from ..._parties.steps import NoReply
+from ..._parties.terms_option import check_one_source
 from ...federation import RemoteSites, StudySite
-from .._site import reason_for_server
 from .._study import for_study, study_parcel
 from ._carrier import exchange
+from ._private_log import private_log
 from ._site_parts import cleared, config_path, take_parcel
 from ._tasks import STEP_TASK, own_folder
 
@@ -31,21 +36,31 @@ class StudyController(ModelController, ABC):  # type: ignore[misc]
     """The server's workflow. Subclass it, and write `run_study`.
 
     Args:
-        roster: the sites' public key files. Paths start at the server's `local/secagg`.
+        terms: the terms file that the sites have accepted. Paths start at the server's
+            `local/secagg`.
+        roster: in place of `terms`, the sites' public key files.
         identity: the server's private key file.
         timeout: the wait, in seconds, for each exchange. A slower site counts as dropped.
+
+    Raises:
+        UsageError: not exactly one of `terms` and `roster` is given.
     """
 
     def __init__(
         self,
         *,
-        roster: Sequence[str],
+        terms: str | None = None,
+        roster: Sequence[str] | None = None,
         identity: str = "server.key",
         timeout: float = 3600,
     ) -> None:
         super().__init__(persistor_id="", ignore_result_error=True, task_check_period=0.1)
+        check_one_source(terms, roster, {})
+        if terms is None and roster is None:
+            raise UsageError("pass terms=, the file that the sites have accepted")
         # NVFlare writes the attributes that are named as the arguments into the job.
-        self._roster, self._identity = name_list("roster", roster), str(identity)
+        self._terms, self._identity = None if terms is None else str(terms), str(identity)
+        self._roster = None if roster is None else name_list("roster", roster)
         self._timeout = real("timeout", timeout, above=True)
 
     @abstractmethod
@@ -61,7 +76,8 @@ class StudyController(ModelController, ABC):  # type: ignore[misc]
         sites = RemoteSites(
             self._carry,
             identity=folder / self._identity,
-            roster=[folder / path for path in self._roster],
+            terms=None if self._terms is None else folder / self._terms,
+            roster=None if self._roster is None else [folder / path for path in self._roster],
             addresses=self._connected,
         )
         self.run_study(sites, folder)
@@ -89,14 +105,22 @@ class StudyExecutor(Executor, ABC):  # type: ignore[misc]
     def execute(
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
-        done = threading.Event()
         try:
             message = field(checked(take_parcel(shareable)), "message")
-            site = self.open_site(config_path(fl_ctx), fl_ctx)
-            threading.Thread(target=_abort_on, args=(abort_signal, site, done), daemon=True).start()
-            return cleared(study_parcel(site.handle(message)), fl_ctx)
+            with private_log(SiteFolder.load(config_path(fl_ctx))):
+                return cleared(self._serve(message, fl_ctx, abort_signal), fl_ctx)
         except Exception as error:
-            return cleared(reason_for_server(error), fl_ctx)
+            return cleared(refusal_for(error), fl_ctx)
+
+    def _serve(self, message: bytes, fl_ctx: FLContext, abort_signal: Signal) -> Parcel | NoReply:
+        try:
+            site = self.open_site(config_path(fl_ctx), fl_ctx)
+        except Exception as error:  # It may have read the rows, so it is logged in private too.
+            return refusal_for(error)
+        done = threading.Event()
+        threading.Thread(target=_abort_on, args=(abort_signal, site, done), daemon=True).start()
+        try:
+            return study_parcel(site.handle(message))
         finally:
             done.set()
 

@@ -15,8 +15,8 @@ import numpy as np
 import torch
 from torch.utils.data import DataLoader
 
+from ..._torch.seeds import reseed_globals, reseed_torch
 from .._plans.plan import TrainingPlan
-from .._plans.seeds import reseed_globals, reseed_torch
 from .snapshot import STEP_METHODS, plan_modules
 from .walk import Walk, is_standard
 

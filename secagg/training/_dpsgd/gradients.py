@@ -20,9 +20,9 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader, Subset, TensorDataset, default_collate
 
+from ..._torch.seeds import secretly_seeded
 from .._plans.data import to_device
 from .._plans.plan import TrainingPlan, training_loss
-from .._plans.seeds import secretly_seeded
 from .clipping import ClippedSum, Gradient
 from .generators import Generators
 from .snapshot import Snapshot

@@ -16,10 +16,10 @@ import numpy as np
 import torch
 
 from ..._base.checks import quoted
+from ..._torch.seeds import secretly_seeded, seeded
 from .._failures import PlanError
 from .._plans.data import map_leaves
 from .._plans.plan import build_plan
-from .._plans.seeds import secretly_seeded, seeded
 from .clipping import Gradient
 from .gradients import RowGradients
 from .snapshot import Snapshot, model_tensors_among

@@ -22,9 +22,9 @@ from torch import nn
 from torch.overrides import TorchFunctionMode
 from torch.utils.data import DataLoader, default_collate
 
+from ..._torch.seeds import forked_torch_generators, seeded
 from .._plans.data import map_tensors
 from .._plans.plan import TrainingPlan, training_loss
-from .._plans.seeds import forked_torch_generators, seeded
 from .clipping import Gradient
 from .generators import Generators
 from .snapshot import Snapshot, gradient_hooks

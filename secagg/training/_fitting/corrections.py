@@ -8,9 +8,9 @@ from typing import Protocol
 
 import torch
 
+from ..._torch.tensors import Tensors, layout_mismatch, prefixed, under
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan, shared_trainable
-from .._tensors import Tensors, layout_mismatch, prefixed, under
 
 SCAFFOLD = "scaffold/"
 

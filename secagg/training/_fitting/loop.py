@@ -12,12 +12,12 @@ from typing import Any, Protocol
 import torch
 from torch.utils.data import DataLoader
 
+from ..._torch.tensors import Tensors
 from .._dpsgd.clipping import ClippedSum
 from .._failures import AbortError, PlanError
 from .._plans.data import counted_batches, row_count, to_device
 from .._plans.plan import TrainingPlan, training_loss
 from .._streaming.stream import MetricsSender
-from .._tensors import Tensors
 from .._wire.args import TrainingArgs
 from .corrections import Correction
 from .optimizer import Stepper

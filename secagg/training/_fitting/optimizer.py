@@ -11,9 +11,9 @@ import torch
 from torch.optim import LBFGS, SGD, Adagrad, Optimizer, SparseAdam
 from torch.optim.lr_scheduler import ReduceLROnPlateau
 
+from ..._torch.tensors import Tensors, detached
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan, call_hook, has_hook
-from .._tensors import Tensors, detached
 from .._wire.args import TrainingArgs
 from .corrections import Correction
 

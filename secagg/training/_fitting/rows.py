@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from ..._torch.tensors import Tensors
 from .._dpsgd.statistics import withholding_statistics
 from .._failures import PlanError
 from .._plans.data import (
@@ -18,7 +19,6 @@ from .._plans.data import (
     without_sampler,
 )
 from .._plans.plan import TrainingPlan, call_hook, has_batch_norm, has_hook
-from .._tensors import Tensors
 from .._wire.args import TrainingArgs
 
 

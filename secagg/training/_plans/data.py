@@ -21,8 +21,8 @@ from torch.utils.data import (
     Subset,
 )
 
+from ..._torch.seeds import derive_seed
 from .._failures import PlanError
-from .seeds import derive_seed
 
 log = logging.getLogger("secagg.training")
 

@@ -14,8 +14,15 @@ from torch.utils.data import DataLoader, Dataset
 from ..._base.errors import StorageError
 from ..._base.files import PathLike, read_file, write_file
 from ..._codec.container import decoding
+from ..._torch.tensors import (
+    Parameters,
+    Tensors,
+    detached,
+    layout_mismatch,
+    pack_tensors,
+    unpack_tensors,
+)
 from .._failures import PlanError
-from .._tensors import Parameters, Tensors, detached, layout_mismatch, pack_tensors, unpack_tensors
 from .data import Data
 
 OutputKind = Literal["logits", "probabilities"]

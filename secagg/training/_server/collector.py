@@ -9,9 +9,9 @@ import torch
 from ... import Aggregator, Noise
 from ..._base.checks import instance, text
 from ..._base.errors import PeerError, UsageError
+from ..._torch.tensors import Parameters, Tensors, cast_like, tensors, under
 from ..._values.tree import AUX_PREFIX
 from .._site.state import is_common
-from .._tensors import Parameters, Tensors, cast_like, tensors, under
 from .._wire.args import JointPrivacy
 from .._wire.layout import OPTIMIZER, is_noised, read_scores, upload_like, uploaded_model
 from .._wire.messages import (
@@ -43,6 +43,7 @@ class TrainingResult:
         skipped: the tensors that `finish(partial=True)` left as they were.
         scored_rows: for each metric, the rows behind it.
         scored_nodes: for each metric, the nodes behind it. It needs `report=True`.
+        metrics_spoiled: a node with rules could not give a score, so the round has no metrics.
         unscored: why a node's validation is missing, for those that say.
         epsilon: the most privacy that any node has spent so far, if nodes tell it. A node with a
             budget gives it at that budget's delta, any other at 1e-5 or the request's, if less.
@@ -64,6 +65,7 @@ class TrainingResult:
     epsilon: float | None = None
     gradient: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
+    metrics_spoiled: bool = False
 
 
 @dataclass(frozen=True, eq=False)
@@ -110,6 +112,9 @@ class TrainingCollector(ReplyCollector):
         tickets: anything else that all nodes must have seen alike, as `TrainingNode` takes it.
         options: for `Aggregator.open_round`. With `bits`, pass on the last result's `scales`; the
             base is the request's parameters. `noise` protects each node's whole update.
+
+    Raises:
+        UsageError: the options do not go with each other, with the request or with the terms.
     """
 
     def __init__(
@@ -153,16 +158,18 @@ class TrainingCollector(ReplyCollector):
         return replace(self._request, state_id=self._old_ids.get(node))
 
     def finish(self, *, partial: bool = False) -> TrainingResult:
-        """Return the result. `partial` is as in `Collector.finish`."""
+        """Return the result. `partial` is as in `Collector.finish`.
+
+        Raises:
+            DropoutError: too few nodes have replied.
+        """
         request, totals = self._request, self._sum.finish(partial)
         self._counted = nodes = tuple(totals.nodes)
         # A node whose group was left out has trained, but must go on from its group's state.
         replies = {node: self._replies[node] for node in nodes if node in self._replies}
         model, aux = uploaded_model(request), totals.aux or {}
-        mean, samples = (
-            totals.mean,
-            totals.total_weight * (request.train and not is_noised(request)),
-        )
+        mean = totals.mean
+        samples = totals.total_weight if request.train and not is_noised(request) else 0
         gradient: dict[str, torch.Tensor] = {}
         if request.train and isinstance(privacy := request.args.privacy, JointPrivacy):
             samples = sum(each.rows or 0 for each in replies.values())
@@ -186,6 +193,7 @@ class TrainingCollector(ReplyCollector):
             state_ids=self._old_ids | {n: r.state_id for n, r in replies.items() if r.state_id},
             scales=dict(totals.scales or self._options.get("scales") or {}),
             skipped=(*request.packing.names_in(totals.skipped, model), *skipped_aux),
+            metrics_spoiled=scores.are_spoiled,
             scored_rows=scores.rows,
             scored_nodes=scores.nodes,
             unscored={node: each.reason for node, each in replies.items() if each.reason},
@@ -214,6 +222,9 @@ class TrainingCollector(ReplyCollector):
             send: tensors for the function, which finds them in `NodeUpdate.received`.
             weighted: whether a node counts by its training rows.
             bits, scales: as in `Aggregator.open_round`. A model's base is the round's.
+
+        Raises:
+            UsageError: the round has not finished, did not train, or had noise inside its sum.
         """
         trained = self._request
         if self._counted is None or not trained.train:

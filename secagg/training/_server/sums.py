@@ -9,10 +9,10 @@ import torch
 from ... import Aggregator
 from ..._base.checks import fraction, instance, whole
 from ..._base.errors import DropoutError, PeerError, UsageError
-from ..._node.guard import bound_after, request_id
+from ..._node.task import bound_after, request_id
 from ..._protocol.graph import quorum
 from ..._schemes.registry import SCHEMES
-from .._tensors import Tensors, cast_like, layout_mismatch
+from ..._torch.tensors import Tensors, cast_like, layout_mismatch
 from .._wire.messages import Upload
 from .._wire.packing import Mode
 

@@ -1,9 +1,10 @@
-"""What the enforcer must be told of a training request, and what only this layer can check."""
+"""What the node's rules must be told of a training request, and what only this layer can check."""
 
 from collections.abc import Collection
 
 from ... import SecaggRound
-from ..._node.guard import Task
+from ..._node.disclosure import MetricsAre, StateIs
+from ..._node.task import Task
 from ..._values.tree import AUX_PREFIX
 from .._failures import PlanError, RefusalError
 from .._plans.plan import TrainingPlan, first_names, shared_trainable
@@ -17,14 +18,15 @@ from .state import is_common
 
 def task_of(request: TrainingRequest, node: str, gate: Gate) -> Task:
     privacy = request.args.privacy if request.train else None
+    sends_metrics = gate.disclosure.metrics is not MetricsAre.WITHHELD
     return Task(
         plan=request.plan,
         validation_ratio=request.args.validation_ratio,
         states=_states(request, node, gate),
         sums=("scaffold",) if request.aux and request.train else (),
         plain_means=[AUX_PREFIX + name for name in upload_like(request).aux],
-        metrics=bool(metric_names(request)) and not gate.has_budget,
-        reads_rows=request.train or not gate.has_budget,
+        metrics=bool(metric_names(request)) and sends_metrics,
+        reads_rows=request.train or sends_metrics,
         clips_rows=isinstance(privacy, JointPrivacy),
         sample_rate=privacy.sample_rate if isinstance(privacy, JointPrivacy) else 1.0,
         local_noise=isinstance(privacy, DifferentialPrivacy),
@@ -82,14 +84,15 @@ def check_bundled(packing: Packing, frozen: Collection[str], gate: Gate) -> None
 
 
 def _states(request: TrainingRequest, node: str, gate: Gate) -> dict[str, str | None]:
-    own = request.states.get(node)
-    if (request.states or gate.rules is not None) and request.state_id != own:
+    """The state that each node of the roster is to go on from."""
+    own, is_shared = request.states.get(node), gate.disclosure.state is not StateIs.ANY
+    if (request.states or is_shared) and request.state_id != own:
         raise RefusalError(
             "the request's digest does not name the state that the node is to continue; pass the "
             "last result's state_ids or, if that round ran without rules, none"
         )
-    if gate.rules is not None and own is not None and not is_common(own):
+    if is_shared and own is not None and not is_common(own):
         raise RefusalError("that state was made without rules; start afresh, with no state_ids")
     # A node without rules has an id of its own, and no node with rules would go on from one.
     states = {name: each if is_common(each) else own for name, each in request.states.items()}
-    return {each.name: states.get(each.name) for each in gate.party().session.nodes}
+    return {each.name: states.get(each.name) for each in gate.responder().node.session.nodes}

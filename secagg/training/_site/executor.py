@@ -7,10 +7,10 @@ from dataclasses import dataclass, field
 from enum import Enum
 
 from ..._base.checks import instance, text
-from ..._base.errors import PeerError, UsageError
+from ..._base.errors import PeerError, RuleError, UsageError
 from ..._codec.kinds import Kind, expect
+from ..._torch.tensors import pack_tensors
 from .._failures import WITHHELD, AbortError, RefusalError, public_reason
-from .._tensors import pack_tensors
 from .._wire.messages import TrainingReply, TrainingRequest
 from .node import TrainingNode
 
@@ -43,14 +43,11 @@ class ReturnCode(str, Enum):
     ABORTED = "aborted"
 
 
-_CODES = {
+_CODE_OF_OUTCOME = {
     "ok": ReturnCode.OK,
     "refused": ReturnCode.REFUSED,
     "aborted": ReturnCode.ABORTED,
     "failed": ReturnCode.EXCEPTION,
-    PeerError: ReturnCode.BAD_REQUEST,
-    RefusalError: ReturnCode.REFUSED,
-    AbortError: ReturnCode.ABORTED,
 }
 
 
@@ -128,7 +125,11 @@ class NodeLearner(Learner):
 
 
 class Executor:
-    """Runs a learner's tasks one at a time. `names` renames them, as in {"train": "fit"}."""
+    """Runs a learner's tasks one at a time. `names` renames them, as in {"train": "fit"}.
+
+    Raises:
+        UsageError: `names` holds an unknown task, or gives two tasks one name.
+    """
 
     def __init__(self, learner: Learner, *, names: Mapping[str, str] | None = None) -> None:
         instance("learner", learner, Learner)
@@ -153,8 +154,7 @@ class Executor:
                 return _as_result(self._call(self._methods[task], payload))
             except Exception as error:
                 log.exception("task %s failed", task)
-                code = _CODES.get(type(error), ReturnCode.EXCEPTION)
-                return TaskResult(code, reason=public_reason(error))
+                return TaskResult(_code_of(error), reason=public_reason(error))
 
     def abort(self) -> None:
         """From any thread: stop the running task before its next batch."""
@@ -192,11 +192,19 @@ def _request(payload: bytes, *, train: bool) -> TrainingRequest:
     return request
 
 
+def _code_of(error: Exception) -> ReturnCode:
+    if isinstance(error, RefusalError | RuleError):
+        return ReturnCode.REFUSED
+    if isinstance(error, AbortError):
+        return ReturnCode.ABORTED
+    return ReturnCode.BAD_REQUEST if isinstance(error, PeerError) else ReturnCode.EXCEPTION
+
+
 def _as_result(output: Output) -> TaskResult:
     if isinstance(output, TrainingReply):
         unfit = output.step in CHECKING_STEPS and output.reason != WITHHELD
         bad = output.outcome == "failed" and unfit
-        code = ReturnCode.BAD_REQUEST if bad else _CODES[output.outcome]
+        code = ReturnCode.BAD_REQUEST if bad else _CODE_OF_OUTCOME[output.outcome]
         return TaskResult(code, output.to_bytes(), output.reason)
     if output is not None:
         instance("a task's result", output, bytes)

@@ -1,25 +1,27 @@
-"""The one way from a request to an upload: past the node's policy, and its rules' enforcer."""
+"""A training node's own options on what it joins. They are checked beside its party's rules."""
 
 from dataclasses import dataclass
 from typing import Any, Literal
 
 from ... import Node, Rules, SecaggRound
-from ..._base.errors import PeerError
-from ..._node.guard import Task, check_plain, check_ranges
-from ..._node.node import Admitted, admit
-from .._failures import RefusalError
-from .._tensors import Tensors
+from ..._base.errors import PeerError, RuleError
+from ..._node.disclosure import Disclosure, disclosure_of
+from ..._node.guard import check_plain, check_ranges
+from ..._node.task import Task
+from ..._parties.responder import Answered, Responder, SpentError, Step
+from ..._torch.tensors import Tensors
+from .._failures import OneRefusalError, RefusalError
 from .._wire.messages import TrainingRequest
 
-Policy = Literal["off", "allowed", "forced"]
+SecaggPolicy = Literal["off", "allowed", "forced"]
 
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
-    """A `TrainingNode`'s own options, beside the rules that its `secagg` party keeps."""
+    """The options of `TrainingNode` that have the same names."""
 
     secagg: Node | None
-    policy: Policy
+    policy: SecaggPolicy
     min_noise_multiplier: float
     clip: float | None
     max_weight: int | None
@@ -30,8 +32,8 @@ class Gate:
         return None if self.secagg is None else self.secagg.rules
 
     @property
-    def has_budget(self) -> bool:
-        return self.rules is not None and self.rules.budget is not None
+    def disclosure(self) -> Disclosure:
+        return disclosure_of(self.rules)
 
     def check_channel(self, *, secure: bool) -> None:
         if secure and self.policy == "off":
@@ -44,32 +46,39 @@ class Gate:
     def check_noise(self, request: TrainingRequest) -> None:
         """Only local DP-SGD counts: a share of a sum's noise relies on the other nodes."""
         least, privacy = self.min_noise_multiplier, request.args.privacy
-        is_local = privacy is not None and request.packing.mode != "joint"
-        if request.train and (privacy.noise_multiplier if privacy and is_local else 0) < least:
+        own_noise = 0.0
+        if privacy is not None and request.packing.mode != "joint":
+            own_noise = privacy.noise_multiplier
+        if request.train and own_noise < least:
             raise RefusalError(
                 f"the node trains only with differential privacy, at noise_multiplier={least:g} "
                 "or more; set args.privacy to a DifferentialPrivacy"
             )
 
-    def party(self) -> Node:
+    def responder(self) -> Responder:
         if self.secagg is None:
             raise RefusalError("the node has no secagg party; send a plain request")
-        return self.secagg
+        return Responder(self.secagg)
 
-    def admit(self, request: bytes, task: Task, model: Any, base: Tensors | None) -> Admitted:
+    def admit(
+        self, request: bytes, task: Task, model: Any, base: Tensors | None
+    ) -> Step | Answered:
         try:
-            admitted = admit(self.party(), request, task, model=model, base=base)
-        except PeerError as error:
-            if self.rules is None:
-                raise
+            step = self.responder().admit(request, task, model=model, base=base)
+        except RuleError as error:
             raise RefusalError(str(error)) from error
-        self._check_ranges(admitted.joined)
-        return admitted
+        except PeerError as error:
+            if self.rules is None and not isinstance(error, SpentError):
+                raise  # Such a node takes the request for damaged, and not for an attack.
+            raise OneRefusalError(str(error)) from error
+        if isinstance(step, Step):
+            self.check_ranges(step.joined)
+        return step
 
-    def _check_ranges(self, joined: SecaggRound) -> None:
-        rules = self.rules
-        clip = self.clip or (rules.clip if rules else None)
-        max_weight = self.max_weight or (rules.max_weight if rules else None)
+    def check_ranges(self, joined: SecaggRound) -> None:
+        clip, max_weight = self.clip, self.max_weight
+        if self.rules is not None:
+            clip, max_weight = clip or self.rules.clip, max_weight or self.rules.max_weight
         try:
             check_ranges(joined, clip, max_weight, or_wider=True)
         except PeerError as error:

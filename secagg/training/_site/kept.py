@@ -8,15 +8,19 @@ from pathlib import Path
 
 import torch
 
+from ... import Node
 from ..._base.errors import StorageError
 from ..._base.files import read_file, write_file
 from ..._codec.container import decoding, pack_file, unpack_file
 from ..._codec.kinds import Kind
-from .._failures import RefusalError
-from .._tensors import Tensors, pack_tensors, unpack_tensors
+from ..._parties.run_files import RunFiles, run_of
+from ..._torch.tensors import Tensors, pack_tensors, unpack_tensors
+from .._failures import OneRefusalError
 from .._wire.packing import Packing
 
 _REQUEST_ID = re.compile(r"[0-9a-f]{64}")
+_PLAIN_RUN = "0" * 32
+_TENSORS = ("values", "model", "aux")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -61,10 +65,10 @@ class Kept:
 
 
 class KeptStore:
-    """One file per request, named by its id."""
+    """One run's kept updates, in one file for each request. A node with no party has one run."""
 
-    def __init__(self, folder: Path) -> None:
-        self._folder = folder
+    def __init__(self, folder: Path, party: Node | None) -> None:
+        self._files = RunFiles(folder, _PLAIN_RUN if party is None else run_of(party), ".kept")
 
     def save(self, request_id: str, kept: Kept) -> None:
         fields = {name: each for name, each in vars(kept).items() if name not in _TENSORS}
@@ -78,19 +82,18 @@ class KeptStore:
         }
         blobs = map(pack_tensors, (changed, kept.model, kept.aux))
         write_file(
-            self._path(request_id),
+            self._files.path(request_id),
             *pack_file(Kind.KEPT_UPDATE, fields, *blobs),
             private=True,
             overwrite=True,
         )
 
     def load(self, request_id: str) -> Kept:
-        if not _REQUEST_ID.fullmatch(request_id) or not self._path(request_id).exists():
-            raise RefusalError(
+        if (path := self._find(request_id)) is None:
+            raise OneRefusalError(
                 "the node keeps no update from that request: it did not train under it, has no "
                 "sums=, or has gone on to another request"
             )
-        path = self._path(request_id)
         with decoding(str(path), StorageError):
             fields, blobs = unpack_file(Kind.KEPT_UPDATE, read_file(path))
             changed, model, aux = map(unpack_tensors, blobs)
@@ -99,12 +102,15 @@ class KeptStore:
             return Kept(**fields, values=model | changed, model=model, aux=aux)
 
     def clear(self) -> None:
-        for path in list(self._folder.glob("*.kept")):
-            with suppress(OSError):
-                path.unlink()
+        self._files.keep_only(())
+        for path in list(self._files.folder.glob("*.kept")):
+            if _REQUEST_ID.fullmatch(path.stem):
+                with suppress(OSError):
+                    path.unlink()
 
-    def _path(self, request_id: str) -> Path:
-        return self._folder / f"{request_id}.kept"
-
-
-_TENSORS = ("values", "model", "aux")
+    def _find(self, request_id: str) -> Path | None:
+        if not _REQUEST_ID.fullmatch(request_id):  # The server's text never becomes a path.
+            return None
+        # Release 0.2 named the file after the request alone.
+        paths = (self._files.path(request_id), self._files.folder / f"{request_id}.kept")
+        return next((path for path in paths if path.exists()), None)

@@ -1,35 +1,34 @@
 """A node's side of what follows its training: later sums, and the answers to follow-ups."""
 
-from ..._codec.kinds import Kind, expect
-from ..._codec.wire import as_bytes
-from ..._node.guard import Task
-from ..._protocol.header import Header
+from collections.abc import Collection
+
+from ..._node.task import Task
+from ..._parties.responder import Recalled
+from ..._torch.tensors import detached, layout_mismatch, tensors
 from .._failures import PlanError, RefusalError
-from .._tensors import detached, layout_mismatch, tensors
-from .._wire.messages import SumRequest, TrainingReply, Upload
+from .._wire.messages import SumRequest, Upload
 from .admission import check_bundled
+from .attempt import Attempt
 from .kept import Kept, NodeUpdate
 from .resources import Resources
-from .steps import Attempt
 
 
-class LaterSum:
-    """One of the node's functions, on the update that it kept."""
+class NodeSum:
+    """A node's part of a later sum: one of its functions, on the update that it kept."""
 
     def __init__(self, own: Resources, request: SumRequest) -> None:
         self.attempt = Attempt(own.name, request.round, own.gate, own.runner)
         self._own, self._request = own, request
-        self._upload = b""
 
-    def run(self) -> TrainingReply:
-        steps = [
+    def run(self) -> bytes:
+        stages = [
             ("check_policy", self._check_policy),
             ("load_update", self._load_update),
             ("join", self._join),
             ("compute", self._compute),
             ("protect", self._protect),
         ]
-        return self.attempt.run(steps, lambda ok: {"upload": self._upload} if ok else {})
+        return self.attempt.run(stages)
 
     def _check_policy(self) -> None:
         self._own.gate.check_channel(secure=self._request.secagg is not None)
@@ -61,7 +60,9 @@ class LaterSum:
             local_noise=kept.is_private,
         )
         model, base = request.binding(self._own.gate.tickets), request.packing.base(self._model)
-        joined = self.attempt.join(request.secagg, task, model, base).joined
+        self.attempt.join(request.secagg, task, model, base, is_trial=False)
+        if (joined := self.attempt.joined) is None:  # It was answered before.
+            return
         if (joined.round, joined.tag, joined.noise) != (request.round, request.sum_tag, None):
             raise RefusalError("the sum must have the request's round and tag, and no noise")
 
@@ -83,25 +84,29 @@ class LaterSum:
             raise PlanError(f"{what} does not match like=: {mismatch}")
 
     def _protect(self) -> None:
-        request, admitted = self._request, self.attempt.admitted
+        request = self._request
         values = request.packing.pack(self._values, self._model)
         upload = Upload(values, self._kept.samples if request.weighted else 1)
-        self._upload = upload.sealed(self.attempt.joined, self._own.runner.check_abort)
-        if admitted is not None and admitted.joined.bits is not None:
+        self.attempt.send(upload, {}, self._keep_for_second_sum)
+
+    def _keep_for_second_sum(self) -> None:
+        request, step = self._request, self.attempt.step
+        if step is not None and step.joined.bits is not None:
             kept = Kept(
                 round=request.round, values=self._values, model=self._model, packing=request.packing
             )
-            self._own.kept.save(admitted.id, kept)
+            self._own.kept.save(step.id, kept)
 
 
 def answer(own: Resources, ask: bytes) -> bytes:
     """A second sum needs the values again, and finds them on disk."""
+
+    def recall(request_id: str, names: Collection[str]) -> Recalled:
+        kept = own.kept.load(request_id)
+        if not kept.is_uploaded:
+            return Recalled({}, kept.aux or None, None)
+        values = kept.packing.pack(kept.values, kept.model)
+        return Recalled(values, kept.aux or None, kept.packing.base(kept.model))
+
     own.gate.check_channel(secure=True)
-    party = own.gate.party()
-    if expect(ask)[0] is not Kind.SECOND_SUM_ASK:
-        return party.answer(ask)
-    kept = own.kept.load(Header.parse(as_bytes(ask), Kind.SECOND_SUM_ASK).digest.hex())
-    if not kept.is_uploaded:
-        return party.answer(ask, values={}, aux=kept.aux or None)
-    values, base = kept.packing.pack(kept.values, kept.model), kept.packing.base(kept.model)
-    return party.answer(ask, values=values, aux=kept.aux or None, base=base)
+    return own.gate.responder().answer(ask, recall)

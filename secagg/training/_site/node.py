@@ -4,32 +4,31 @@ import logging
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any, get_args
 
 import torch
 
 from ... import Node
 from ..._base.checks import instance, real, text, whole
-from ..._base.errors import PeerError, StorageError, UsageError
-from ..._base.files import PathLike, as_path
+from ..._base.errors import PeerError, UsageError
+from ..._base.files import PathLike, as_path, make_folder
 from ..._codec.kinds import Kind, identify
-from ..._node.guard import Task
+from ..._node.disclosure import MetricsAre
+from ..._torch.tensors import Tensors, detached, tensors
 from .._failures import RefusalError
 from .._fitting.loop import Runner
 from .._plans.plan import TrainingPlan
 from .._plans.registry import PlanRegistry
 from .._streaming.stream import MetricsSender
-from .._tensors import Tensors, detached, tensors
 from .._wire.messages import SumRequest, TrainingReply, TrainingRequest, Upload
-from .gate import Gate, Policy
+from .attempt import NodeRecord, failure
+from .gate import Gate, SecaggPolicy
 from .kept import KeptStore, NodeFunction
-from .later_sum import LaterSum, answer
+from .later_sum import NodeSum, answer
 from .resources import Resources
 from .round import NodeRound
 from .spending import UnbudgetedLedger
 from .state import StateStore
-from .steps import NodeRecord, failure
 
 log = logging.getLogger("secagg.training")
 
@@ -37,7 +36,9 @@ _ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK)
 
 
 class TrainingNode:
-    """Runs training requests on its own data. All that outlasts a call is in the folder `state`.
+    """Runs training requests on its own data. It keeps nothing in memory between calls.
+
+    Its states and kept updates are in the folder `state`, and its replies beside its party's file.
 
     Args:
         secagg: the party that protects its uploads. The node obeys that party's `Rules`.
@@ -49,6 +50,10 @@ class TrainingNode:
         clip, max_weight: it refuses a round that declares less, or declares any without them.
         tickets: anything else that all nodes must have seen alike, as the collector takes it.
         metrics: streams this node's own metrics, unless it has a budget. They go to its log too.
+
+    Raises:
+        UsageError: an option is bad, or does not go with the party's name or rules.
+        StorageError: the folder cannot be made.
     """
 
     def __init__(
@@ -58,7 +63,7 @@ class TrainingNode:
         *,
         state: PathLike,
         secagg: Node | None = None,
-        policy: Policy = "forced",
+        policy: SecaggPolicy = "forced",
         plans: Iterable[type[TrainingPlan]] = (),
         registry: PlanRegistry | None = None,
         require_approval: bool = True,
@@ -70,7 +75,7 @@ class TrainingNode:
         metrics: MetricsSender | None = None,
         device: torch.device | str = "cpu",
     ) -> None:
-        if policy not in get_args(Policy):
+        if policy not in get_args(SecaggPolicy):
             raise UsageError('policy must be "off", "allowed" or "forced"')
         if secagg is None and policy != "off":
             raise UsageError('pass secagg=Node.open(...), or policy="off" to send plain updates')
@@ -105,51 +110,60 @@ class TrainingNode:
         self._metrics = metrics
         self._device = _usable(device)
         self._tickets = tickets
-        self._folder = _made(as_path(state))
+        self._folder = as_path(state)
+        make_folder(self._folder)
         self._states = StateStore(self._folder)
 
     def handle(self, message: bytes, abort: threading.Event | None = None) -> bytes:
         """Reply to any message of a collector: a request, a later sum or a follow-up.
 
-        Whatever goes wrong comes back as a failure reply.
+        Whatever goes wrong comes back as a failure reply. A secure message that the node has
+        answered gets the same reply again, until it answers the next request.
         """
-        is_bytes = isinstance(message, bytes | bytearray | memoryview)
-        kind, _ = (identify(message) if is_bytes else None) or (None, 0)
+        kind = _kind_of(message)
         if kind is not Kind.SUM_REQUEST and kind not in _ASKS:
-            return self.run(message, abort=abort).to_bytes()
-        error: BaseException | None = None
+            return self._run(message, abort, is_trial=False)
         step = "answer" if kind in _ASKS else "read_request"
         try:
             if kind in _ASKS:
-                reply = self.answer(message)
+                reply, ended = self.answer(message), NodeRecord()
             else:
-                later = LaterSum(self._resources(abort), SumRequest.from_bytes(message))
-                reply, error = later.run().to_bytes(), later.attempt.record.error
-        except Exception as raised:
-            reply, error = self._failed(step, raised).to_bytes(), raised
-        self.last_round = replace(self.last_round, error=error)
+                later = NodeSum(self._resources(abort), SumRequest.from_bytes(message))
+                reply = later.run()
+                ended = later.attempt.record
+        except Exception as error:
+            reply, ended = self._failed(step, error), NodeRecord(error=error)
+        # The rest of the record stays that of the round which this message follows.
+        self.last_round = replace(
+            self.last_round, error=ended.error, refused_for_good=ended.refused_for_good
+        )
         return reply
 
     def run(
         self, request: TrainingRequest | bytes, *, abort: threading.Event | None = None
     ) -> TrainingReply:
         """Do one round. Whatever goes wrong comes back as a failure reply."""
-        return self._run(request, abort, check_only=False)
+        return TrainingReply.from_bytes(self._run(request, abort, is_trial=False))
 
     def check(self, request: TrainingRequest | bytes) -> TrainingReply:
         """Try a request against the policy, plan, state and, without rules, the data.
 
         Nothing is trained or spent.
         """
-        return self._run(request, None, check_only=True)
+        return TrainingReply.from_bytes(self._run(request, None, is_trial=True))
 
     def answer(self, ask: bytes) -> bytes:
-        """As `Node.answer`. The values for a second sum come from the kept update."""
+        """As `Node.answer`. The values for a second sum come from the kept update.
+
+        Raises:
+            PeerError: the ask is damaged, or an answer could expose an update.
+            UsageError: the node has secure aggregation off, or keeps no update for that request.
+        """
         return answer(self._resources(None), ask)
 
     def end_round(self) -> None:
         """Delete the kept update, as the next request would."""
-        KeptStore(self._folder).clear()
+        KeptStore(self._folder, self.secagg).clear()
 
     def contribute(
         self, secagg_request: bytes | None, values: Tensors, *, weight: int = 1, model: Any = None
@@ -157,43 +171,55 @@ class TrainingNode:
         """The upload of `values` for a further aggregation, on a node without rules.
 
         Nothing ties it to the request that trained the values; `sums` does.
+
+        Raises:
+            UsageError: the node has rules, its policy forbids the request, or the round is spent.
+            PeerError: the request is damaged, or is bound to another model.
         """
-        gate, joined = self._gate(), None
+        gate = self._gate()
         gate.check_channel(secure=secagg_request is not None)
         if gate.rules is not None:
             raise RefusalError(
                 "a node with rules joins only sums that are bound to its update; give it the "
                 "function by TrainingNode(sums=...), and use TrainingCollector.open_sum"
             )
-        if secagg_request is not None:
-            joined = gate.admit(secagg_request, Task(), model, None).joined
-        return Upload(detached(tensors("a node's values", values)), weight).sealed(joined)
+        own = detached(tensors("a node's values", values))
+        if secagg_request is None:
+            return Upload(own, weight).to_bytes()
+        # No outbox here: the caller brings the values, so a second call is no repeated message.
+        joined = gate.responder().node.join(secagg_request, model=model)
+        gate.check_ranges(joined)
+        return joined.protect(own, weight=weight)
 
     def trained_model(self) -> Tensors | None:
-        """The last trained parameters, to send in the clear. It raises if the policy forbids it."""
+        """The last trained parameters, to send in the clear.
+
+        Raises:
+            UsageError: the node's policy forbids that.
+        """
         self._gate().check_channel(secure=False)
         return self.last_round.parameters
 
     def _run(
-        self, request: TrainingRequest | bytes, abort: threading.Event | None, check_only: bool
-    ) -> TrainingReply:
+        self, request: TrainingRequest | bytes, abort: threading.Event | None, *, is_trial: bool
+    ) -> bytes:
         if not isinstance(request, TrainingRequest):
             try:
                 request = TrainingRequest.from_bytes(request)
             except PeerError as error:
-                self.last_round = replace(self.last_round, error=error)
+                self.last_round = replace(self.last_round, error=error, refused_for_good=False)
                 return self._failed("read_request", error)
-        node_round = NodeRound(self._resources(abort), request)
-        reply = node_round.run(check_only=check_only)
+        node_round = NodeRound(self._resources(abort), request, is_trial=is_trial)
+        reply = node_round.run()
         record = node_round.attempt.record
         if record.parameters is None:
             record.parameters = self.last_round.parameters
         self.last_round = record
         return reply
 
-    def _failed(self, step: str, error: Exception) -> TrainingReply:
+    def _failed(self, step: str, error: Exception) -> bytes:
         log.error("%s: step %s failed", self.name, step, exc_info=error)
-        return TrainingReply(node=self.name, round=0, **failure(step, error))
+        return TrainingReply(node=self.name, round=0, **failure(step, error)).to_bytes()
 
     def _gate(self) -> Gate:
         return Gate(
@@ -207,27 +233,27 @@ class TrainingNode:
 
     def _resources(self, abort: threading.Event | None) -> Resources:
         gate = self._gate()
+        may_stream = gate.disclosure.metrics is not MetricsAre.WITHHELD
         return Resources(
             name=self.name,
             data=self.data,
             gate=gate,
-            runner=Runner(self._device, None if gate.has_budget else self._metrics, abort),
+            runner=Runner(self._device, self._metrics if may_stream else None, abort),
             plans=self._plans,
             registry=self.registry,
             require_approval=self.require_approval,
             sums=self.sums,
             states=self._states,
-            kept=KeptStore(self._folder),
-            spending=UnbudgetedLedger(self._folder, self._states),
+            kept=KeptStore(self._folder, self.secagg),
+            ledger=UnbudgetedLedger(self._folder, self._states),
         )
 
 
-def _made(folder: Path) -> Path:
-    try:
-        folder.mkdir(mode=0o700, parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
-    return folder
+def _kind_of(message: object) -> Kind | None:
+    if not isinstance(message, bytes | bytearray | memoryview):
+        return None
+    found = identify(message)
+    return None if found is None else found[0]
 
 
 def _by_name(plans: Iterable[type[TrainingPlan]]) -> dict[str, type[TrainingPlan]]:

@@ -5,25 +5,28 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ..._node.disclosure import FailureIs, MetricsAre
 from .._dpsgd.snapshot import Snapshot
 from .._failures import AbortError, PlanError
 from .._plans.plan import TrainingPlan
 from .._scoring.validation import evaluate
 from .._wire.args import JointPrivacy
+from .._wire.layout import fits_in_sum, metric_names
 from .._wire.messages import TrainingRequest
+from .attempt import Attempt, reason
 from .resources import Resources
-from .steps import NodeRecord, reason
 
 log = logging.getLogger("secagg.training")
 
 
 class Report:
-    """`metrics` are for the upload, and `fields` for the reply. The node's `record` gets all."""
+    """`metrics` are for the upload, and `fields` for the reply. The node's own record gets all."""
 
-    def __init__(self, own: Resources, request: TrainingRequest, record: NodeRecord) -> None:
+    def __init__(self, own: Resources, request: TrainingRequest, attempt: Attempt) -> None:
         self.metrics: dict[str, tuple[float, int]] = {}
         self.fields: dict[str, Any] = {}
-        self._own, self._request, self._record = own, request, record
+        self._own, self._request, self._attempt = own, request, attempt
+        self._record, self._disclosure = attempt.record, own.gate.disclosure
 
     def validate(self, model: str, plan: TrainingPlan, held_out: DataLoader[Any] | None) -> None:
         """Score the "global" or the "local" model, if the request wants that."""
@@ -59,26 +62,46 @@ class Report:
         for name, (value, defined) in scores.items():
             self.measure(f"{model}/{name}", value, defined)
 
-    def tell_epsilon(self) -> None:
-        rules, privacy = self._own.gate.rules, self._request.args.privacy
-        budget = rules.budget if rules else None
-        delta = privacy.delta if privacy else None
-        epsilon = budget.spent if budget else self._own.spending.epsilon(delta)
-        if epsilon is None:
-            return
-        if self._request.train:
-            self.measure("privacy/epsilon", epsilon, 0)
-        if self._request.report or budget:
-            self.fields["epsilon"] = epsilon
-
     def measure(self, name: str, value: float, rows: int) -> None:
         log.info("%s, round %d: %s = %.6g", self._own.name, self._request.round, name, value)
         self._record.metrics[name] = value
         self._own.runner.report(name, value, self._request.round)
-        if not self._own.gate.has_budget:
+        if self._disclosure.metrics is not MetricsAre.WITHHELD:
             self.metrics[name] = value, rows
 
+    def must_spoil(self) -> bool:
+        """Whether the upload's metrics must go as random words, because a score is missing."""
+        asked, step = metric_names(self._request), self._attempt.step
+        if not asked or step is None:
+            return False
+        unfit = [n for n in asked if n in self.metrics and not fits_in_sum(*self.metrics[n])]
+        if not unfit and self._record.validation_error is None:
+            return False
+        if not step.must_spoil(has_zero_words=self._request.spoilable_metrics):
+            return False
+        if self._record.validation_error is None:
+            self._record.validation_error = PlanError(f"{unfit[0]!r} is NaN or too large to sum")
+        log.error(
+            "%s: its metrics are spoiled, which counts as a failure: %s",
+            self._own.name,
+            self._record.validation_error,
+        )
+        return True
+
+    def tell_epsilon(self) -> None:
+        """A budget's total is always told. A node without one tells its own count if asked."""
+        step, privacy = self._attempt.step, self._request.args.privacy
+        epsilon = None if step is None else step.permit.epsilon_with_upload()
+        is_told = epsilon is not None or self._request.report
+        if epsilon is None:
+            epsilon = self._own.ledger.epsilon(privacy.delta if privacy else None)
+        if epsilon is None:
+            return
+        if self._request.train:
+            self.measure("privacy/epsilon", epsilon, 0)
+        if is_told:
+            self.fields["epsilon"] = epsilon
+
     def _unscored(self, why: str) -> None:
-        # Under rules a failure must not be free to read.
-        if self._request.report and self._own.gate.rules is None:
+        if self._request.report and self._disclosure.failure is FailureIs.EXPLAINED:
             self.fields.setdefault("reason", why)

@@ -27,7 +27,7 @@ class Resources:
     sums: Mapping[str, NodeFunction]
     states: StateStore
     kept: KeptStore
-    spending: UnbudgetedLedger
+    ledger: UnbudgetedLedger
 
     def plan_class(self, request: TrainingRequest) -> type[TrainingPlan]:
         if request.source is None:

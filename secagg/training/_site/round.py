@@ -1,6 +1,12 @@
-"""One training round on a node: a list of named steps."""
+"""One training round on a node: a list of named stages.
+
+The first stages check the request against the node's options, rules, plan and state. They read no
+row, so whatever stops them is explained to the server. From `split_data` on, the node's row of the
+table in `_node/disclosure.py` decides what the server hears of a problem.
+"""
 
 import logging
+import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from functools import partial
@@ -9,60 +15,61 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
+from ..._base.errors import RangeError, RuleError
 from ..._node.accounting import Cost
+from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
 from ..._schemes.registry import SCHEMES
-from .._dpsgd.statistics import StatisticError
-from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model
-from .._failures import AbortError, PlanError, RefusalError
-from .._fitting.corrections import FedProx, ScaffoldCorrection
+from ..._torch.seeds import derive_seed, seeded
+from ..._torch.tensors import layout_mismatch
+from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model, local_cost
+from .._failures import AbortError, PlanError
+from .._fitting.corrections import Correction, FedProx, ScaffoldCorrection
 from .._fitting.loop import train
 from .._fitting.rows import Rows, read_rows, stand_in
-from .._plans.plan import build_plan, load_into, tagged
-from .._plans.seeds import derive_seed, seeded
-from .._tensors import detached, layout_mismatch, prefixed, under
-from .._wire.args import JointPrivacy
-from .._wire.layout import build_upload, is_noised, uploaded_model
-from .._wire.messages import TrainingReply, TrainingRequest, binding, plain_id
+from .._plans.plan import build_plan
+from .._wire.args import DifferentialPrivacy, JointPrivacy
+from .._wire.layout import build_upload, is_noised, metrics_tensors, uploaded_model
+from .._wire.messages import TrainingRequest, binding, plain_id
 from .admission import check_bundled, check_packing, check_sum, frozen_names, task_of
+from .attempt import Attempt, Stage
 from .kept import Kept
+from .own_state import OwnState
 from .report import Report
 from .resources import Resources
-from .steps import Attempt, Step
 
 log = logging.getLogger("secagg.training")
 
-AGGREGATION_STEPS = ("join", "precompute", "protect")
-PERSISTENT, KEPT_OPTIMIZER = "persistent/", "optimizer/"  # in a state
+AGGREGATION_STAGES = ("join", "precompute", "protect")
+# No node has so many rows that one of them is sampled more rarely than this.
+_LEAST_SAMPLE_RATE = 2.0**-32
 
 
 class NodeRound:
-    """`attempt.record` holds what the node learned, once `run` has returned."""
+    """`attempt.record` holds what the node learned, once `run` has returned.
 
-    def __init__(self, own: Resources, request: TrainingRequest) -> None:
-        self.attempt = Attempt(own.name, request.round, own.gate, own.runner)
-        self._own, self._request, self._args = own, request, request.args
-        self._record = self.attempt.record
+    A trial only checks the request. It trains nothing and spends nothing.
+    """
+
+    def __init__(self, own: Resources, request: TrainingRequest, *, is_trial: bool) -> None:
+        self.attempt = Attempt(own.name, request.round, own.gate, own.runner, request.state_id)
+        self._own, self._request, self._args, self._is_trial = own, request, request.args, is_trial
+        self._record, self._disclosure = self.attempt.record, own.gate.disclosure
+        self._hides_failures = self._disclosure.failure is FailureIs.HIDDEN
         self._privacy = request.args.privacy if request.train else None
+        self._report = Report(own, request, self.attempt)
         self._rows = Rows(None, None, {})
         self._scaffold: ScaffoldCorrection | None = None
         self._private: PrivateTraining | None = None
         self._joint: JointStep | None = None
-        self._update: dict[str, torch.Tensor] = {}
-        self._aux: dict[str, torch.Tensor] = {}
-        self._report = Report(own, request, self._record)
         self._cost: Cost | None = None
-        self._has_failed = False  # and under a budget nobody may know
-        self._reply: dict[str, Any] = {"state_id": request.state_id}
+        self._has_hidden_failure = False
+        self._change_nothing()
 
-    def run(self, *, check_only: bool = False) -> TrainingReply:
-        failed = {"state_id": self._request.state_id}
-        return self.attempt.run(
-            self._steps(check_only), lambda ok: self._reply | self._report.fields if ok else failed
-        )
+    def run(self) -> bytes:
+        return self.attempt.run(self._stages())
 
-    def _steps(self, check_only: bool) -> list[Step]:
-        gate = self._own.gate
-        checks: list[Step] = [
+    def _stages(self) -> list[Stage]:
+        checks: list[Stage] = [
             ("check_policy", self._check_policy),
             ("join", self._join),
             ("load_plan", self._load_plan),
@@ -70,13 +77,17 @@ class NodeRound:
             ("merge_parameters", self._merge_parameters),
             ("take_aux", self._take_aux),
         ]
-        if check_only:  # It costs nothing, so under rules it must show nothing of the data.
-            return checks if gate.rules else [*checks, ("split_data", self._split_data)]
-        if gate.has_budget and not self._request.train:
-            self._reply["reason"] = "the node has a privacy budget, and so releases no metrics"
+        if self._is_trial:
+            if self._disclosure.trial_reads_rows:
+                checks.append(("split_data", self._split_data))
+            return checks
+        if not self._request.train and self._disclosure.metrics is MetricsAre.WITHHELD:
+            self._report.fields["reason"] = (
+                "the node has a privacy budget, and so releases no metrics"
+            )
             return [*checks, ("protect", self._protect)]
-        scoring: list[Step] = [
-            ("split_data", self._start),
+        scoring: list[Stage] = [
+            ("split_data", self._start_reading),
             ("precompute", self._precompute),
             ("validate_global", partial(self._validate, "global")),
         ]
@@ -86,10 +97,9 @@ class NodeRound:
             *checks,
             *scoring,
             ("train", self._train),
-            ("collect_aux", self._collect_aux),
+            ("collect_aux", partial(self._hiding_failure, self._collect_aux)),
             ("validate_local", partial(self._validate, "local")),
             ("protect", self._protect),
-            ("save_state", self._save_state),
         ]
 
     def _check_policy(self) -> None:
@@ -100,9 +110,11 @@ class NodeRound:
         request, gate = self._request, self._own.gate
         if request.secagg is not None:
             task = task_of(request, self._own.name, gate)
+            model = binding(request, gate.tickets)
             base = request.packing.base(uploaded_model(request))
-            self.attempt.join(request.secagg, task, binding(request, gate.tickets), base)
-        check_sum(request, self.attempt.joined)
+            self.attempt.join(request.secagg, task, model, base, is_trial=self._is_trial)
+        if not self.attempt.is_over:
+            check_sum(request, self.attempt.joined)
 
     def _load_plan(self) -> None:
         kind, device = self._own.plan_class(self._request), self._own.runner.device
@@ -115,126 +127,139 @@ class NodeRound:
             check_private_model(self._plan, self._privacy)
 
     def _load_state(self) -> None:
-        state = self._state = self._own.states.load(self._request.state_id, self._request.plan)
-        if "unnoised" in state and self._privacy is not None and self._own.gate.has_budget:
-            raise RefusalError(
-                "the state holds layers or moments that were trained without DP-SGD or before the "
-                "budget, through which one row could move every gradient; start afresh, with no "
-                "state_ids"
-            )
+        tensors = self._own.states.load(self._request.state_id, self._request.plan)
+        self._state = OwnState(tensors, self._disclosure)
+        if self._privacy is not None:
+            self._state.check_fit_for_dp_sgd()
 
     def _merge_parameters(self) -> None:
         plan = self._plan
         plan.load_shared_parameters(self._request.parameters)
-        if kept := under(PERSISTENT, self._state):
-            load_into(plan.model, kept, tagged(plan, "persistent"), "the persistent parameters")
+        self._state.load_persistent(plan)
         check_packing(self._request, plan)
         self._frozen = frozen_names(plan)
         check_bundled(self._request.packing, self._frozen, self._own.gate)
 
     def _take_aux(self) -> None:
         if self._request.aux and self._request.train:
-            self._scaffold = ScaffoldCorrection(self._plan, self._request.aux, self._state)
+            self._scaffold = ScaffoldCorrection(self._plan, self._request.aux, self._state.tensors)
+        # Noted before any row is read, or a later refusal of this state would depend on the rows.
+        is_learned = bool(self._plan.persistent or self._plan.keep_optimizer or self._scaffold)
+        is_paid_for = self._disclosure.update is UpdateLeaves.WITH_NOISE
+        if is_learned and not (is_paid_for and self._privacy is not None):
+            self._state.mark_unnoised()
 
-    def _start(self) -> None:
-        self._own.kept.clear()  # The last round has ended.
-        if not self._own.gate.has_budget:
+    def _start_reading(self) -> None:
+        if not self._hides_failures:
             self.attempt.begin()
             self._split_data()
             return
-        # A budget takes the count of rows as public, so a refusal that rests on it is no failure.
-        self._hiding_failure(self._split_data)
-        if not self._has_failed:
-            self._own.states.keep_counts(self._request.plan, self._rows.counts)
-        elif self._privacy is not None:
-            self._stand_in()
-        if self._privacy is not None:
-            self._prepare_privacy()
+        known_counts = self._own.states.counts(self._request.plan)
+        self._check_local_cost(known_counts)
         self.attempt.begin()
+        self._hiding_failure(self._split_data)
+        if not self._has_hidden_failure:
+            self._own.states.keep_counts(self._request.plan, self._rows.counts)
+        if self._privacy is None:
+            return
+        if self._has_hidden_failure:
+            # DP-SGD's reply holds the count of rows. One that is made up would show the failure
+            # just as well, and `max_failures` would miss it.
+            if known_counts is None:
+                raise PlanError("the plan has never read this node's rows, so has no count of them")
+            # Each row that stands in counts as zero, and the round still gets all its noise.
+            self._use(stand_in(known_counts, self._args))
+            self._has_hidden_failure = False
+        try:
+            self._prepare_privacy()
+        except (PlanError, RuleError):
+            self.attempt.take_back_begin()
+            raise
+
+    def _check_local_cost(self, known_counts: dict[str, torch.Tensor] | None) -> None:
+        """Refuse, before any row is read, local DP-SGD that the budget cannot pay for.
+
+        The cost follows from the count of rows. Until that is known, take the least for any count.
+        """
+        if not isinstance(self._privacy, DifferentialPrivacy) or self.attempt.step is None:
+            return
+        cost = Cost("local", self._privacy.noise_multiplier, 1, _LEAST_SAMPLE_RATE)
+        if known_counts is not None and (loader := stand_in(known_counts, self._args).training):
+            cost = local_cost(loader, self._args)
+        self.attempt.step.permit.check_cost(cost)
 
     def _split_data(self) -> None:
-        own, is_private = self._own, self._privacy is not None
-        quiet = own.gate.has_budget
+        own, is_private, quiet = self._own, self._privacy is not None, self._hides_failures
         self._use(
             read_rows(self._plan, own.data, self._args, own.name, is_private, hides_failures=quiet)
         )
-
-    def _stand_in(self) -> None:
-        counts = self._own.states.counts(self._request.plan)
-        if counts is None:  # A count of 0 would tell as much, and `max_failures` would miss it.
-            self.attempt.begin()
-            raise PlanError("the plan has never read this node's rows, so their count is unknown")
-        self._use(stand_in(counts, self._args))
 
     def _use(self, rows: Rows) -> None:
         self._rows, self._record.samples = rows, int(rows.counts["rows"])
 
     def _prepare_privacy(self) -> None:
-        plan, rows, quiet = self._plan, self._training(), self._own.gate.has_budget
+        """Where failures are hidden, this raises only for reasons that follow from the count."""
+        plan, rows, quiet = self._plan, self._training_rows(), self._hides_failures
         if isinstance(self._privacy, JointPrivacy):
             self._joint = JointStep(plan, rows, self._privacy, hides_failures=quiet)
+            self._cost = Cost("joint", self._privacy.noise_multiplier, 1, self._privacy.sample_rate)
+            self._report.fields["rows"] = self._record.samples
         else:
             self._private = PrivateTraining(plan, rows, self._args, hides_failures=quiet)
             self._cost = self._private.cost
-            if self.attempt.admitted is not None:
-                self.attempt.admitted.charge(self._cost)
+            if self.attempt.step is not None:
+                self.attempt.step.permit.charge(self._cost)
 
     def _precompute(self) -> None:
         """Pads are most of their schemes' cost. LOM's masks are cheapest made in one pass."""
-        if (joined := self.attempt.joined) is None:
+        joined, party = self.attempt.joined, self._own.gate.secagg
+        if joined is None or party is None:
             return
-        if not SCHEMES[self._own.gate.party().session.scheme].gains_from_precompute:
+        if not SCHEMES[party.session.scheme].gains_from_precompute:
             return
-        wanted = [True]
+        has_ended = threading.Event()
 
         def stop_with_the_round(*progress: int) -> None:
-            if not wanted:
+            if has_ended.is_set():
                 raise AbortError("the round has ended")
 
         pool = self.attempt.cleanup.enter_context(ThreadPoolExecutor(1))
-        self.attempt.cleanup.callback(wanted.clear)
+        self.attempt.cleanup.callback(has_ended.set)
         # Should this fail, `protect` does the work itself and reports the cause.
         pool.submit(joined.precompute, progress=stop_with_the_round)
 
     def _train(self) -> None:
-        privacy, joined = self._privacy, self.attempt.joined
-        self._update = dict(self._request.parameters)  # A hidden failure changes nothing.
-        if privacy is not None and not self._own.gate.has_budget:
+        if self._privacy is not None and not self._hides_failures:
             self._prepare_privacy()
-        if self._learns_state() and (privacy is None or not self._own.gate.has_budget):
-            # Marked first, or a later refusal of this state would show whether training failed.
-            self._state["unnoised"] = torch.tensor(True)
-        if isinstance(privacy, JointPrivacy) and self._joint is not None:
-            self._cost = Cost("joint", privacy.noise_multiplier, 1, privacy.sample_rate)
-            self._sum_gradients(self._joint, privacy)
-        elif joined is not None and joined.noise is not None:
+        joined = self.attempt.joined
+        if self._privacy is None and joined is not None and joined.noise is not None:
             self._cost = Cost("update", joined.noise.multiplier)
-            self._hiding_failure(self._fit)
+        if self._joint is not None:
+            self._hiding_failure(partial(self._sum_gradients, self._joint))
         else:
-            self._fit()
+            self._hiding_failure(self._fit)
 
-    def _learns_state(self) -> bool:
-        return bool(self._plan.persistent or self._plan.keep_optimizer or self._scaffold)
-
-    def _sum_gradients(self, step: JointStep, privacy: JointPrivacy) -> None:
-        self._update = {name: torch.zeros_like(each) for name, each in self._update.items()}
+    def _sum_gradients(self, step: JointStep) -> None:
+        assert isinstance(self._privacy, JointPrivacy)
         self._update |= step.clipped_sum(self._own.runner)
-        self._record.samples_seen = round(step.rows * privacy.sample_rate)
-        self._reply["rows"] = self._record.samples
+        self._record.samples_seen = round(step.rows * self._privacy.sample_rate)
 
     def _fit(self) -> None:
-        plan, args, state, loader = self._plan, self._args, self._state, self._training()
-        corrections = [FedProx(plan, args.fedprox_mu)] if args.fedprox_mu else []
-        earlier_updates = int(state.get("updates", 0))
+        plan, args = self._plan, self._args
+        corrections: list[Correction] = []
+        if args.fedprox_mu:
+            corrections.append(FedProx(plan, args.fedprox_mu))
+        if self._scaffold is not None:
+            corrections.append(self._scaffold)
         trained = train(
             plan,
-            loader,
+            self._training_rows(),
             args,
             self._own.runner,
-            corrections=[*corrections, *filter(None, [self._scaffold])],
+            corrections=corrections,
             privacy=self._private,
-            first_step=earlier_updates,
-            kept=under(KEPT_OPTIMIZER, state),
+            first_step=self._state.updates,
+            kept=self._state.optimizer,
         )
         parameters = plan.shared_parameters()
         if mismatch := layout_mismatch(parameters, self._request.parameters):
@@ -242,14 +267,9 @@ class NodeRound:
         self._update = self._record.parameters = parameters
         self._record.samples_seen = trained.samples_seen
         self._report.measure("train/loss", trained.mean_loss, self._record.samples)
-        self._state = {
-            **{name: each for name, each in state.items() if not name.startswith(KEPT_OPTIMIZER)},
-            **prefixed(KEPT_OPTIMIZER, trained.kept),
-            **prefixed(PERSISTENT, detached(tagged(plan, "persistent"))),
-            "updates": torch.tensor(earlier_updates + trained.updates),
-        }
+        self._state.move_on(plan, trained.kept, trained.updates)
 
-    def _training(self) -> DataLoader[Any]:
+    def _training_rows(self) -> DataLoader[Any]:
         if self._rows.training is None:
             raise PlanError("the node has no training rows; lower validation_ratio or add data")
         return self._rows.training
@@ -258,56 +278,78 @@ class NodeRound:
         if self._scaffold is not None:
             controls = self._scaffold.controls()
             self._aux = self._scaffold.changes(controls)
-            self._state.update(controls)
+            self._state.tensors.update(controls)
 
     def _validate(self, model: str) -> None:
-        if not self._has_failed:
+        if not self._has_hidden_failure:
             self._report.validate(model, self._plan, self._rows.held_out)
 
     def _protect(self) -> None:
-        request, gate = self._request, self._own.gate
-        metrics = self._report.metrics
-        self._upload = build_upload(request, self._update, self._aux, self._record.samples, metrics)
-        if request.train and not gate.has_budget:
-            self._own.spending.record(self._cost, f"round {request.round} of {request.plan}")
-        self._reply["upload"] = self._upload.sealed(
-            self.attempt.joined, self._own.runner.check_abort
-        )
-        self._report.tell_epsilon()
-
-    def _save_state(self) -> None:
-        request, own, admitted = self._request, self._own, self.attempt.admitted
-        common = admitted.id if admitted and own.gate.rules else None
-        self._reply["state_id"] = own.states.save(
-            self._state, request.plan, request.state_id, common
-        )
-        is_sized = admitted is not None and admitted.joined.bits is not None
-        if (own.sums or is_sized) and not is_noised(request):
-            own.kept.save(admitted.id if admitted else plain_id(request), self._kept())
-
-    def _kept(self) -> Kept:
         request = self._request
-        return Kept(
+        if request.train and self._disclosure.update is not UpdateLeaves.WITH_NOISE:
+            self._own.ledger.record(self._cost, f"round {request.round} of {request.plan}")
+        self._report.tell_epsilon()
+        try:
+            self._send()
+        except RangeError:
+            if not self._hides_failures:
+                raise
+            log.exception("%s: the update is out of range, so none is sent", self._own.name)
+            self._change_nothing()
+            self._send()
+
+    def _send(self) -> None:
+        request, step, metrics = self._request, self.attempt.step, self._report.metrics
+        upload = build_upload(request, self._update, self._aux, self._record.samples, metrics)
+        spoiled = metrics_tensors(upload) if self._report.must_spoil() else []
+        state_id = request.state_id
+        if request.train:
+            is_shared = step is not None and self._disclosure.state is not StateIs.ANY
+            state_id = self._own.states.new_id(state_id, step.id if step and is_shared else None)
+        save = partial(self._save, state_id, upload.aux)
+        self.attempt.send(upload, {**self._report.fields, "state_id": state_id}, save, spoiled)
+
+    def _save(self, state_id: str | None, aux: dict[str, torch.Tensor]) -> None:
+        """Store the new state, and the update if a second sum or a later sum may need it."""
+        request, own, step = self._request, self._own, self.attempt.step
+        own.kept.clear()  # The last round has ended.
+        if not request.train or state_id is None:
+            return
+        own.states.save(state_id, self._state.tensors, request.plan, request.state_id)
+        is_sized = step is not None and step.joined.bits is not None
+        if is_noised(request) or not (own.sums or is_sized):
+            return
+        shows_metrics = self._disclosure.metrics is not MetricsAre.WITHHELD
+        kept = Kept(
             round=request.round,
             values=self._update,
             model=request.parameters,
             packing=request.packing,
             is_uploaded=request.upload_update,
-            aux=self._upload.aux,
+            aux=aux,
             plan=request.plan,
             samples=self._record.samples,
-            metrics={} if self._own.gate.has_budget else self._record.metrics,
+            metrics=self._record.metrics if shows_metrics else {},
             is_private=self._privacy is not None,
             frozen=self._frozen,
         )
+        own.kept.save(plain_id(request) if step is None else step.id, kept)
 
-    def _hiding_failure(self, step: Callable[[], None]) -> None:
-        """Under a budget a failure could show that some row exists, so the round goes on."""
+    def _change_nothing(self) -> None:
+        """Make the update that of a node that has learned nothing, as a hidden failure sends it."""
+        self._update = dict(self._request.parameters)
+        if isinstance(self._privacy, JointPrivacy):  # Its update is a sum of gradients.
+            self._update = {name: torch.zeros_like(each) for name, each in self._update.items()}
+        self._aux = {name: torch.zeros_like(each) for name, each in self._request.aux.items()}
+
+    def _hiding_failure(self, work: Callable[[], None]) -> None:
+        """Do some work on the rows. Where failures are hidden, the round goes on without it."""
+        if self._has_hidden_failure:
+            return
         try:
-            if not self._has_failed:
-                step()
+            work()
         except (Exception, SystemExit) as error:
-            if isinstance(error, AbortError | StatisticError) or not self._own.gate.has_budget:
+            if isinstance(error, AbortError) or not self._hides_failures:
                 raise
             log.exception("%s: the round failed, and sends zero plus noise", self._own.name)
-            self._has_failed = True
+            self._has_hidden_failure = True

@@ -13,8 +13,8 @@ from ..._base.files import read_file, write_file
 from ..._codec.container import decoding, pack_file, unpack_file
 from ..._codec.kinds import Kind
 from ..._codec.wire import sha256
+from ..._torch.tensors import Tensors, pack_tensors, unpack_tensors
 from .._failures import PlanError
-from .._tensors import Tensors, pack_tensors, unpack_tensors
 
 # A lineage, shared by all states that descend from one first round, then a part of its own.
 _OWN_ID = re.compile(r"[0-9a-f]{16}-[0-9a-f]{16}")
@@ -35,7 +35,10 @@ class StateStore:
             return {}
         is_id = _OWN_ID.fullmatch(state_id) or is_common(state_id)
         if not is_id or not (path := self._folder / f"{state_id}.state").exists():
-            raise PlanError(f"the node has no state {state_id}; send the id from its last reply")
+            raise PlanError(
+                f"the node has no state {state_id}; send the id from its last reply. If its state "
+                "folder was lost, the study must start afresh"
+            )
         owner, state = _read(path)
         if owner != plan:
             raise PlanError(f"state {state_id} belongs to another plan; send no state id")
@@ -46,29 +49,27 @@ class StateStore:
         for path in sorted(self._folder.glob("*.state")):
             yield path.stem.partition("-")[0], _read(path)[1]
 
-    def save(
-        self, state: Tensors, plan: str, parent_id: str | None, request_id: str | None = None
-    ) -> str:
-        """Keep the new state and its parent: the aggregator may never get this round's reply.
-
-        Given `request_id`, every node that trained under that request gets the same id.
-        """
+    def new_id(self, parent_id: str | None, request_id: str | None) -> str:
+        """Given `request_id`, every node that trains under that request gets the same id."""
         lineage = (parent_id or request_id or secrets.token_hex(8))[:16]
-        state_id = f"{lineage}-{request_id or secrets.token_hex(8)}"
+        return f"{lineage}-{request_id or secrets.token_hex(8)}"
+
+    def save(self, state_id: str, state: Tensors, plan: str, parent_id: str | None) -> None:
+        """Keep the new state and its parent: the aggregator may never get this round's reply."""
+        lineage = state_id.partition("-")[0]
         parts = pack_file(Kind.TRAINING_STATE, {"plan": plan}, pack_tensors(state))
         write_file(self._folder / f"{state_id}.state", *parts, private=True)
         for path in list(self._folder.glob(f"{lineage}-*.state")):
             if path.stem not in (state_id, parent_id):
                 with suppress(OSError):
                     path.unlink()
-        return state_id
 
     def keep_counts(self, plan: str, counts: Tensors) -> None:
         """Apart from the states, as the server chooses among those, and may name none."""
         parts = pack_file(Kind.TRAINING_STATE, {"plan": plan}, pack_tensors(counts))
         write_file(self._counts_path(plan), *parts, private=True, overwrite=True)
 
-    def counts(self, plan: str) -> Tensors | None:
+    def counts(self, plan: str) -> dict[str, torch.Tensor] | None:
         path = self._counts_path(plan)
         return _read(path)[1] if path.exists() else None
 

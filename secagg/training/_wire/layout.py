@@ -6,13 +6,16 @@ from dataclasses import dataclass, field
 
 import torch
 
-from .._tensors import Tensors, prefixed
+from ..._parties.zero_words import with_zero_words, without_zero_words
+from ..._torch.tensors import Tensors, prefixed
+from ..._values.tree import AUX_PREFIX
 from .messages import TrainingRequest, Upload
 from .packing import SMALL
 
 # Keeps `value * rows` within what a sum can hold, so that a wild metric cannot fail the upload.
 MAX_METRIC_TOTAL = 1e15
-SPOILED = -1e15  # In place of a node's rows: it outweighs all other nodes' rows together.
+# In place of the rows of a metric that does not fit. It outweighs all other nodes' rows together.
+OVERFLOW_MARK = -1e15
 OPTIMIZER = "optimizer/"
 
 Measured = Mapping[str, tuple[float, int]]  # name: (the mean over some rows, how many)
@@ -25,6 +28,7 @@ class Scores:
     means: dict[str, float] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
+    are_spoiled: bool = False
 
 
 def is_noised(request: TrainingRequest) -> bool:
@@ -40,13 +44,20 @@ def metric_names(request: TrainingRequest) -> list[str]:
     if is_noised(request):
         return []
     args = request.args
-    wanted = {
-        "global": args.validate_global or not request.train,
-        "local": args.validate_local and request.train,
-    }
-    names = [f"{model}/{name}" for model in wanted if wanted[model] for name in args.metrics]
+    names = []
+    if args.validate_global or not request.train:
+        names += [f"global/{name}" for name in args.metrics]
+    if args.validate_local and request.train:
+        names += [f"local/{name}" for name in args.metrics]
     # Differential privacy covers the update, and would not cover the loss.
-    return names + ["train/loss"] * (request.train and args.privacy is None)
+    if request.train and args.privacy is None:
+        names.append("train/loss")
+    return names
+
+
+def fits_in_sum(value: float, rows: int) -> bool:
+    """False for a metric that is NaN or huge. One that is defined on no row adds nothing."""
+    return not rows or abs(value * rows) < MAX_METRIC_TOTAL
 
 
 def build_upload(
@@ -58,10 +69,7 @@ def build_upload(
         values = {name: each.double() for name, each in values.items()}
     if is_noised(request):
         return Upload(values, 1)
-    totals = _totals(request, metrics)
-    # In pieces that a sized round sends exactly.
-    pieces = torch.split(totals, SMALL // 3) if request.report else (totals,)
-    named = {f"metrics/{i}" if i else "metrics": piece for i, piece in enumerate(pieces)}
+    named = _as_tensors(request, _totals(request, metrics))
     if not request.train:
         return Upload(values, 1, named)
     return Upload(values, samples, {**prefixed(OPTIMIZER, aux), **named})
@@ -71,10 +79,21 @@ def upload_like(request: TrainingRequest) -> Upload:
     return build_upload(request, request.parameters, request.aux, 1, {})
 
 
+def metrics_tensors(upload: Upload) -> list[str]:
+    """The names, in the round, of the aux vars that hold an upload's metrics."""
+    return [AUX_PREFIX + name for name in upload.aux if not name.startswith(OPTIMIZER)]
+
+
 def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
     """From the plain means, over `nodes` nodes, of the uploads' aux vars."""
-    pieces = (each for name, each in means.items() if not name.startswith(OPTIMIZER))
-    lines = [line for piece in pieces for line in piece.tolist()]
+    if request.spoilable_metrics:
+        totals = without_zero_words("metrics", _totals(request, {}).numpy(), means)
+        if totals is None:
+            return Scores(are_spoiled=True)
+        lines = totals.tolist()
+    else:
+        pieces = (each for name, each in means.items() if not name.startswith(OPTIMIZER))
+        lines = [line for piece in pieces for line in piece.tolist()]
     scores = Scores()
     for name, (total, rows, *scored) in zip(metric_names(request), lines, strict=True):
         if rows:
@@ -85,20 +104,33 @@ def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
     return scores
 
 
+def _as_tensors(request: TrainingRequest, totals: torch.Tensor) -> dict[str, torch.Tensor]:
+    """The table of totals, in pieces that a sized round sends exactly."""
+    if request.spoilable_metrics:
+        pieces = with_zero_words("metrics", totals.numpy())
+        return {name: torch.from_numpy(piece) for name, piece in pieces.items()}
+    if not request.report:
+        return {"metrics": totals}
+    first, *others = torch.split(totals, SMALL // 3)
+    return {"metrics": first} | {f"metrics/{i}": each for i, each in enumerate(others, start=1)}
+
+
 def _totals(request: TrainingRequest, metrics: Measured) -> torch.Tensor:
     """Each metric goes as (value * rows, rows), so the ratio of their means pools all rows.
 
     A metric that the node lacks goes as (0, 0), and counts for nothing. One that is NaN or
-    huge spoils the mean: were it left out, a model that diverges on one node would score well.
-    For a report, a third column counts the nodes.
+    huge is marked, and makes the mean NaN: were it left out, a model that diverges on one node
+    would score well. A node with rules never sends that mark, but spoils or fails. For a report, a
+    third column counts the nodes.
     """
-    totals = torch.zeros(len(names := metric_names(request)), 3, dtype=torch.float64)
+    names = metric_names(request)
+    totals = torch.zeros(len(names), 3, dtype=torch.float64)
     for index, name in enumerate(names):
         value, rows = metrics.get(name, (0.0, 0))
         if not rows:
             continue
-        if abs(value * rows) < MAX_METRIC_TOTAL:
+        if fits_in_sum(value, rows):
             totals[index] = totals.new_tensor([value * rows, rows, 1])
         else:
-            totals[index, 1] = SPOILED
+            totals[index, 1] = OVERFLOW_MARK
     return totals if request.report else totals[:, :2].contiguous()

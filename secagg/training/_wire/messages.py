@@ -1,29 +1,27 @@
 """The requests that a node gets and the reply that it returns."""
 
-import json
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, get_args
 
 import torch
 
-from ... import Noise, SecaggRound
-from ..._base.checks import instance, real, text, whole
+from ... import Noise
+from ..._base.checks import instance, json_object, real, text, whole
 from ..._base.errors import PeerError, UsageError
 from ..._base.limits import MAX_INTEGER
 from ..._codec.container import decoding, pack, unpack
 from ..._codec.kinds import Kind
 from ..._codec.wire import sha256
-from .._tensors import Tensors, pack_tensors, tensors, unpack_tensors
+from ..._torch.tensors import Tensors, pack_tensors, tensors, unpack_tensors
 from .args import JointPrivacy, TrainingArgs, privacy_from_fields
 from .packing import Packing
 
 TRAIN_TAG = "train"
 MAX_REASON = 2000
-MAX_ARGS_DEPTH = 32
 
-Outcome = Literal["ok", "refused", "aborted", "failed"]
+ReplyOutcome = Literal["ok", "refused", "aborted", "failed"]
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -34,7 +32,14 @@ class TrainingRequest:
     With `upload_update=False` the reply leaves the weights out, and the node keeps them for
     later sums. With `report=True` the result also tells how many nodes were scored, why the others
     were not, and epsilon; nodes of release 0.1 cannot read such a request.
-    `TrainingCollector` fills in the fields after `report`.
+    With `spoilable_metrics=True`, a node with rules that cannot give a score spoils the round's
+    metrics, and its update still counts. Otherwise it fails the whole step. Nodes of release 0.2
+    cannot read such a request. `TrainingCollector` fills in the fields after that one.
+
+    The plan sees `model_args` with the keys of every mapping sorted, as the digest covers them.
+
+    Raises:
+        UsageError: a field has the wrong type, or `model_args` holds more than JSON values.
     """
 
     round: int
@@ -47,6 +52,7 @@ class TrainingRequest:
     train: bool = True
     upload_update: bool = True
     report: bool = False
+    spoilable_metrics: bool = False
     state_id: str | None = None
     states: Mapping[str, str] = field(default_factory=dict, repr=False)
     packing: Packing = field(default_factory=Packing, repr=False)
@@ -61,13 +67,14 @@ class TrainingRequest:
         instance("train", self.train, bool)
         instance("upload_update", self.upload_update, bool)
         instance("report", self.report, bool)
+        instance("spoilable_metrics", self.spoilable_metrics, bool)
         instance("states", self.states, Mapping)
         for node, state_id in self.states.items():
             text(f"the state id of {text('a node', node)!r}", state_id)
         instance("packing", self.packing, Packing)
         if not self.packing.fits(self.parameters):
             raise UsageError("the request's packing names tensors that its parameters lack")
-        object.__setattr__(self, "model_args", as_json_object(self.model_args))
+        object.__setattr__(self, "model_args", json_object("model_args", self.model_args))
         if self.source is not None:
             instance("source", self.source, str)
         if self.state_id is not None:
@@ -82,7 +89,7 @@ class TrainingRequest:
             pack_tensors(self.parameters),
             pack_tensors(self.aux),
             self.secagg or b"",
-            version=2 if _additions(self) or isinstance(self.args.privacy, JointPrivacy) else 1,
+            version=_oldest_version(self),
         )
 
     @classmethod
@@ -113,9 +120,21 @@ def _settings(request: TrainingRequest) -> dict[str, Any]:
 
 
 def _additions(request: TrainingRequest) -> dict[str, Any]:
+    """The fields that version 1 lacks. Each is written only where it is set."""
     packing = None if request.packing == Packing() else asdict(request.packing)
-    added = {"report": request.report, "states": dict(request.states), "packing": packing}
+    added = {
+        "report": request.report,
+        "states": dict(request.states),
+        "packing": packing,
+        "spoilable_metrics": request.spoilable_metrics,
+    }
     return {name: value for name, value in added.items() if value}
+
+
+def _oldest_version(request: TrainingRequest) -> int:
+    if request.spoilable_metrics:
+        return 3
+    return 2 if _additions(request) or isinstance(request.args.privacy, JointPrivacy) else 1
 
 
 def binding(request: TrainingRequest, tickets: bytes = b"") -> dict[str, Any]:
@@ -202,22 +221,6 @@ def plain_id(request: TrainingRequest) -> str:
     return sha256(pack(Kind.TRAINING_REQUEST, _settings(request))).hex()
 
 
-def as_json_object(model_args: object) -> dict[str, Any]:
-    """`model_args` as a node will decode them, so that both sides build the same model."""
-    instance("model_args", model_args, Mapping)
-    try:
-        decoded: dict[str, Any] = json.loads(json.dumps({**model_args}, allow_nan=False))  # type: ignore[dict-item]
-    except (TypeError, ValueError, RecursionError) as error:
-        raise UsageError(f"model_args must hold JSON values only: {error}") from None
-    level: list[Any] = [decoded]
-    for _ in range(MAX_ARGS_DEPTH):
-        nested = (each for each in level if isinstance(each, dict | list))
-        level = [v for each in nested for v in (each.values() if isinstance(each, dict) else each)]
-    if level:
-        raise UsageError(f"model_args must nest less than {MAX_ARGS_DEPTH} deep")
-    return decoded
-
-
 @dataclass(frozen=True, repr=False, eq=False)
 class Upload:
     """A node's share of one aggregation: `values` count by `weight`, `aux` as a plain mean."""
@@ -226,13 +229,8 @@ class Upload:
     weight: int
     aux: dict[str, torch.Tensor] = field(default_factory=dict)
 
-    def sealed(
-        self, secagg: SecaggRound | None, progress: Callable[[int, int], None] | None = None
-    ) -> bytes:
-        """The upload protected or, without secure aggregation, in the clear."""
-        if secagg is not None:
-            aux = self.aux or None
-            return secagg.protect(self.values, weight=self.weight, aux=aux, progress=progress)
+    def to_bytes(self) -> bytes:
+        """The upload in the clear, for a round without secure aggregation."""
         blobs = pack_tensors(self.values), pack_tensors(self.aux)
         return pack(Kind.TRAINING_UPLOAD, {"weight": self.weight}, *blobs)
 
@@ -254,7 +252,7 @@ class TrainingReply:
 
     node: str
     round: int
-    outcome: Outcome = "ok"
+    outcome: ReplyOutcome = "ok"
     step: str | None = None
     reason: str | None = None
     state_id: str | None = None
@@ -274,8 +272,8 @@ class TrainingReply:
         if self.rows is not None:
             whole("rows", self.rows, 0, MAX_INTEGER)
         instance("upload", self.upload, bytes)
-        if self.outcome not in get_args(Outcome):
-            raise UsageError(f"outcome must be one of {get_args(Outcome)}")
+        if self.outcome not in get_args(ReplyOutcome):
+            raise UsageError(f"outcome must be one of {get_args(ReplyOutcome)}")
         for name in ("step", "reason", "state_id"):
             if getattr(self, name) is not None:
                 text(name, getattr(self, name), MAX_REASON if name == "reason" else 256)
@@ -287,9 +285,8 @@ class TrainingReply:
     def to_bytes(self) -> bytes:
         values = {each.name: getattr(self, each.name) for each in fields(self)}
         upload = values.pop("upload")
-        added = {
-            name: each for name in ("epsilon", "rows") if (each := values.pop(name)) is not None
-        }
+        newer = {name: values.pop(name) for name in ("epsilon", "rows")}
+        added = {name: value for name, value in newer.items() if value is not None}
         if self.epsilon == math.inf:
             added["epsilon"] = "infinite"  # JSON has no such number.
         return pack(Kind.TRAINING_REPLY, values | added, upload, version=2 if added else 1)

@@ -9,7 +9,7 @@ import torch
 
 from ..._base.checks import instance, text
 from ..._base.errors import UsageError
-from .._tensors import Parameters, Tensors, cast_like
+from ..._torch.tensors import Parameters, Tensors, cast_like
 
 # "exact" sends values; "sized" and "noised" send changes; "joint" sends a sum of gradients.
 Mode = Literal["exact", "sized", "noised", "joint"]

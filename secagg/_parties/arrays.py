@@ -19,22 +19,23 @@ from .._values import tensors, tree
 Arrays = dict[str, NDArray[Any]]
 
 
-def as_arrays(model: object) -> Arrays:
+def as_arrays(model: object, *, by_field: bool = False) -> Arrays:
     """Return a model's tensors by name, in NumPy, without a copy where none is needed."""
     arrays = {}
-    for name, leaf in tree.flatten(model)[0].items():
+    for name, leaf in tree.flatten(model, by_field=by_field)[0].items():
         info = tensors.describe(name, leaf)
         arrays[name] = tensors.restore(tensors.as_array(name, leaf, info), info.dtype, "numpy")
     return arrays
 
 
-def fitted(reply: object, sent: Arrays, *, is_change: bool, as_change: bool) -> Arrays:
+def fitted(reply: object, sent: Arrays, *, is_change: bool, has_base: bool) -> Arrays:
     """Return the reply with the names and dtypes of `sent`. A tensor left out has not changed.
 
-    The reply holds weights or, with `is_change`, differences. `as_change` says the same of the
-    result.
+    The reply holds weights or, with `is_change`, differences. A round with a base takes weights,
+    so there the differences are added to `sent`. Any other round averages them as they are.
     """
-    replied = as_arrays(reply)
+    as_change = is_change and not has_base
+    replied = as_arrays(reply, by_field=has_base)
     if unknown := [name for name in replied if name not in sent]:
         raise UsageError(
             f"the reply has {quoted(unknown)}, which the server did not send; start the server "

@@ -1,15 +1,15 @@
-"""The metrics that the server names, as a round's aux vars."""
+"""The metrics that the server names, as a round's aux vars. Each parcel version has its layout."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._base.errors import PeerError, UsageError
 from .._codec.parcel import Parcel, field, json_field
-from ._steps import log, version_of
+from .steps import log, version_of
+from .zero_words import Numbers, with_zero_words, without_zero_words
 
 MAX_LENGTH = 256  # of a list of numbers: up to here a sized round still sums exactly
 _MAX_SUM = 2.0**62  # what the words of a small float64 tensor hold
@@ -17,11 +17,19 @@ _MAX_SUM = 2.0**62  # what the words of a small float64 tensor hold
 Means = dict[str, float | list[float]]
 
 
+class Packed(NamedTuple):
+    """One site's metrics as aux vars, and the names of those that it could not give in full."""
+
+    aux: dict[str, Any]
+    missing: list[str]
+
+
 @dataclass(frozen=True)
 class PlainMetrics:
     """Version 1: each metric is one finite number on every site, or that site fails."""
 
     names: Sequence[str]
+    has_zero_words = False
 
     def like(self) -> dict[str, Any]:
         return dict.fromkeys(self.names, 0.0)
@@ -29,7 +37,7 @@ class PlainMetrics:
     def weighted(self) -> list[str]:
         return list(self.names)
 
-    def pack(self, reported: Mapping[str, Any], weight: int, nodes: int) -> dict[str, Any]:
+    def pack(self, reported: Mapping[str, Any], weight: int, nodes: int) -> Packed:
         aux = {}
         for name in self.names:
             try:
@@ -39,7 +47,7 @@ class PlainMetrics:
                     f"the server averages the metric {name!r}, but this site reports no single "
                     f"number of that name among {list(reported)}"
                 ) from None
-        return aux
+        return Packed(aux, [])
 
     def unpack(self, aux: Mapping[str, Any], nodes: int) -> Means:
         return {name: float(aux[name]) for name in self.names}
@@ -47,7 +55,7 @@ class PlainMetrics:
 
 @dataclass(frozen=True)
 class CountedMetrics:
-    """Version 2: a metric may be a list, NaN or absent, and never costs a site its update.
+    """Versions 2 and 3: a metric may be a list, and a site without rules may lack it.
 
     Each has three tensors. `means` holds the numbers, `gaps` marks those that are not finite, and
     `shapes` says what was reported. The last two are not weighted, or they would show the weight
@@ -56,34 +64,43 @@ class CountedMetrics:
 
     names: Sequence[str]
     length: int
+    has_zero_words: bool
 
     def like(self) -> dict[str, Any]:
-        sizes = {"means": self.length, "gaps": self.length, "shapes": 4}
-        return {
-            _key(part, index): np.zeros(size)
-            for index in range(len(self.names))
-            for part, size in sizes.items()
-        }
+        return self._as_sent(self._zeros())
 
     def weighted(self) -> list[str]:
-        return [_key("means", index) for index in range(len(self.names))]
+        return [key for key in self.like() if key.startswith("metrics/means/")]
 
-    def pack(self, reported: Mapping[str, Any], weight: int, nodes: int) -> dict[str, Any]:
-        aux = self.like()
+    def pack(self, reported: Mapping[str, Any], weight: int, nodes: int) -> Packed:
+        tensors, missing = self._zeros(), []
         for index, name in enumerate(self.names):
             value = _numbers(reported.get(name))
             if value is None or value.size > self.length:
+                missing.append(name)
                 continue
             fits = np.abs(value) < _MAX_SUM / nodes / max(weight, 1)
-            aux[_key("means", index)][: value.size] = np.where(fits, value, 0)
-            aux[_key("gaps", index)][: value.size] = ~fits
-            aux[_key("shapes", index)][:] = 1, value.ndim, value.size, value.size**2
-        return aux
+            if not fits.all():
+                missing.append(name)
+            tensors[_key("means", index)][: value.size] = np.where(fits, value, 0)
+            tensors[_key("gaps", index)][: value.size] = ~fits
+            tensors[_key("shapes", index)][:] = 1, value.ndim, value.size, value.size**2
+        return Packed(self._as_sent(tensors), missing)
 
     def unpack(self, aux: Mapping[str, Any], nodes: int) -> Means:
+        tensors = self._as_received(aux)
+        if tensors is None:
+            log.warning(
+                "secagg: this round has no metrics, since at some site one of %s was absent, NaN "
+                "or too large. That counts as a failure there, and its own log has the cause",
+                list(self.names),
+            )
+            return {}
         means: Means = {}
         for index, name in enumerate(self.names):
-            reporting, lists, sizes, squares = map(round, aux[_key("shapes", index)] * nodes)
+            reporting, lists, sizes, squares = map(round, tensors[_key("shapes", index)] * nodes)
+            # The sizes are all equal if, and only if, their variance is zero.
+            is_alike = lists in (0, nodes) and sizes**2 == squares * nodes
             if reporting < nodes:
                 log.warning(
                     "secagg: the metric %r has no mean, since only %d of %d sites report it as %s; "
@@ -93,12 +110,39 @@ class CountedMetrics:
                     nodes,
                     "a number" if self.length == 1 else f"up to {self.length} numbers",
                 )
-            elif lists not in (0, nodes) or sizes**2 != squares * nodes:
+            elif not is_alike:
                 log.warning("secagg: the metric %r has no mean: its length differs by site", name)
             else:
-                values = np.where(aux[_key("gaps", index)], np.nan, aux[_key("means", index)])
+                has_gap = tensors[_key("gaps", index)] != 0
+                values = np.where(has_gap, np.nan, tensors[_key("means", index)])
                 means[name] = values[: sizes // nodes].tolist() if lists else float(values[0])
         return means
+
+    def _zeros(self) -> dict[str, Numbers]:
+        sizes = {"means": self.length, "gaps": self.length, "shapes": 4}
+        return {
+            _key(part, index): np.zeros(size)
+            for index in range(len(self.names))
+            for part, size in sizes.items()
+        }
+
+    def _as_sent(self, tensors: dict[str, Numbers]) -> dict[str, Numbers]:
+        if not self.has_zero_words:
+            return tensors
+        pieces: dict[str, Numbers] = {}
+        for key, numbers in tensors.items():
+            pieces |= with_zero_words(key, numbers)
+        return pieces
+
+    def _as_received(self, aux: Mapping[str, Any]) -> Mapping[str, Numbers] | None:
+        if not self.has_zero_words:
+            return aux
+        tensors = {}
+        for key, like in self._zeros().items():
+            if (numbers := without_zero_words(key, like, aux)) is None:
+                return None
+            tensors[key] = numbers
+        return tensors
 
 
 Metrics = PlainMetrics | CountedMetrics
@@ -112,16 +156,16 @@ def metrics_of(sent: Parcel) -> Metrics:
     length = field(sent, "metric_length")
     if length not in (b"1", b"%d" % MAX_LENGTH):
         raise PeerError("the message's metric_length field is damaged")
-    return CountedMetrics(names, int(length))
+    return CountedMetrics(names, int(length), has_zero_words=version_of(sent) >= 3)
 
 
 def _key(part: str, index: int) -> str:
     return f"metrics/{part}/{index}"
 
 
-def _numbers(value: Any) -> NDArray[np.float64] | None:
+def _numbers(value: Any) -> Numbers | None:
     try:
-        if isinstance(value, list | tuple):
+        if isinstance(value, list | tuple) or getattr(value, "ndim", 0) == 1:
             return np.array([float(number) for number in value], np.float64)
         return np.array(float(value))
     except (TypeError, ValueError, OverflowError, RuntimeError):

@@ -1,0 +1,272 @@
+"""The server's side of a run in parcels: its session, its greetings, and opening each round."""
+
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, Generic
+
+from .._aggregator.aggregator import Aggregator
+from .._base.checks import instance
+from .._base.errors import DropoutError, PeerError, UsageError
+from .._base.files import PathLike
+from .._codec.parcel import Parcel, field, parcel, to_json
+from .._node.site_runs import is_ticket
+from .._protocol.identity import Identity, PublicIdentity
+from .._protocol.session import Terms
+from .._schemes.registry import SCHEMES
+from .._values.noise import Noise
+from .arrays import as_arrays
+from .attendance import Address, Attendance, Member
+from .metrics import MAX_LENGTH, metrics_of
+from .open_round import OpenRound, Outcome, ParcelExchange, Replies
+from .steps import HELLO, NEWEST, PROTECT, SILENT, NoReply, Shown, bound_model, log, opened
+from .terms_option import as_terms, check_one_source
+
+
+@dataclass(frozen=True, kw_only=True)
+class RoundOptions:
+    """`open_round`'s options."""
+
+    clip: float | None = None
+    max_weight: int | None = None
+    bits: int | None = None
+    noise: Noise | None = None
+
+    def check(self, metrics: Sequence[str]) -> None:
+        if self.bits not in (None, 8, 16, 32):
+            raise UsageError("bits must be 8, 16 or 32")
+        if self.clip is not None and (self.bits is not None or self.noise is not None):
+            raise UsageError("a round with bits or noise finds its own ranges; leave clip out")
+        if self.noise is None:
+            return
+        instance("noise", self.noise, Noise)
+        if self.noise.max_rows is not None:
+            raise UsageError(
+                "noise with max_rows needs each row's gradient, which only a training plan gives; "
+                "leave max_rows out to protect whole sites, or run a study"
+            )
+        if self.bits is not None:
+            raise UsageError("a round with noise picks its own words; leave bits out")
+        if metrics:
+            raise UsageError(
+                f"the metric {metrics[0]!r} would leave the sites without noise; with noise=, "
+                "name no metrics, and score the model on the server"
+            )
+
+
+class Coordinator(Generic[Address]):
+    """One run. For each round call `greet`, `open_round` and `finish`.
+
+    Only rounds that train count for or against a site, and towards stopping the run.
+
+    Args:
+        identity: the server's key. Without one the run is a simulation, with a throwaway key.
+        terms: the agreed terms. Without them they are made from `roster` and `options`.
+        roster: the sites' public key files. Without it, the first greeting fixes the roster.
+        options: keyword arguments for `Terms`.
+    """
+
+    def __init__(
+        self,
+        identity: PathLike | Identity | None,
+        rounds: RoundOptions,
+        *,
+        terms: PathLike | Terms | None = None,
+        roster: Sequence[PathLike] | None = None,
+        **options: Any,
+    ) -> None:
+        check_one_source(terms, roster, options)
+        self._simulated = identity is None
+        if identity is None:
+            identity = Identity.generate("server")
+        self._identity = identity if isinstance(identity, Identity) else Identity.load(identity)
+        self._rounds, self._options = rounds, options
+        self._run: tuple[Aggregator, Attendance[Address, Member]] | None = None
+        self._founders: set[Address] = set()  # the addresses from which the roster was made
+        self._last_numbers: dict[str, int] = {}
+        self._without_lists: set[str] = set()  # the tags whose metrics are single numbers
+        if terms is not None:
+            self._start(as_terms(terms))
+        elif roster is not None:
+            self._start(self._terms_for(map(PublicIdentity.load, roster)))
+
+    @property
+    def is_sized(self) -> bool:
+        """Whether training rounds take scales."""
+        scheme = self._run[0].session.scheme if self._run else self._options.get("scheme")
+        default = SCHEMES[scheme].default_bits if scheme in SCHEMES else None
+        return self._rounds.noise is None and (self._rounds.bits or default) is not None
+
+    def greet(
+        self, round: int, addresses: Iterable[Address], exchange: ParcelExchange[Address]
+    ) -> None:
+        """Greet the sites that are new or have failed. With none, nothing is sent."""
+        connected = list(addresses)
+        # A simulation's nodes appear one by one, so its roster is made anew for each newcomer.
+        has_newcomers = self._simulated and not self._founders.issuperset(connected)
+        if connected and (self._run is None or has_newcomers):
+            self._start_with(connected, exchange)
+        if self._run is not None:
+            self._run[1].greet(round, connected, partial(self._greeted, exchange))
+
+    def open_round(
+        self,
+        round: int,
+        addresses: Iterable[Address],
+        *,
+        tag: str,
+        model: Any,
+        shown: Shown,
+        metrics: Sequence[str] = (),
+        scales: Mapping[str, float] | None = None,
+    ) -> OpenRound[Address]:
+        """Open a round for those of `addresses` that are there. An evaluation's `model` is `{}`.
+
+        Raises:
+            DropoutError: too few of them are there.
+            StalledError: the run cannot make progress.
+        """
+        if self._run is None:
+            raise DropoutError(f"round {round} has no sites; wait for them to connect")
+        (aggregator, attendance), options = self._run, self._rounds
+        arrays, sampled = as_arrays(model), set(addresses)
+        try:
+            names = attendance.cohort(
+                name for name in attendance.present if attendance.address_of(name) in sampled
+            )
+        except DropoutError as error:
+            if arrays:
+                attendance.lost(error)
+            raise
+        has_base = bool(arrays) and (self.is_sized or options.noise is not None)
+        request = self._request([attendance.present[name] for name in names], has_base)
+        request["session"] = aggregator.session.to_bytes()
+        request["metrics"] = to_json(list(metrics))
+        # Room for a list takes 8 kB, so ask for it only until the metrics prove single numbers.
+        request["metric_length"] = b"%d" % (1 if tag in self._without_lists else MAX_LENGTH)
+
+        # A site protects once per number, and a strategy's second start() counts from 1 again.
+        number = self._last_numbers[tag] = max(round, self._last_numbers.get(tag, -1) + 1)
+        aux, is_sized = metrics_of(request), has_base and self.is_sized
+        collector = aggregator.open_round(
+            number,
+            like=model,
+            tag=tag,
+            cohort=names,
+            aux_like=aux.like() or None,
+            aux_weighted=aux.weighted(),
+            clip=options.clip,
+            max_weight=options.max_weight,
+            model=bound_model(request, shown, arrays),
+            base=model if has_base else None,
+            noise=options.noise if has_base else None,
+            bits=options.bits if is_sized else None,
+            scales=scales if is_sized else None,
+        )
+        session = aggregator.session
+        return OpenRound(
+            {**request, "request": collector.request},
+            {attendance.address_of(name): name for name in names},
+            collector,
+            survives_dropouts=session.threshold is not None or session.sparse is not None,
+            trains=bool(arrays),
+        )
+
+    def finish(
+        self,
+        round: OpenRound[Address],
+        uploads: Replies[Address],
+        exchange: ParcelExchange[Address],
+        explain: ParcelExchange[Address] | None = None,
+    ) -> Outcome:
+        """Take the replies to a round's request, and run its follow-ups, as `OpenRound.finish`.
+
+        Raises:
+            DropoutError: too few sites completed this round.
+            StalledError: the run cannot make progress.
+        """
+        assert self._run is not None
+        attendance = self._run[1]
+        try:
+            outcome = round.finish(uploads, exchange, explain)
+        except DropoutError as error:
+            if round.trains:
+                _note_failures(attendance, round)
+                attendance.lost(error)
+            raise
+        if round.trains:
+            attendance.counted(name for name in outcome.result.nodes if name not in round.failures)
+            _note_failures(attendance, round)
+        names = metrics_of(round.request).names
+        if all(isinstance(outcome.metrics.get(name), float) for name in names):
+            self._without_lists.add(round.tag)
+        else:
+            self._without_lists.discard(round.tag)
+        return outcome
+
+    def _request(self, members: Sequence[Member], has_base: bool) -> Parcel:
+        """A `protect` parcel, in the newest version that all its sites read."""
+        version = min(NEWEST, *(member.newest for member in members))
+        tickets = to_json({member.public.name: member.ticket for member in members})
+        if not has_base:
+            return parcel(PROTECT, version=version, tickets=tickets)
+        # A site that cannot read version 2 then says so, and asks to be upgraded.
+        return parcel(PROTECT, version=max(version, 2), tickets=tickets, base=b"")
+
+    def _greeted(
+        self, exchange: ParcelExchange[Address], known: Mapping[Address, Member | None]
+    ) -> dict[Address, Member | NoReply]:
+        hellos = {address: parcel(HELLO) for address in known}
+        for address, member in known.items():
+            if member is not None:  # The site then goes on with the same file, if it has it.
+                hellos[address]["ticket"] = member.ticket.encode()
+            if self._simulated:
+                hellos[address]["simulation"] = b""
+        replies = dict(exchange(hellos))
+        return {address: member_from(replies.get(address, SILENT)) for address in known}
+
+    def _start_with(self, connected: list[Address], exchange: ParcelExchange[Address]) -> None:
+        """Make the roster from whoever is connected."""
+        answers = self._greeted(exchange, dict.fromkeys(connected))
+        members = {a: answer for a, answer in answers.items() if isinstance(answer, Member)}
+        silent = {a: answer for a, answer in answers.items() if isinstance(answer, NoReply)}
+        if silent:  # Sites may keep the first roster for good, so it must lack nobody by accident.
+            lines = [f"site {a} sent no key: {reply.reason}" for a, reply in silent.items()]
+            raise DropoutError("\n".join(lines), map(str, silent))
+        attendance = self._start(self._terms_for(member.public for member in members.values()))
+        self._founders = set(connected)
+        for address, member in members.items():
+            attendance.take(address, member)
+
+    def _terms_for(self, publics: Iterable[PublicIdentity]) -> Terms:
+        return Terms(publics, self._identity.public, **self._options)
+
+    def _start(self, terms: Terms) -> Attendance[Address, Member]:
+        session = terms.new_session()
+        self._run = Aggregator(session, self._identity), Attendance(session, log)
+        log.info(
+            "secagg: the terms have the fingerprint %s, and their roster %s",
+            terms.fingerprint,
+            terms.roster_fingerprint,
+        )
+        return self._run[1]
+
+
+def _note_failures(attendance: Attendance[Address, Member], round: OpenRound[Address]) -> None:
+    for name, reply in round.failures.items():
+        attendance.failed(name, reply)
+
+
+def member_from(reply: object) -> Member | NoReply:
+    """Read the answer to a greeting."""
+    if isinstance(reply, NoReply):
+        return reply
+    try:
+        hello = opened(reply)
+        ticket, newest = field(hello, "ticket").decode(errors="replace"), hello.get("newest", b"1")
+        if not is_ticket(ticket) or not (newest.isdigit() and len(newest) <= 3):
+            raise PeerError("the site's greeting is damaged")
+        public = PublicIdentity.from_bytes(field(hello, "identity"))
+    except PeerError as error:
+        return NoReply(str(error))
+    return Member(public, ticket, max(int(newest), 1))

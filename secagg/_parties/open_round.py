@@ -1,0 +1,142 @@
+"""The server's side of one round in parcels, from its request to its result."""
+
+from collections.abc import Callable, Iterable, Iterator, Mapping
+from dataclasses import dataclass
+from typing import Generic
+
+from .._aggregator.collector import Collector
+from .._aggregator.driver import drive
+from .._base.checks import quoted
+from .._base.errors import DropoutError, PeerError
+from .._codec.parcel import Parcel, field, parcel
+from .._node.disclosure import FAILED
+from .._values.result import Result
+from .attendance import Address
+from .metrics import Means, metrics_of
+from .steps import ANSWER, SILENT, NoReply, log, opened
+
+Replies = Iterable[tuple[Address, object]]  # each a parcel or a NoReply
+ParcelExchange = Callable[[Mapping[Address, Parcel]], Replies[Address]]
+
+# Where a runtime can send only a code for a refusal, the server asks for the reason in this step.
+EXPLAIN = b"explain"
+
+_UNREADABLE = NoReply("its reply was refused; the server's log says why")
+_WHERE_TO_LOOK = "A site that failed has the cause in last-failure.txt, in its state folder."
+_SET_UP = (
+    "Since all failed, suspect the set-up: a reply needs a whole number as its weight, and only "
+    "tensors that the server sent, in their shapes."
+)
+_THRESHOLD = "With a threshold, a round can do without some of its sites."
+
+
+@dataclass(frozen=True)
+class Outcome:
+    result: Result
+    metrics: Means
+    summary: str  # one line for the server's log
+
+
+class OpenRound(Generic[Address]):
+    """Send `request` with the task to each address of `cohort`, and pass on their replies.
+
+    Attributes:
+        failures: each site that was silent, has refused or has failed, by name.
+    """
+
+    def __init__(
+        self,
+        request: Parcel,
+        cohort: dict[Address, str],
+        collector: Collector,
+        *,
+        survives_dropouts: bool,
+        trains: bool,
+    ) -> None:
+        self.request, self.cohort, self.tag, self.trains = request, cohort, collector.tag, trains
+        self.failures: dict[str, NoReply] = {}
+        self._collector, self._survives_dropouts = collector, survives_dropouts
+        self._addresses = {name: address for address, name in cohort.items()}
+
+    def finish(
+        self,
+        uploads: Replies[Address],
+        exchange: ParcelExchange[Address],
+        explain: ParcelExchange[Address] | None = None,
+    ) -> Outcome:
+        """Run the follow-ups. If the round fails, `explain` asks the silent sites why."""
+        has_uploads = False
+
+        def carry(messages: Mapping[str, bytes]) -> Iterator[tuple[str, object]]:
+            nonlocal has_uploads
+            if not has_uploads:  # The caller has sent the request itself, with the task.
+                has_uploads = True
+                return self._by_name(messages, uploads, "upload")
+            asks = {
+                self._addresses[name]: parcel(ANSWER, tickets=self.request["tickets"], ask=ask)
+                for name, ask in messages.items()
+            }
+            return self._by_name(messages, exchange(asks), "answer")
+
+        try:
+            result = drive(self._collector, carry)
+        except DropoutError as error:
+            if not (self._survives_dropouts and self._collector.needs_values):
+                if explain is not None:
+                    self._ask_why(explain)
+                raise DropoutError(self._explanation(error.pending), error.pending) from None
+            result = self._collector.finish(partial=True)
+            log.warning(
+                "secagg: %s left before the second sum, so %s stay as they were for this round",
+                quoted(error.pending),
+                quoted(result.skipped),
+            )
+        metrics = metrics_of(self.request).unpack(result.aux or {}, len(result.nodes))
+        return Outcome(result, metrics, self._summary(result))
+
+    def _by_name(
+        self, asked: Iterable[str], replies: Replies[Address], part: str
+    ) -> Iterator[tuple[str, object]]:
+        """Yield that part of each reply, for `drive`. Then note the sites that did not count."""
+        reasons = dict.fromkeys(asked, SILENT)
+        for address, reply in replies:
+            name = self.cohort.get(address)
+            if name is None or name not in reasons:
+                continue
+            content: bytes | PeerError
+            try:
+                content, reasons[name] = field(opened(reply), part), _UNREADABLE
+            except PeerError as error:
+                content = error
+                reasons[name] = reply if isinstance(reply, NoReply) else NoReply(str(error))
+            yield name, content
+        pending = set(self._collector.pending)
+        self.failures |= {name: reason for name, reason in reasons.items() if name in pending}
+
+    def _ask_why(self, explain: ParcelExchange[Address]) -> None:
+        silent = [self._addresses[name] for name, why in self.failures.items() if why == SILENT]
+        for address, reply in explain(dict.fromkeys(silent, parcel(EXPLAIN))):
+            if isinstance(reply, NoReply) and address in silent:
+                self.failures[self.cohort[address]] = reply
+
+    def _summary(self, result: Result) -> str:
+        missing = [name for name in self._addresses if name not in result.nodes]
+        without = f", without {quoted(missing)}" if missing else ""
+        return (
+            f"secagg: round {self._collector.round} ({self.tag}) summed {len(result.nodes)} sites: "
+            f"{quoted(result.nodes)}{without}; {result.upload_bytes:,} bytes from each; "
+            f"error bound {result.error_bound:.2g}"
+        )
+
+    def _explanation(self, pending: tuple[str, ...]) -> str:
+        replies = dict.fromkeys(pending, SILENT) | self.failures
+        lines = [f"round {self._collector.round} has no result: too few sites completed it."]
+        lines += [f"{name}: {reply.reason}" for name, reply in replies.items()]
+        failed = [name for name, reply in replies.items() if reply.reason == FAILED]
+        if failed:
+            lines.append(_WHERE_TO_LOOK)
+        if len(failed) == len(self.cohort):
+            lines.append(_SET_UP)
+        elif SILENT in replies.values() and not self._survives_dropouts:
+            lines.append(_THRESHOLD)
+        return "\n".join(lines)

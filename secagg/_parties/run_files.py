@@ -1,0 +1,50 @@
+"""Files that a site needs only while one request of one run is open."""
+
+import re
+import time
+from collections.abc import Collection
+from contextlib import suppress
+from pathlib import Path
+
+from .._codec import wire
+from .._node.node import Node, file_of
+
+# A site is never told that a run has ended, so its last files are removed when they are this old.
+KEEP_SECONDS = 7 * 24 * 3600
+
+_NAME = re.compile(r"(?P<run>[0-9a-f]{32})-(?P<request>[0-9a-f]{64})(-[0-9a-f]+)?")
+
+
+class RunFiles:
+    """One run's files of one kind, in a folder that other runs may share.
+
+    Each is named after its run and its request. So two runs never touch each other's files, and
+    what was kept for one request can never be used for another.
+    """
+
+    def __init__(self, folder: Path, run: str, suffix: str) -> None:
+        self.folder, self._run, self._suffix = folder, run, suffix
+
+    def path(self, request_id: str, part: str = "") -> Path:
+        """`part` tells apart several files of one request. Both are hex digits."""
+        name = f"{request_id}-{part}" if part else request_id
+        return self.folder / f"{self._run}-{name}{self._suffix}"
+
+    def keep_only(self, request_ids: Collection[str]) -> None:
+        """The run has moved on: remove its files for other requests, and those of ended runs."""
+        for path in list(self.folder.glob(f"*{self._suffix}")):
+            if not (name := _NAME.fullmatch(path.stem)):
+                continue
+            with suppress(OSError):  # The next request tries again.
+                if name["run"] == self._run:
+                    is_over = name["request"] not in request_ids
+                else:
+                    is_over = time.time() - path.stat().st_mtime > KEEP_SECONDS
+                if is_over:
+                    path.unlink()
+
+
+def run_of(node: Node) -> str:
+    """A name for the run that a node's file serves."""
+    file_name = file_of(node).name.encode(errors="surrogateescape")
+    return wire.sha256(node.session.fingerprint.encode(), file_name).hex()[:32]

@@ -1,0 +1,178 @@
+"""A site's answers to the parcels of `steps`. Nothing stays in memory between messages."""
+
+import traceback
+from collections.abc import Collection, Mapping
+from functools import partial
+from typing import Any
+
+from .._base.checks import whole
+from .._base.errors import PeerError, RuleError, UsageError
+from .._codec.parcel import Parcel, field, json_field, parcel
+from .._node.disclosure import FAILED, FailureIs
+from .._node.guard import check_ranges
+from .._node.node import is_second_sum
+from .._node.site_folder import SiteFolder
+from .._node.task import Task
+from .._protocol.session import Session
+from .._values.tree import AUX_PREFIX
+from .arrays import Arrays, as_arrays, fitted, keep, kept
+from .metrics import CountedMetrics, Metrics, metrics_of
+from .responder import Answered, Contribution, Recalled, Responder, Step
+from .run_files import RunFiles
+from .steps import ANSWER, HELLO, NEWEST, PROTECT, NoReply, Shown, bound_model, log, version_of
+
+_FAILURE = b""  # in the outbox, where any other reply is an upload
+
+
+class JoinedRound:
+    """A round that has passed the site's checks, and waits for the result of its task."""
+
+    def __init__(
+        self, site: SiteFolder, step: Step, received: Parcel, sent: Arrays, updates: RunFiles
+    ) -> None:
+        self._site, self._step, self._sent, self._updates = site, step, sent, updates
+        self._metrics, self._has_base = metrics_of(received), "base" in received
+
+    def protect(
+        self, reply: object, weight: object, reported: Mapping[str, Any], *, is_change: bool = False
+    ) -> Parcel | NoReply:
+        """Return the upload of the task's result. If this raises, call `fail`."""
+        joined = self._step.joined
+        values = fitted(reply, self._sent, is_change=is_change, has_base=self._has_base)
+        count = 1 if joined.noise else whole("the reply's weight, its count of samples,", weight)
+        aux, missing = self._metrics.pack(reported, count, len(joined.cohort))
+        spoiled: list[str] = []
+        if missing and self._step.must_spoil(has_zero_words=self._metrics.has_zero_words):
+            spoiled = [AUX_PREFIX + key for key in aux]
+            self._site.keep_private(
+                f"The metrics {missing} were absent, NaN or too large, so all were spoiled. The "
+                f"task reported {list(reported)}.\n"
+            )
+        contribution = Contribution(values=values, weight=count, aux=aux or None, spoiled=spoiled)
+        return _as_parcel(self._step.send(contribution, keep=partial(self._keep, values, aux)))
+
+    def fail(self, error: BaseException) -> Parcel | NoReply:
+        """Record that the task failed, and return what the server may see of that."""
+        self._site.keep_private("".join(traceback.format_exception(error)))
+        try:
+            if self._step.disclosure.failure is FailureIs.HIDDEN:
+                return _as_parcel(self._step.send(Contribution(values=self._sent)))
+            return _as_parcel(self._step.fail(_FAILURE))
+        except Exception:  # `join` has counted the failure already.
+            log.exception("secagg: the failure could not be recorded")
+            return NoReply(FAILED)
+
+    def _keep(self, values: Arrays, aux: Mapping[str, Any]) -> None:
+        """A second sum needs the update again."""
+        self._updates.keep_only(self._step.open_requests)
+        if self._step.joined.bits and self._has_base:
+            keep(self._updates.path(self._step.id), values=values, base=self._sent, aux=aux)
+
+
+def join(
+    site: SiteFolder, received: Parcel, shown: Shown, model: object
+) -> JoinedRound | Parcel | NoReply:
+    """Check a round before any training. For a repeated message, return the earlier reply.
+
+    `model` is the part of what the training code is `shown` that it updates. Under rules, the task
+    counts as failed from here until its upload is made.
+    """
+    if shown.group and version_of(received) == 1 and site.rules is not None:
+        raise RuleError(
+            "the message has a group_id that its request does not cover, which this site's rules "
+            "refuse; leave it out, or upgrade secagg on the server and on every site"
+        )
+    ticket, metrics, has_base = _ticket(site, received), metrics_of(received), "base" in received
+    sent = as_arrays(model, by_field=has_base)
+    if has_base:  # The training code may change what it was given, in place.
+        sent = {name: array.copy() for name, array in sent.items()}
+    plain = metrics.like().keys() - metrics.weighted()
+    step = Responder(site.node(ticket, Session.from_bytes(field(received, "session")))).admit(
+        field(received, "request"),
+        Task(metrics=bool(metrics.names), plain_means=[AUX_PREFIX + key for key in plain]),
+        model=bound_model(received, shown, sent),
+        base=sent if has_base else None,
+    )
+    if isinstance(step, Answered):
+        return _as_parcel(step.reply())
+    if site.has_policy:
+        check_ranges(step.joined, site.config.clip, site.config.max_weight)
+    _check_request(step, metrics, has_base=has_base)
+    step.permit.begin()
+    return JoinedRound(site, step, received, sent, _updates(site, ticket))
+
+
+def must_sort_keys(site: SiteFolder, received: Parcel) -> bool:
+    """Whether the training code must be shown every mapping with its keys sorted.
+
+    Before version 3 the digest ignores their order, so a server could give each site another.
+    """
+    return version_of(received) < 3 and site.rules is not None
+
+
+def reply_to(site: SiteFolder, received: Parcel) -> Parcel:
+    """Take a step that needs no training."""
+    step = field(received, "step")
+    if step == HELLO:
+        ticket = site.ticket_for(received.get("ticket", b"").decode(errors="replace"))
+        identity = site.public.to_bytes()
+        return parcel(HELLO, identity=identity, ticket=ticket.encode(), newest=b"%d" % NEWEST)
+    if step != ANSWER:
+        raise PeerError("the message asks for an unknown step")
+    ticket, ask = _ticket(site, received), field(received, "ask")
+    responder, updates = Responder(site.node(ticket)), _updates(site, ticket)
+    answer = responder.answer(ask, partial(_recall, updates))
+    if is_second_sum(ask):  # The update is not needed again: a repeated ask gets the stored answer.
+        updates.keep_only(())
+    return parcel(ANSWER, answer=answer)
+
+
+def refusal_for(error: Exception) -> NoReply:
+    """Log an error from before any training, and return what the server may know of it."""
+    if isinstance(error, PeerError):
+        log.error("secagg: refused the server's message: %s", error)
+        return NoReply(str(error), for_good=isinstance(error, RuleError))
+    # Any other error may name the site's own paths. A full disk can pass, and a bad setting cannot.
+    log.error("secagg: this site cannot take part", exc_info=error)
+    return NoReply(
+        "the site's secagg configuration or files are missing or wrong; see its own log",
+        for_good=isinstance(error, UsageError),
+    )
+
+
+def _as_parcel(reply: bytes) -> Parcel | NoReply:
+    return NoReply(FAILED) if reply == _FAILURE else parcel(PROTECT, upload=reply)
+
+
+def _check_request(step: Step, metrics: Metrics, *, has_base: bool) -> None:
+    joined = step.joined
+    if joined.noise and (joined.noise.max_rows or metrics.names or not has_base):
+        raise RuleError("this site adds noise only to its model's whole change, with no metrics")
+    if isinstance(metrics, CountedMetrics):
+        weighted = metrics.weighted()
+        for key in metrics.like():
+            encoding = joined.encoding.get(AUX_PREFIX + key)
+            if encoding is None or encoding.weighted != (key in weighted):
+                raise PeerError("the request does not hold the metrics as the message names them")
+
+
+def _ticket(site: SiteFolder, received: Parcel) -> str:
+    ticket: str = json_field(received, "tickets", dict).get(site.name, "")
+    return ticket
+
+
+def _updates(site: SiteFolder, ticket: str) -> RunFiles:
+    """For a ticket that the site has accepted, and so knows to be no path."""
+    return RunFiles(site.state, ticket, ".update")
+
+
+def _recall(updates: RunFiles, request_id: str, names: Collection[str]) -> Recalled:
+    """The file is found by its request, since a node tells two updates apart by their sizes only.
+
+    A second sum over another update would show the difference between the two.
+    """
+    path = updates.path(request_id)
+    if not path.exists():
+        raise PeerError("this site keeps no update for a second sum; go on to a new round")
+    parts = kept(path)
+    return Recalled(parts["values"], parts.get("aux"), parts["base"])
