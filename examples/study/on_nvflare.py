@@ -10,11 +10,9 @@ import argparse
 from pathlib import Path
 
 from nvflare.recipe import ProdEnv, SimEnv
-from study import SITES, open_site, run_study, set_up
+from study import SITES, TERMS_FILE, open_site, run_study, set_up
 
 from secagg.integrations.nvflare.study import StudyController, StudyExecutor, StudyRecipe
-
-ROSTER = [f"{name}.pub" for name in SITES]
 
 
 class Hub(StudyController):
@@ -41,7 +39,7 @@ def main():
     else:
         set_up(folder / "study/local/secagg")
         installed, place = [], SimEnv(clients=list(SITES), workspace_root=str(folder))
-    recipe = StudyRecipe(Hub(roster=ROSTER), Clinic(), min_clients=3, installed=installed)
+    recipe = StudyRecipe(Hub(terms=TERMS_FILE), Clinic(), min_clients=3, installed=installed)
     recipe.execute(place).get_result()
     print("The job has ended. Its models are in the server's local/secagg/run.")
 

@@ -13,28 +13,33 @@ from pathlib import Path
 from plan import Segmenter
 from volumes import SCANS, scans, site_data
 
-from secagg import Identity, SecaggError, Session
+from secagg import Identity, SecaggError, Terms
 from secagg.federation import Experiment, RemoteSites, StudySite, write_subject_predictions
 from secagg.training import TrainingArgs
 
 SITES = tuple(SCANS)
 TERMS = {"threshold": 2 / 3, "min_nodes": 3}  # A round survives the loss of one site.
+TERMS_FILE = "federation.terms"
 RULES = {"validation_ratio": 0.2, "sums": ["clipped"]}
 METRICS = ["dice(label=[1, 2])", "dice(label=2)", "hausdorff95(label=[1, 2])"]
 
 
 def set_up(folder):
-    """Make every key and site file. In a real study each site makes its own: see docs/sites.md."""
+    """Make the keys, the terms and the sites' files.
+
+    In a real study each site makes its own key, and accepts the terms itself: see docs/sites.md.
+    """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)
     identities = {name: Identity.generate(name) for name in (*SITES, "server")}
     for name, identity in identities.items():
         identity.save(folder / f"{name}.key")
         identity.public.save(folder / f"{name}.pub")
-    session = Session([identities[n].public for n in SITES], identities["server"].public, **TERMS)
+    terms = Terms([identities[name].public for name in SITES], identities["server"].public, **TERMS)
+    terms.save(folder / TERMS_FILE)
     for name in SITES:
         own = {"version": 2, "identity": f"{name}.key", "state": f"{name}-state"}
-        settings = {**own, "terms": session.terms_fingerprint, **RULES}
+        settings = {**own, "terms": terms.fingerprint, **RULES}
         (folder / f"{name}.json").write_text(json.dumps(settings, indent=2))
 
 
@@ -44,9 +49,8 @@ def open_site(folder, name):
 
 
 def keys(folder):
-    """What the server needs to know its sites."""
-    roster = [Path(folder, f"{name}.pub") for name in SITES]
-    return {"identity": Path(folder, "server.key"), "roster": roster}
+    """The server's two files: its own key, and the terms, which hold the sites' public keys."""
+    return {"identity": Path(folder, "server.key"), "terms": Path(folder, TERMS_FILE)}
 
 
 def run_study(sites, out, rounds=3):
@@ -54,7 +58,7 @@ def run_study(sites, out, rounds=3):
     args = TrainingArgs(
         epochs=4, batch_size=4, validation_ratio=RULES["validation_ratio"], metrics=METRICS
     )
-    experiment = Experiment(Segmenter, sites, args=args, strategy="clipped", out=out, **TERMS)
+    experiment = Experiment(Segmenter, sites, args=args, strategy="clipped", out=out)
     return experiment.run(rounds, resume=True)
 
 

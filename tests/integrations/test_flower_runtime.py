@@ -62,8 +62,6 @@ def test_the_study_runs_over_tls_and_agrees_with_one_process(tmp_path):
     study.TERMS["threshold"] = None
     study.set_up(tmp_path)
     app = shutil.copytree(example_study.FOLDER, tmp_path / "app")
-    with (app / "on_flower.py").open("a") as file:
-        file.write('import study\nstudy.TERMS["threshold"] = None\n')
     configs = {site: f"secagg='{tmp_path}/{site}.json'" for site in study.SITES}
     with ExitStack() as stack:
         run = Deployment(tmp_path, stack, configs, tls=True).run(

@@ -42,11 +42,11 @@ finally:
 """
 SUBMIT_HELD = """
 import sys
-import held_study, on_nvflare
+import held_study, study
 from nvflare.recipe import ProdEnv
 from secagg.integrations.nvflare.study import StudyRecipe
 
-hub, clinic = held_study.Hub(roster=on_nvflare.ROSTER), held_study.Clinic()
+hub, clinic = held_study.Hub(terms=study.TERMS_FILE), held_study.Clinic()
 recipe = StudyRecipe(hub, clinic, min_clients=3, installed=["held_study"])
 recipe.add_server_config({"dead_client_grace_period": 1, "dead_client_check_lead_time": 1})
 recipe.execute(ProdEnv(sys.argv[2], login_timeout=120, username=sys.argv[1])).get_result()

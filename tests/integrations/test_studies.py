@@ -1,6 +1,7 @@
 """The example study through each adapter's own classes, in one process."""
 
 import threading
+from functools import partial
 
 import pytest
 
@@ -74,11 +75,17 @@ def nvflare(tmp_path, monkeypatch):
     return Federation(tmp_path, study.set_up, names=study.SITES)
 
 
-def test_nvflare_gives_the_model_of_one_process(nvflare, expected):
-    job = example_study.load("on_nvflare")
-    job.run_study = lambda sites, out, run=job.run_study: run(sites, out, 1)
+@pytest.mark.parametrize("given", ["terms", "roster"])
+def test_nvflare_gives_the_model_of_one_process(nvflare, expected, given):
+    study, job = example_study.load("study"), example_study.load("on_nvflare")
+    job.run_study = lambda sites, out: study.run_study(sites, out, 1)
+    if given == "terms":
+        hub = job.Hub(terms=study.TERMS_FILE)
+    else:  # A roster holds no options, so the experiment has to repeat those of the terms.
+        hub = job.Hub(roster=[f"{name}.pub" for name in study.SITES])
+        study.Experiment = partial(study.Experiment, **study.TERMS)
     nvflare.executor = job.Clinic()
-    nvflare.control(job.Hub(roster=job.ROSTER))
+    nvflare.control(hub)
     example_study.assert_same_model(nvflare.keys / "run/last.safetensors", expected)
 
 
