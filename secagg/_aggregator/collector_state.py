@@ -13,7 +13,7 @@ from .._codec.kinds import Kind
 from .._codec.wire import DIGEST_BYTES
 from .._native.base import Buffer
 from .._values import tree
-from .._values.result import Template
+from .._values.result import ResultForm
 from .phases import PHASE_OF_REPLY, Phase
 from .spool import Inbox
 
@@ -25,7 +25,7 @@ _PHASES_IN_FORMAT_1 = 3
 @dataclass(repr=False)
 class CollectorState:
     request: bytes
-    template: Template
+    template: ResultForm
     phase: Phase = Phase.UPLOADS
     totals: dict[int, memoryview] = field(default_factory=dict)  # none while nothing is added
     inboxes: dict[Phase, Inbox] = field(
@@ -85,13 +85,13 @@ class CollectorState:
         return list(self.inboxes.values())[: _PHASES_IN_FORMAT_1 if version == 1 else None]
 
 
-def _read_template(reader: wire.Reader) -> Template:
+def _read_template(reader: wire.Reader) -> ResultForm:
     def check_leaf(name: Any) -> None:
         if not isinstance(template.libraries[name], str):
             raise TypeError
 
     try:
-        template = Template(**json.loads(reader.blob()))
+        template = ResultForm(**json.loads(reader.blob()))
         tree.rebuild(template.values, check_leaf)
         if template.aux is not None:
             tree.rebuild(template.aux, check_leaf)

@@ -6,7 +6,6 @@ from pathlib import Path
 from typing import Any
 
 import numpy as np
-from ml_dtypes import bfloat16
 from numpy.typing import NDArray
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import save
@@ -75,7 +74,7 @@ def _cast(name: str, value: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
 
 def keep(path: Path, **parts: Mapping[str, Any]) -> None:
     arrays = as_arrays(parts)
-    narrow = [name for name, array in arrays.items() if array.dtype == bfloat16]
+    narrow = [name for name, array in arrays.items() if array.dtype.name == "bfloat16"]
     arrays |= {name: arrays[name].view(np.uint16) for name in narrow}
     stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
     data = save(stored, {"bfloat16": json.dumps(narrow)})
@@ -91,7 +90,9 @@ def kept(path: Path) -> dict[str, Arrays]:
             for key in file.keys():  # noqa: SIM118 (it is no mapping)
                 part, _, name = key.partition("/")
                 array = file.get_tensor(key)
-                parts.setdefault(part, {})[name] = array.view(bfloat16) if key in narrow else array
+                if key in narrow:
+                    array = tensors.restore(array, "bfloat16", "numpy")
+                parts.setdefault(part, {})[name] = array
     except (OSError, SafetensorError) as error:
         raise StorageError(f"cannot read the update kept in {path}: {error}") from None
     return parts

@@ -76,6 +76,8 @@ class Attendance(Generic[Address, M]):
         # One that has been away may come back mended.
         self._rest_until = {a: until for a, until in self._rest_until.items() if a in connected}
         settled = self._outsiders | {self._addresses[name] for name in self.present}
+        if len(self.present) == len(self._roster):  # Nobody is missed, so ask nobody twice.
+            settled |= self.reasons.keys()
         strangers = [address for address in connected if address not in settled]
         resting = [address for address in strangers if self._rest_until.get(address, 0) > round]
         self._greet([address for address in strangers if address not in resting], greet)

@@ -19,7 +19,18 @@ from .arrays import as_arrays
 from .attendance import Address, Attendance, Member
 from .metrics import MAX_LENGTH, metrics_of
 from .open_round import OpenRound, Outcome, ParcelExchange, Replies
-from .steps import HELLO, NEWEST, PROTECT, SILENT, NoReply, Shown, bound_model, log, opened
+from .steps import (
+    HELLO,
+    NEWEST,
+    PROTECT,
+    SILENT,
+    NoReply,
+    Shown,
+    bound_model,
+    log,
+    opened,
+    version_of,
+)
 from .terms_option import as_terms, check_one_source
 
 
@@ -142,8 +153,9 @@ class Coordinator(Generic[Address]):
         request = self._request([attendance.present[name] for name in names], has_base)
         request["session"] = aggregator.session.to_bytes()
         request["metrics"] = to_json(list(metrics))
-        # Room for a list takes 8 kB, so ask for it only until the metrics prove single numbers.
-        request["metric_length"] = b"%d" % (1 if tag in self._without_lists else MAX_LENGTH)
+        if version_of(request) > 1:
+            # Room for a list takes 8 kB, so ask for it only until the metrics prove single numbers.
+            request["metric_length"] = b"%d" % (1 if tag in self._without_lists else MAX_LENGTH)
 
         # A site protects once per number, and a strategy's second start() counts from 1 again.
         number = self._last_numbers[tag] = max(round, self._last_numbers.get(tag, -1) + 1)

@@ -10,7 +10,7 @@ from . import sizes, tensors, tree
 from .base import Base
 from .layout import Changes, Declared, Layout
 from .noise import Noise
-from .result import Template
+from .result import ResultForm
 from .tree import AUX_PREFIX
 
 
@@ -50,7 +50,7 @@ def plan(
     changes: Changes | None,
     base: Base,
     scales: Mapping[str, float] | None,
-) -> tuple[Layout, Template]:
+) -> tuple[Layout, ResultForm]:
     by_field = changes is not None
     leaves, outline = tree.flatten(like, by_field=by_field)
     aux, aux_outline = (
@@ -79,7 +79,7 @@ def plan(
     ]
     layout = Layout(declared, max_weight, nodes, changes)
     _check_base(base, leaves, layout)
-    return layout, Template(outline, aux_outline, {name: info.library for name, info in infos})
+    return layout, ResultForm(outline, aux_outline, {name: info.library for name, info in infos})
 
 
 def _ranges(scales: Mapping[str, float] | None, names: set[str]) -> dict[str, float]:

@@ -23,7 +23,7 @@ _SAMPLE = 4096
 
 
 @dataclass(frozen=True)
-class Template:
+class ResultForm:
     """What a result is poured into: the outlines of `like` and `aux_like`, and each library."""
 
     values: tree.Outline
@@ -59,7 +59,7 @@ class Result:
     def __init__(
         self,
         decoder: Decoder,
-        template: Template,
+        template: ResultForm,
         nodes: tuple[str, ...],
         upload_bytes: int,
         each: TensorSink | None,

@@ -47,7 +47,7 @@ class Timing:
 
 
 @dataclass
-class Work:
+class NodeWork:
     """What one node did in one round. `reported` is the real time that it says it took."""
 
     exchanges: int = 0
@@ -71,7 +71,7 @@ class Work:
 class Costs:
     """One round's work by node, the real time that aggregating took, and the nodes' epsilons."""
 
-    work: defaultdict[str, Work] = field(default_factory=lambda: defaultdict(Work))
+    work: defaultdict[str, NodeWork] = field(default_factory=lambda: defaultdict(NodeWork))
     aggregation_seconds: float = 0.0
     epsilons: list[float] = field(default_factory=list)
 

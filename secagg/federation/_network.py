@@ -54,10 +54,16 @@ class ClosureError(UsageError):
 
 
 class Network:
-    """Sessions never outlive it, so a resumed run can repeat a round but no mask."""
+    """Sessions never outlive it, so a resumed run can repeat a round but no mask.
+
+    Attributes:
+        costs: the work of the round so far.
+        has_stopped_site: whether any site has yet replied that it refused or failed.
+    """
 
     def __init__(self, sites: RemoteSites, terms: Terms, *, is_plain: bool = False) -> None:
         self.costs = Costs()
+        self.has_stopped_site = False
         self._is_plain = is_plain
         self._started = time.perf_counter()
         self._start_session(sites, terms)
@@ -224,6 +230,7 @@ class Network:
             return payload
         reply = TrainingReply.from_bytes(payload)
         if not reply.ok:
+            self.has_stopped_site = True
             is_refusal = reply.outcome == "refused"
             raise StoppedError(reply, for_good=is_refusal if for_good is None else for_good)
         # Without the reply's few fields, whose length varies with the clock.

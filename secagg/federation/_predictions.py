@@ -12,7 +12,7 @@ from .._base.checks import instance, text
 from .._base.errors import StorageError, UsageError
 from .._base.files import PathLike, as_path, make_folder, new_file
 from ..training import TrainingPlan
-from ..training._api import Predictor
+from ..training._api import TrainedPlan
 from ._checkpoint import BEST
 from ._result import ExperimentResult
 
@@ -82,7 +82,7 @@ def write_subject_predictions(
         predictor.write_subject(name, subjects[name], target)
 
 
-def _with_best_model(plan: TrainingPlan, run: ExperimentResult | PathLike) -> Predictor:
+def _with_best_model(plan: TrainingPlan, run: ExperimentResult | PathLike) -> TrainedPlan:
     if isinstance(run, ExperimentResult):
-        return Predictor(plan, run.best_parameters)
-    return Predictor(plan, as_path(run) / BEST)
+        return TrainedPlan(plan, run.best_parameters)
+    return TrainedPlan(plan, as_path(run) / BEST)

@@ -48,7 +48,8 @@ class Scorer:
             opened = network.open(replace(request, train=False), nodes, state_ids)
             result = network.run(opened.collector, opened.tickets)
         except DropoutError as error:
-            if not request.round:
+            # A reply can get lost. But a site that fails at once would fail in every round.
+            if not request.round and network.has_stopped_site:
                 raise
             log.warning("round %d has no score: %s", request.round, error)
             return {}, {"scored_nodes": 0, "scored_rows": 0}

@@ -56,7 +56,7 @@ class ServerPlan:
         return self._plan.shared_parameters(), state
 
 
-class Predictor:
+class TrainedPlan:
     """A plan with a trained model in it, from its tensors or from their file."""
 
     def __init__(self, plan: TrainingPlan, model: Tensors | Path) -> None:

@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 
-from secagg import Aggregator, Identity, SecaggRound, Session
+from secagg import Aggregator, Identity, Session
 
 HUB = "--session trial.session --identity hub.identity --collector round.collector"
 VALUES = {"a": 1.0, "b": 2.0, "c": 4.0, "d": 8.0}
@@ -67,7 +67,7 @@ def test_a_round_that_loses_a_node_and_an_ask(secagg):
         np.testing.assert_allclose(mean["w"], 9 / 5)
 
     for path in filter(Path.is_file, Path().rglob("*")):
-        if path.suffix != ".npz":
+        if path.suffix not in (".npz", ".lock"):
             assert json.loads(secagg(f"inspect {path} --json"))
             assert "{" not in secagg(f"inspect {path}")
 
@@ -113,8 +113,18 @@ def test_an_output_that_cannot_be_written_does_not_spend_the_round(secagg, out):
     set_up(secagg)
     secagg.fails(protect("a", out))
     secagg(protect("a"))
-    secagg.fails(protect("a", "again.upload"))
-    assert not [*Path().glob(".secagg-*"), *Path().glob("again*")]
+    assert not [*Path().glob(".secagg-*")]
+
+
+def test_the_same_command_gives_the_same_upload_and_another_checkpoint_none(secagg):
+    set_up(secagg)
+    secagg(protect("a"))
+    assert "same upload as before" in secagg(protect("a", "again.upload"))
+    assert Path("again.upload").read_bytes() == Path("a.upload").read_bytes()
+    assert "already protected" in secagg.fails(protect("a", "other.upload") + " --weight 4")
+    Path("b.npz").replace("a.npz")
+    assert "already protected" in secagg.fails(protect("a", "other.upload"))
+    assert not Path("other.upload").exists()
 
 
 def test_a_full_disk_does_not_spend_the_round(secagg, monkeypatch):
@@ -139,25 +149,28 @@ def test_a_disk_that_cannot_set_room_aside_still_takes_an_upload(secagg, monkeyp
     secagg(f"aggregate {UPLOADS} {HUB} -o mean.npz")
 
 
-def test_an_upload_that_is_cut_short_is_reported_as_lost(secagg, monkeypatch):
-    def interrupted(self, values, *, into, **_):
-        into.write(b"the first bytes")
+def test_an_upload_that_is_cut_short_spends_nothing(secagg, monkeypatch):
+    def interrupted(file, data):
+        file.write(data)
         raise KeyboardInterrupt
 
     set_up(secagg)
-    monkeypatch.setattr(SecaggRound, "protect", interrupted)
-    assert "interrupted; the message is lost" in secagg.fails(protect("a"))
-    assert not [*Path().glob("*upload")]
+    with monkeypatch.context() as patch:
+        patch.setattr("secagg._node.sender.write_all", interrupted)
+        assert secagg.run(protect("a")) != 0
+    assert not [*Path().glob("*upload"), *Path().rglob("*.reply")]
+    for name in VALUES:
+        secagg(protect(name))
+    secagg(f"aggregate {UPLOADS} {HUB} -o mean.npz")
 
 
-def test_an_upload_whose_name_is_taken_at_the_last_moment_is_rescued(secagg, monkeypatch):
+def test_an_upload_whose_name_is_taken_at_the_last_moment_stays_in_the_outbox(secagg, monkeypatch):
     set_up(secagg)
     with monkeypatch.context() as patch:
         patch.setattr(os, "posix_fallocate", lambda *_: Path("a.upload").touch(), raising=False)
         error = secagg.fails(protect("a"))
-    (rescued,) = Path().glob("rescued-*.upload")
-    assert str(rescued) in error
-    rescued.replace("a.upload")
+    assert "run the same command again" in error
+    secagg(protect("a", "a.upload --force"))
     for name in "bcd":
         secagg(protect(name))
     secagg(f"aggregate {UPLOADS} {HUB} -o mean.npz")

@@ -3,6 +3,7 @@
 import io
 import json
 import os
+import shutil
 import stat
 import subprocess
 import sys
@@ -64,7 +65,7 @@ def test_a_round_under_terms_and_its_audit(secagg):
     heads, row = secagg("audit north.json").splitlines()[-2:]
     assert row[heads.index("bytes") :].startswith(str(sent["bytes"]))
     (file,) = Path("north-state").glob("*.db")
-    assert json.loads(secagg(f"audit {file} --json")) == audit(secagg)
+    assert json.loads(secagg(f"audit {file} --json")) == audit(secagg) | {"records_since": None}
 
 
 def test_by_default_the_terms_allow_no_sum_without_a_site(secagg):
@@ -190,3 +191,32 @@ def test_the_example_makes_sites_that_have_accepted_its_terms(secagg):
     assert (
         audit(secagg, "sites/site-4")["terms"] == Terms.load("sites/federation.terms").fingerprint
     )
+
+
+@pytest.mark.parametrize("lost", ["folder", "run"])
+def test_an_audit_says_when_it_cannot_know_what_has_left(secagg, lost):
+    set_up(secagg)
+    open_round(secagg, 1)
+    secagg(protect("north"))
+    assert "at least" not in secagg("audit north.json")
+    if lost == "folder":
+        shutil.rmtree("north-state")
+    else:
+        next(Path("north-state").glob("*.db")).unlink()
+    assert "sent: at least 0 bytes" in secagg("audit north.json")
+    assert ("does not exist" if lost == "folder" else "is gone") in secagg.err
+    assert audit(secagg)["gaps"] == 1
+
+
+def test_a_session_whose_file_is_gone_is_not_joined_again(secagg):
+    set_up(secagg)
+    next(Path("north-state").glob("*.db")).unlink()
+    assert "new session" in secagg.fails("node --site north.json --session run.session")
+
+
+def test_a_site_with_a_budget_accepts_no_sparse_terms(secagg):
+    set_up(secagg, "--epsilon 3 --delta 1e-5")
+    keys = " ".join(f"{name}.pub" for name in NAMES)
+    secagg(f"terms {keys} --aggregator server.pub --sparse 0.1 0.1 -o sparse.terms")
+    accept = f"--site north.json --fingerprint {Terms.load('sparse.terms').fingerprint}"
+    assert "sparse graph" in secagg.fails(f"accept sparse.terms {accept}")

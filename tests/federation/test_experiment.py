@@ -14,7 +14,8 @@ import safetensors.torch
 import torch
 from digits_plan import Digits, Personal, digits, same
 
-from secagg import SecaggRound, StorageError, UsageError
+from secagg import StorageError, UsageError
+from secagg._node.sender import Sender
 from secagg.federation import (
     STRATEGIES,
     Experiment,
@@ -148,12 +149,12 @@ def test_a_checkpoint_that_makes_no_sense_is_a_storage_error(tmp_path, monkeypat
 
 
 def test_a_repeated_round_repeats_no_mask_and_counts_real_sizes(monkeypatch):
-    def protect(self, *arguments, **options):
+    def send(self, *arguments, **options):
         uploads.append(bytes(original(self, *arguments, **options)))
         return uploads[-1]
 
-    uploads, original = [], SecaggRound.protect
-    monkeypatch.setattr(SecaggRound, "protect", protect)
+    uploads, original = [], Sender.send
+    monkeypatch.setattr(Sender, "send", send)
     one, other = (Experiment(Digits, DATA).run(1) for _ in range(2))
     assert same(one.parameters, other.parameters)
     middles = {upload[len(upload) // 2 :][:32] for upload in uploads if len(upload) > 1000}
@@ -287,7 +288,7 @@ def test_a_terminal_gets_a_progress_bar(monkeypatch, capsys, progress):
         ({"maximize": "false"}, "maximize must be"),
         ({"profiles": [NodeProfile()]}, "profiles must be"),
         ({"strategy": lambda r: {n: t / 0 for n, t in r.train().parameters.items()}}, "infinity"),
-        ({"min_nodes": 6}, "there are 5 nodes"),
+        ({"min_nodes": 6}, "has 5 nodes"),
         ({"args": TrainingArgs()}, "validation_ratio"),
         ({"args": TrainingArgs(validation_ratio=0.2, metrics="luck")}, "'luck' is neither"),
         ({"model_args": {"x": object()}}, "JSON"),

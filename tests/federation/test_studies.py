@@ -229,7 +229,7 @@ def test_refusals_end_the_study_only_if_too_few_sites_remain(tmp_path):
     sites = Sites(tmp_path)
     sites.configure("a", sums=[])
     result = Experiment(Digits, sites.remote(), strategy="scaffold").run(3)
-    assert result.table["nodes"].tolist() == [0, 0, 0, 3]
+    assert result.table["nodes"].tolist() == [0, 0, 3, 3]
     sites.configure("b", sums=[])
     with pytest.raises(PeerError, match=r"(?s)too many sites refuse.*scaffold"):
         Experiment(Digits, sites.remote(), strategy="scaffold").run(5)

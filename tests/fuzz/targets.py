@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from own_loop import Federation
 from stored_rounds import BY_NAME, MODEL, ROUND, ROUNDS, V1, WHOLE_ROUNDS, identity
 
 from secagg import (
@@ -33,10 +34,12 @@ from secagg import (
     _inspect,
     jl,
 )
+from secagg._codec.kinds import Kind
 from secagg._native import gmac
 from secagg._native.vectors import STORAGE
 from secagg._node.site_config import SiteConfig
 from secagg._node.site_folder import SiteFolder
+from secagg._parties import envelope
 from secagg._parties.coordinator import member_from
 from secagg._parties.site_steps import join, reply_to
 from secagg._parties.steps import NoReply, Shown, bound_model
@@ -397,7 +400,24 @@ def parcels(scratch):
     ]
 
 
+def sites(scratch):
+    """What a `Server` sends a `Site`, and the reply."""
+    federation, model = Federation(scratch), {"w": np.zeros(3), "parts": [(1.0, None)]}
+    federation.server().round(model)
+    hello, request = (federation.sent[index][1] for index in (0, len(federation.names)))
+    site = federation.site("a")
+
+    def handle(message):
+        reply = site.handle(message, lambda model, config: (model, 1))
+        return not isinstance(envelope.from_bytes(Kind.SITE_REPLY, reply), NoReply)
+
+    def read(reply):
+        return succeeds(PeerError, envelope.from_bytes, Kind.SITE_REPLY, reply)
+
+    return [Door(handle, hello), Door(handle, request), Door(read, site.handle(hello, print))]
+
+
 TARGETS = {
     each.__name__: each
-    for each in (files, requests, messages, sized, tables, training, studies, parcels)
+    for each in (files, requests, messages, sized, tables, training, studies, parcels, sites)
 }

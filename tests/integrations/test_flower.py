@@ -1,5 +1,7 @@
 """The mod and the strategy, on Flower's own messages, apps and strategies, in one process."""
 
+import shutil
+
 import numpy as np
 import pytest
 
@@ -31,6 +33,7 @@ from integrations.flower_grid import (
 from integrations.sites import configure, make_sites
 
 from secagg import DropoutError, UsageError
+from secagg.integrations.flower._records import from_content
 
 pytestmark = pytest.mark.usefixtures("flower_process")
 
@@ -202,7 +205,9 @@ def test_a_site_that_is_told_something_else_does_not_train(folder, change):
 def test_a_repeated_message_gets_no_second_upload(folder):
     grid = LocalGrid(folder)
     message = first_messages(secure(folder), grid)[1]
-    assert grid.deliver(message).has_content()
+    first, again = (from_content(grid.deliver(message).content) for _ in range(2))
+    assert first["upload"] == again["upload"]
+    shutil.rmtree(folder / "site-1-state/secagg-outbox")
     assert "never sends a second" in grid.deliver(message).error.reason
 
 
@@ -228,5 +233,5 @@ def test_a_restarted_site_rejoins_under_its_new_id(folder):
 
 def test_too_small_a_sample_is_refused(folder):
     strategy = secure(folder, flower.FedAvg(fraction_train=0.5))
-    with pytest.raises(DropoutError, match=r"has only the sites .*min_nodes"):
+    with pytest.raises(DropoutError, match=r"has too few sites .*min_nodes"):
         first_messages(strategy, LocalGrid(folder))

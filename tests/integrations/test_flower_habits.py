@@ -77,7 +77,7 @@ def test_a_metric_has_the_mean_that_it_has_in_the_clear(folder, score):
     np.testing.assert_allclose(mean, expected, rtol=1e-12)
 
 
-@pytest.mark.parametrize(("score", "saved"), [(0.5, 2 * 255 * 16), ([0.5, 1.5], 0)])
+@pytest.mark.parametrize(("score", "saved"), [(0.5, 2 * 256 * 16), ([0.5, 1.5], 0)])
 def test_later_rounds_leave_room_for_a_list_only_if_there_is_one(folder, caplog, score, saved):
     grid = LocalGrid(folder, replying(lambda model, site: (model, {"score": score})))
     result = secure(folder, train_metrics=["score"]).start(grid, record(MODEL), 2)
@@ -236,8 +236,8 @@ def test_each_round_is_logged(tmp_path, caplog):
     assert re.search(line, caplog.text)
 
 
-@pytest.mark.parametrize(("answers", "greetings"), [(True, 1), (False, 2)])
-def test_a_node_without_secagg_does_not_hold_up_every_round(folder, answers, greetings):
+@pytest.mark.parametrize("answers", [True, False])
+def test_a_node_without_secagg_does_not_hold_up_every_round(folder, answers):
     grid, greeted = LocalGrid(folder), []
     grid.contexts[5] = Context(1, 5, {}, RecordDict(), {})
     send = grid.send_and_receive
@@ -249,7 +249,7 @@ def test_a_node_without_secagg_does_not_hold_up_every_round(folder, answers, gre
     grid.send_and_receive = counting
     roster = [folder / f"{name}.pub" for name in NAMES]
     assert len(secure(folder, roster=roster).start(grid, record(MODEL), 8).arrays) == 2
-    assert len(greeted) == greetings
+    assert len(greeted) == 1
 
 
 def simulate(grid, **options):

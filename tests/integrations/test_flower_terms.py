@@ -7,7 +7,7 @@ import pytest
 
 pytest.importorskip("flwr")
 
-from flwr.app import Message
+from flwr.app import ConfigRecord, Message, RecordDict
 from flwr.serverapp import strategy as flower
 from integrations.flower_grid import (
     COUNTS,
@@ -107,7 +107,7 @@ def as_release_0_1(grid, site):
     return grid
 
 
-def test_the_group_id_is_bound_and_rules_insist_on_that(tmp_path):
+def test_the_group_id_is_bound_and_rules_insist_on_that(tmp_path, monkeypatch):
     make_ruled_sites(tmp_path)
     grid = LocalGrid(tmp_path)
     message = first_messages(under_terms(tmp_path, Grouping()), grid)[1]
@@ -117,6 +117,7 @@ def test_the_group_id_is_bound_and_rules_insist_on_that(tmp_path):
             in grid.deliver(Message(message.content, 1, "train", group_id=other)).error.reason
         )
     assert grid.deliver(message).has_content()
+    monkeypatch.setattr("secagg._parties.coordinator.NEWEST", 1)
     unbound = first_messages(under_terms(tmp_path), grid)[1]
     reply = grid.deliver(Message(unbound.content, 1, "train", group_id="second"))
     assert "group_id that its request does not cover" in reply.error.reason
@@ -270,3 +271,32 @@ def test_a_site_refuses_to_weigh_its_gaps(tmp_path, monkeypatch):
         patch.setattr("secagg._parties.metrics.CountedMetrics.weighted", lambda self: True)
         message = first_messages(secure(tmp_path, train_metrics=["loss"]), grid)[1]
     assert "does not hold the metrics" in grid.deliver(message).error.reason
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_handler_sees_keys_only_in_an_order_that_all_sites_share(tmp_path, monkeypatch, version):
+    def noting(message, context):
+        seen.append(list(message.content["config"]))
+        return handler(message, context)
+
+    monkeypatch.setattr("secagg._parties.coordinator.NEWEST", version)
+    make_ruled_sites(tmp_path)
+    grid, seen = LocalGrid(tmp_path, noting), []
+    strategy, config = under_terms(tmp_path), ConfigRecord({"b": 1, "a": 2})
+    first, second, *_ = strategy.configure_train(1, record(MODEL), config, grid)
+    turned = ConfigRecord(dict(reversed(list(second.content["config"].items()))))
+    content = RecordDict({**second.content, "config": turned})
+    assert grid.deliver(first).has_content()
+    reply = grid.deliver(Message(content, second.metadata.dst_node_id, "train"))
+    if version == 3:
+        assert "not the one that the request names" in reply.error.reason
+        assert seen == [["b", "a", "server-round"]]
+    else:
+        assert seen == 2 * [["a", "b", "server-round"]]
+
+
+def test_skipping_rounds_ends_when_the_run_makes_no_progress(tmp_path):
+    make_sites(tmp_path)
+    strategy = secure(tmp_path, skip_failed_rounds=True)
+    with pytest.raises(DropoutError, match=r"(?s)3 rounds in a row.*the site failed"):
+        strategy.start(LocalGrid(tmp_path, raises), record(MODEL), 50)

@@ -331,3 +331,52 @@ def test_options_for_plain_tensors_are_refused_or_said_to_do_nothing():
         recipe().enable_tensor_streaming()
     with pytest.warns(UserWarning, match="enable_tensor_disk_offload has no effect"):
         recipe(enable_tensor_disk_offload=True)
+
+
+@pytest.mark.parametrize("version", [2, 3])
+def test_a_script_sees_params_only_in_an_order_that_all_sites_share(tmp_path, monkeypatch, version):
+    def turn_for_one(task):
+        if federation.tasks[-1][0] == "site-2":
+            task["DXO"]["data"] = dict(reversed(task["DXO"]["data"].items()))
+
+    def noting(site, task):
+        orders.add(tuple(FLModelUtils.from_shareable(task).params))
+        return script(site, task)
+
+    monkeypatch.setattr("secagg._parties.coordinator.NEWEST", version)
+    federation, orders = Federation(tmp_path, make_ruled_sites), set()
+    federation.script = noting
+    if version == 3:
+        with pytest.raises(DropoutError, match=r"site-2: .*not the one that the request names"):
+            federation.train(turn_for_one, terms="terms")
+    else:
+        assert_mean_of(NAMES, federation.train(turn_for_one, terms="terms").params)
+    assert len(orders) == 1
+
+
+def test_a_study_logs_nothing_of_the_rows_where_nvflare_could_stream_it(tmp_path, caplog):
+    from digits_plan import Digits, digits
+
+    from secagg.federation import Experiment, StudySite
+    from secagg.integrations.nvflare.study import StudyController, StudyExecutor
+
+    class Failing(Digits):
+        def training_step(self, batch):
+            raise ValueError("patient 4711")
+
+    class Clinic(StudyExecutor):
+        def open_site(self, config, fl_ctx):
+            return StudySite(config, digits({"a": 20})["a"], plans=[Failing])
+
+    class Hub(StudyController):
+        def run_study(self, sites, folder):
+            Experiment(Failing, sites).run(1)
+
+    federation = Federation(tmp_path, partial(make_ruled_sites, settings={"validation_ratio": 0.2}))
+    federation.executor = Clinic()
+    with caplog.at_level("INFO"):
+        federation.control(Hub(terms="terms"))
+    assert "round 1 is skipped" in caplog.text
+    assert "patient" not in caplog.text
+    assert "global/accuracy" not in caplog.text
+    assert "patient 4711" in (federation.keys / "site-1-state/site.log").read_text()

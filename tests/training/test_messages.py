@@ -59,7 +59,7 @@ MESSAGES = {
     "new request": (TrainingRequest, NEW_REQUEST.to_bytes(), Kind.TRAINING_REQUEST),
     "reply": (TrainingReply, REPLY.to_bytes(), Kind.TRAINING_REPLY),
     "new reply": (TrainingReply, NEW_REPLY.to_bytes(), Kind.TRAINING_REPLY),
-    "upload": (Upload, Upload(TENSORS, 2).sealed(None), Kind.TRAINING_UPLOAD),
+    "upload": (Upload, Upload(TENSORS, 2).to_bytes(), Kind.TRAINING_UPLOAD),
     "sum": (SumRequest, SUM.to_bytes(), Kind.SUM_REQUEST),
 }
 each_message = pytest.mark.parametrize(("kind", "message", "mark"), MESSAGES.values(), ids=MESSAGES)

@@ -199,6 +199,8 @@ def test_the_rounds_in_a_state_of_release_one_still_count(sites):
     federation, parent = sites(data=digits(DATA)), None
     for steps in (3, 7):
         state = {"updates": torch.tensor(steps), "privacy": torch.tensor([[4.0, 1.0, steps]])}
-        parent = federation.a._states.save(state, "Digits", parent)
+        states = federation.a._states
+        states.save(state_id := states.new_id(parent, None), state, "Digits", parent)
+        parent = state_id
     reply = federation.reply(federation.request(args=LOCAL, report=True), state_ids={"a": parent})
     assert reply.epsilon == epsilon_of([Cost("local", 4, 8)], 1e-5)

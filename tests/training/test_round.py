@@ -360,7 +360,7 @@ def test_a_plain_upload_that_does_not_fit_leaves_the_sum_as_it_was(sites):
     federation = sites(policy="allowed")
     request = federation.request()
     collector = federation.open(request, secure=False)
-    wrong = Upload({"body.bias": torch.ones(1)}, 5).sealed(None)
+    wrong = Upload({"body.bias": torch.ones(1)}, 5).to_bytes()
     with pytest.raises(PeerError, match="does not fit"):
         collector.add(TrainingReply(node="a", round=1, upload=wrong))
     collector.add(federation.a.run(collector.request_for("a")))

@@ -19,10 +19,10 @@ from ..._base.errors import UsageError
 # The statistics of normalisation layers and of quantization observers, in torch, Keras and Flax.
 _STATISTIC = re.compile(r"(running|moving)_(mean|var)|batch_stats|(^|\.)(min|max)_val$")
 
-Arrays = Mapping[str, NDArray[Any]]
+Model = Mapping[str, NDArray[Any]]
 
 
-def buffers_of(model: Arrays, strategy: Strategy, patterns: Sequence[str]) -> set[str]:
+def buffers_of(model: Model, strategy: Strategy, patterns: Sequence[str]) -> set[str]:
     """Return the names of the tensors that take the sites' mean, whatever `strategy` makes."""
     buffers = set()
     for pattern in patterns:
@@ -35,7 +35,7 @@ def buffers_of(model: Arrays, strategy: Strategy, patterns: Sequence[str]) -> se
     return buffers
 
 
-def settled(stepped: ArrayRecord, sent: Arrays, mean: Arrays, buffers: set[str]) -> ArrayRecord:
+def settled(stepped: ArrayRecord, sent: Model, mean: Model, buffers: set[str]) -> ArrayRecord:
     """Return a strategy's result in the model's dtypes, and with its buffers at their mean."""
     arrays, flipped = {}, []
     for name, array in stepped.items():
