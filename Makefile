@@ -6,7 +6,7 @@ BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
 NATIVE := CMakeLists.txt pyproject.toml bindings/generate.py $(wildcard csrc/*)
 
-.PHONY: demo test test-long test-integrations test-c test-model test-packaging lint bench wheel reference
+.PHONY: demo test test-long test-integrations test-c test-model test-packaging lint bench wheel docs reference
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
@@ -34,8 +34,11 @@ test-packaging: .venv/test.done
 wheel: .venv/pip.done
 	bindings/wheel.sh dist
 
+docs: .venv/docs.done
+	$(BIN)/mkdocs build --strict
+
 reference: .venv/test.done
-	$(BIN)/python docs/reference.py
+	$(BIN)/python docs/reference/api.py
 
 lint: .venv/lint.done
 	$(BIN)/ruff check
@@ -60,6 +63,10 @@ bench: .venv-bench/built.done
 	$(INSTALL) --group test --group runtimes --editable ".[federation,dp,tensorboard]"
 	$(INSTALL) --no-deps --group test-peers
 	touch $@ .venv/demo.done
+
+.venv/docs.done: .venv/pip.done pyproject.toml
+	$(INSTALL) --group docs
+	touch $@
 
 .venv/lint.done: .venv/test.done
 	$(INSTALL) --group lint

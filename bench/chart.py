@@ -1,4 +1,4 @@
-"""Draw the chart of docs/performance.md: chart.py FIGURES.json OUTPUT.png"""
+"""Draw the chart of docs/reference/performance.md: chart.py FIGURES.json OUTPUT.png"""
 
 import json
 import sys

@@ -1,5 +1,5 @@
 /* The sampler's tables, in exact and fixed-point integers. The variance is public.
- * docs/c-library.md gives the argument for the constants. */
+ * docs/reference/c-library.md gives the argument for the constants. */
 #include <gmp.h>
 #include <math.h>
 

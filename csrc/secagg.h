@@ -367,7 +367,8 @@ SECAGG_API secagg_status secagg_unfold_digits(uint8_t *words, size_t size, size_
 /* ---- Lattice pads: round((a * s + e) * 2^32 / q), over Z_q[X] / (X^4096 + 1) ---- */
 
 /* One message's pad: a 32-bit word for each coefficient, in blocks of SECAGG_LATTICE_DEGREE. It is
- * never changed once open, so threads may share it. docs/schemes.md defines every byte. */
+ * never changed once open, so threads may share it.
+ * docs/reference/format-schemes.md defines every byte. */
 typedef struct secagg_lattice_pad secagg_lattice_pad;
 
 /* Draws what one message needs: a secret of 111-bit numbers in unsigned words of 16 bytes, and the

@@ -1,6 +1,6 @@
 """Set up a server and four sites in one folder, to try Flower or NVFlare on one machine.
 
-In a real federation each party runs only its own commands, on its own machine: see docs/sites.md.
+Real parties each run only their own commands, on their own machines: see docs/guides/sites.md.
 """
 
 import argparse

@@ -1,4 +1,4 @@
-"""Joye and Libert's scheme in plain gmpy2, with the packing and hash of docs/schemes.md."""
+"""Joye and Libert's scheme in plain gmpy2, as in docs/reference/format-schemes.md."""
 
 import hashlib
 import itertools

@@ -1,69 +1,78 @@
-"""Every snippet of the README and the docs runs, and every link between them leads somewhere.
+"""The snippets of the README and the manual run, and the files that they name exist.
 
 A page's blocks run in order, in one scratch folder, and its Python blocks share a namespace.
 A block that cannot run here has `<!-- not run: reason -->` on the line above it.
+`make docs` checks the links and anchors inside the manual.
 """
 
-import os
+import ast
 import re
 import runpy
-import subprocess
-import sys
 import textwrap
 from pathlib import Path
 
 import pytest
+from snippets import BLOCK, run_page, runnable_blocks
 
 ROOT = Path(__file__).parent.parent
-PAGES = [ROOT / "README.md", *sorted((ROOT / "docs").glob("*.md"))]
-BLOCK = re.compile(r"^( *<!-- not run: .+ -->\n+)? *```(\w*)\n((?s:.*?))^ *```$", re.MULTILINE)
+README = ROOT / "README.md"
+MANUAL = sorted((ROOT / "docs").rglob("*.md"))
+PAGES = [README, *MANUAL]
+SOURCE_PATH = re.compile(
+    r"(?<![\w/.-])(?:\.ci|bench|bindings|csrc|docs|examples|secagg|tests)/[\w*][\w/.*-]*(?<!\.)"
+)
 
 
-def steps(page):
-    """The page as one Python program."""
-    for excused, language, indented in BLOCK.findall(page.read_text()):
-        code = textwrap.dedent(indented)
-        if language == "python" and not excused:
-            yield f"exec(compile({code!r}, {page.name!r}, 'exec'))"
-        if language == "sh" and not excused:
-            yield f"__import__('subprocess').run(['sh', '-ec', {code!r}], check=True)"
+def name(page):
+    return page.name
 
 
-@pytest.mark.parametrize("page", [p for p in PAGES if any(steps(p))], ids=lambda page: page.name)
+@pytest.mark.parametrize("page", [page for page in PAGES if runnable_blocks(page)], ids=name)
 def test_snippets_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
-    program = tmp_path / "page.py"
-    program.write_text("\n".join(steps(page)))
-    path = os.pathsep.join((str(Path(sys.executable).parent), os.environ["PATH"]))
-    done = subprocess.run(
-        [sys.executable, program],
-        cwd=tmp_path,
-        env=os.environ | {"PATH": path},
-        stdin=subprocess.DEVNULL,
-        capture_output=True,
-        text=True,
-    )
-    assert done.returncode == 0, done.stdout + done.stderr
+    status, output = run_page(page, tmp_path)
+    assert status == 0, output
 
 
-@pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)
-def test_links_resolve(page):
-    for file, anchor in re.findall(
-        r"\]\((?!http)([^)#]*)#?([^)]*)\)", BLOCK.sub("", page.read_text())
-    ):
-        target = page.parent / file if file else page
-        assert target.exists(), file
+@pytest.mark.parametrize(
+    ("language", "code"),
+    [("python", "1 / 0"), ("sh", "false\ntrue"), ("sh", "secagg inspect missing\ntrue")],
+)
+def test_a_failing_snippet_is_noticed(language, code, tmp_path):
+    page = tmp_path / "page.md"
+    page.write_text(f"```{language}\n{code}\n```\n")
+    assert run_page(page, tmp_path)[0] != 0
+
+
+def test_python_that_does_not_run_here_is_still_python():
+    for page in PAGES:
+        for excuse, language, code in BLOCK.findall(page.read_text()):
+            if excuse and language == "python":
+                ast.parse(textwrap.dedent(code), page.name)
+
+
+@pytest.mark.parametrize("page", PAGES, ids=name)
+def test_named_source_files_exist(page):
+    paths = SOURCE_PATH.findall(page.read_text())
+    tensor_names = ("secagg/frozen/", "secagg/unchanged/")
+    paths = [path.rstrip("/") for path in paths if not path.startswith(tensor_names)]
+    assert [path for path in paths if not any(ROOT.glob(path))] == []
+
+
+def test_the_readmes_links_resolve():
+    for file, anchor in re.findall(r"\]\((?!http)([^)#]+)#?([^)]*)\)", README.read_text()):
+        assert (ROOT / file).exists(), file
         if anchor:
-            headings = re.findall(r"^#+ (.*)", target.read_text(), re.MULTILINE)
+            headings = re.findall(r"^#+ (.*)", (ROOT / file).read_text(), re.MULTILINE)
             assert anchor in [re.sub(r"[^\w -]", "", h.lower()).replace(" ", "-") for h in headings]
+
+
+def test_the_readme_leads_to_every_page():
+    paths = [page.relative_to(ROOT).as_posix() for page in MANUAL]
+    assert [path for path in paths if path not in README.read_text()] == []
 
 
 def test_the_reference_is_that_of_todays_docstrings():
     pytest.importorskip("flwr")
-    reference = runpy.run_path(ROOT / "docs/reference.py")
+    reference = runpy.run_path(ROOT / "docs/reference/api.py")
     assert reference["PAGE"].read_text() == reference["page"](), "run: make reference"
-
-
-def test_the_readme_leads_to_every_page():
-    readme = (ROOT / "README.md").read_text()
-    assert [page.name for page in PAGES[1:] if f"docs/{page.name}" not in readme] == []

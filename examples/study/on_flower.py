@@ -1,4 +1,4 @@
-"""The study as a Flower app: see docs/flower.md. pyproject.toml names its two halves."""
+"""The study as a Flower app: see docs/guides/flower.md. pyproject.toml names its two halves."""
 
 from pathlib import Path
 

@@ -1,4 +1,4 @@
-"""The study as an NVFlare job: see docs/nvflare.md.
+"""The study as an NVFlare job: see docs/guides/nvflare.md.
 
     python examples/study/on_nvflare.py FOLDER                # on the simulator
     python examples/study/on_nvflare.py ADMIN_KIT --user NAME  # on provisioned machines

@@ -27,7 +27,7 @@ METRICS = ["dice(label=[1, 2])", "dice(label=2)", "hausdorff95(label=[1, 2])"]
 def set_up(folder):
     """Make the keys, the terms and the sites' files.
 
-    In a real study each site makes its own key, and accepts the terms itself: see docs/sites.md.
+    A real site makes its own key, and accepts the terms itself: see docs/guides/sites.md.
     """
     folder = Path(folder)
     folder.mkdir(parents=True, exist_ok=True)

@@ -1,4 +1,4 @@
-"""The parts that every message and file is made of. docs/format.md specifies the whole."""
+"""The parts that every message and file is made of. docs/reference/format.md gives the whole."""
 
 import hashlib
 from collections.abc import Callable, Iterable, Iterator

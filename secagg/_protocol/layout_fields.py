@@ -1,4 +1,4 @@
-"""A layout, as a request carries it. docs/format.md gives the bytes."""
+"""A layout, as a request carries it. docs/reference/format.md gives the bytes."""
 
 import struct
 

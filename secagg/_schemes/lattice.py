@@ -6,7 +6,7 @@ the sum of the secrets, can take the sum of the pads off the sum of the uploads.
 the sum of the words, to within `slack` steps.
 
 The LOM masks hide each secret, and ring-LWE makes a pad look uniform without its secret. No secret
-serves two messages. docs/schemes.md has the parameters and the whole argument.
+serves two messages. docs/concepts/schemes.md has the parameters and the whole argument.
 """
 
 import math

@@ -185,7 +185,7 @@ def test_a_new_file_has_the_documented_schema(tmp_path):
         return database.execute(query).fetchall()
 
     STORED.new_node("a", tmp_path)
-    page = (Path(__file__).parents[2] / "docs/format-sites.md").read_text()
+    page = (Path(__file__).parents[2] / "docs/reference/format-sites.md").read_text()
     with closing(sqlite3.connect(":memory:")) as told:
         told.executescript("".join(re.findall("(?s)```sql\n(.*?)```", page)))
         with closing(sqlite3.connect(tmp_path / "a.node")) as made:

@@ -1,4 +1,4 @@
-"""NVFlare from provisioned kits, on loopback, hardened as docs/nvflare.md says."""
+"""NVFlare from provisioned kits, on loopback, hardened as docs/guides/nvflare.md says."""
 
 import json
 import re
@@ -8,7 +8,7 @@ from pathlib import Path
 from integrations.processes import Process, free_ports, loopback_namespace
 
 SERVER, ADMIN = "localhost", "admin@example.org"
-PAGE = Path(__file__).parents[2] / "docs/nvflare.md"
+PAGE = Path(__file__).parents[2] / "docs/guides/nvflare.md"
 BUILDERS = [
     "workspace.WorkspaceBuilder",
     "static_file.StaticFileBuilder",

@@ -207,7 +207,7 @@ def test_folded_words_add_up_to_the_edges_of_their_range(dtype):
 
 
 def test_the_cost_of_the_primal_attack():
-    """The figure in docs/schemes.md: Alkim et al.'s 2016 estimate, with errors half as wide."""
+    """As in docs/concepts/schemes.md: Alkim et al.'s 2016 estimate, with errors half as wide."""
     deviation, block_size = 2, np.arange(100, 2000)[:, None]
     samples = np.arange(1, 3 * DEGREE, 16)
     dimension = DEGREE + samples + 1

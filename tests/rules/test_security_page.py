@@ -1,20 +1,29 @@
-"""Every defence in docs/security.md names a test, and that test exists."""
+"""Every defence on the security page names a test, in a comment, and that test exists.
+
+A defence is an item of a list that follows the line `<!-- defences -->`.
+"""
 
 import re
 from pathlib import Path
 
-DOCS = Path(__file__).parents[2] / "docs"
-PAGE = (DOCS / "security.md").read_text()
-NAMED_TEST = re.compile(r"\[([^]]+)\]\((\.\./tests/[^)]+\.py)\)")
+ROOT = Path(__file__).parents[2]
+PAGE = (ROOT / "docs/concepts/security.md").read_text()
+COMMENT = re.compile(r"<!-- tests: (.+?) -->", re.DOTALL)
 
 
 def test_every_defence_names_a_test():
-    tables = re.findall(r"defence \| test \|\n.*\n((?:\|.*\n)+)", PAGE)
-    rows = [row for table in tables for row in table.splitlines()]
-    assert rows
-    assert [row for row in rows if not NAMED_TEST.search(row)] == []
+    lists = re.findall(r"<!-- defences -->\n\n((?:.+\n)+)", PAGE)
+    defences = [item for text in lists for item in re.split(r"^- ", text, flags=re.MULTILINE)[1:]]
+    assert defences
+    assert [defence for defence in defences if not COMMENT.search(defence)] == []
 
 
 def test_every_named_test_exists():
-    for words, file in NAMED_TEST.findall(PAGE):
-        assert f"def test_{words.replace(' ', '_')}(" in (DOCS / file).read_text(), words
+    for comment in COMMENT.findall(PAGE):
+        for test in comment.split():
+            file, function = test.split("::")
+            assert f"def {function}(" in (ROOT / file).read_text(), test
+
+
+def test_no_test_is_named_in_the_prose():
+    assert "test_" not in COMMENT.sub("", PAGE)

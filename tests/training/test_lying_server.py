@@ -260,7 +260,7 @@ def test_a_request_with_other_tickets_is_refused(sites):
 
 
 def test_what_rules_leave_open_a_step_count_that_grows_with_the_rows_is_a_second_weight(sites):
-    """The limit that docs/security.md states. Only noise closes it."""
+    """The limit that docs/concepts/security.md states. Only noise closes it."""
     data, rate = rows(a=100, b=100, c=30), 1e-6
     federation = sites(Line, data=data, rules={})
     one_step = federation.round(step(federation, 1)).parameters["weight"]

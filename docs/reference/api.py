@@ -1,8 +1,9 @@
-"""Write reference.md from the docstrings of every public name. `make reference` runs this."""
+"""Write api.md from the docstrings of every public name. `make reference` runs this."""
 
 import dataclasses
 import inspect
 import re
+import textwrap
 from collections.abc import Iterator
 from enum import Enum
 from functools import cached_property
@@ -22,24 +23,31 @@ MODULES = (
     "secagg.integrations.nvflare.study",
     "secagg.integrations.nvflare.analytics",
 )
-INTRODUCTION = """# Reference
+INTRODUCTION = """# Python API
 
 Every public name, from its docstring. `make reference` writes this page. The names of
-`secagg.integrations.fedbiomed` mirror Fed-BioMed's own, and are in [its page](fedbiomed.md).
+`secagg.integrations.fedbiomed` mirror Fed-BioMed's own: see [its guide](../guides/fedbiomed.md).
 """
 
 
 def page() -> str:
     parts = [INTRODUCTION]
+    shown: dict[Any, str] = {}  # each class, function and method, with the name it first had here
     for module in map(import_module, MODULES):
         parts.append(f"## `{module.__name__}`\n\n{_prose(module.__doc__)}")
         for name in module.__all__:
             value = getattr(module, name)
-            if inspect.isclass(value) or inspect.isfunction(value):
-                parts.append(f"### `{name}`\n\n{_entry(name, value)}")
-                parts += [table] if (table := "".join(_members(value))) else []
-            elif not inspect.ismodule(value):
-                parts.append(f"### `{name}`\n\nA constant{_keys(value)}.\n")
+            if inspect.ismodule(value):
+                continue
+            parts.append(f"### `{name}`\n")
+            if not (inspect.isclass(value) or inspect.isfunction(value)):
+                parts.append(f"A constant{_keys(value)}.\n")
+            elif value in shown:
+                parts.append(f"The same as `{shown[value]}`.\n")
+            else:
+                shown[value] = f"{module.__name__}.{name}"
+                parts.append(_entry(name, value))
+                parts += _members(value, shown)
     return "\n".join(parts)
 
 
@@ -57,7 +65,8 @@ def _entry(name: str, value: Any) -> str:
     return ("" if "/" in signature else f"`{name}{signature}`\n\n") + _prose(doc)
 
 
-def _members(owner: Any) -> Iterator[str]:
+def _members(owner: Any, shown: dict[Any, str]) -> Iterator[str]:
+    """A paragraph for each member. Those that another class has shown already are only named."""
     if not inspect.isclass(owner):
         return
     if issubclass(owner, Enum):
@@ -65,20 +74,30 @@ def _members(owner: Any) -> Iterator[str]:
         return
     fields = {f.name for f in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else ()
     ours = [vars(base) for base in reversed(owner.__mro__) if base.__module__.startswith("secagg")]
+    shared: dict[str, list[str]] = {}
     for name, member in {key: each for scope in ours for key, each in scope.items()}.items():
-        if name.startswith("_") or name in fields:
+        is_property = isinstance(member, property | cached_property)
+        is_method = isinstance(member, classmethod | staticmethod) or inspect.isfunction(member)
+        if name.startswith("_") or name in fields or not (is_property or is_method):
             continue
-        if isinstance(member, property | cached_property):
+        if member in shown:
+            shared.setdefault(shown[member], []).append(f"`.{name}`")
+            continue
+        shown[member] = owner.__name__
+        if is_property:
             yield _bullet(f".{name}", member.__doc__)
-        elif isinstance(member, classmethod | staticmethod) or inspect.isfunction(member):
-            yield _bullet(
-                f".{name}{_signature(getattr(owner, name))}", getattr(owner, name).__doc__
-            )
+        else:
+            method = getattr(owner, name)
+            yield _bullet(f".{name}{_signature(method)}", method.__doc__)
+    for other, names in shared.items():
+        yield f"- {', '.join(names)}: as in `{other}`.\n"
 
 
 def _bullet(name: str, doc: str | None) -> str:
-    text = _prose(doc).strip().replace("\n", "\n  ").replace("\n  \n", "\n\n")
-    return f"- `{name}`{': ' * bool(text)}{text}\n"
+    text = textwrap.indent(_prose(doc), "    ").strip()  # MkDocs nests by four spaces
+    if not text:
+        return f"- `{name}`\n"
+    return f"- `{name}`: {text}\n"
 
 
 def _signature(function: Any) -> str:
@@ -99,8 +118,11 @@ def _default(value: Any) -> Any:
 
 
 def _prose(doc: str | None) -> str:
-    text = re.sub(r"^(Args|Attributes):\n", "", inspect.cleandoc(doc or ""), flags=re.MULTILINE)
-    text = re.sub(r"^    (\w+): ", r"- `\1`: ", text, flags=re.MULTILINE)
+    """A docstring as Markdown, in which the entries of each section make a list."""
+    text = inspect.cleandoc(doc or "")
+    text = re.sub(r"^(Args|Attributes):\n", "", text, flags=re.MULTILINE)
+    text = re.sub(r"^(Raises|Returns):\n", r"\1:\n\n", text, flags=re.MULTILINE)
+    text = re.sub(r"^    (\w+(?:, \w+)*): ", r"- `\1`: ", text, flags=re.MULTILINE)
     return re.sub(r"^ {8}(?=\S)", "  ", text, flags=re.MULTILINE) + "\n"
 
 
