@@ -32,7 +32,11 @@ class Stored(ABC):
 
     @classmethod
     def from_bytes(cls: type[S], data: Buffer) -> S:
-        """Read what `to_bytes` gave. Damaged bytes raise `PeerError`."""
+        """Read what `to_bytes` gave.
+
+        Raises:
+            PeerError: the bytes are damaged, of another kind, or of a newer release.
+        """
         reader = wire.open_checksummed(data, cls._kind)
         with reader.validating():
             parsed = cls._read(reader)
@@ -41,10 +45,18 @@ class Stored(ABC):
         return parsed
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the file atomically. One that holds secrets gets mode 0600."""
+        """Write the file atomically. One that holds secrets gets mode 0600.
+
+        Raises:
+            StorageError: it exists and `overwrite` is not set, or it cannot be written.
+        """
         write_file(path, self.to_bytes(), private=self._private, overwrite=overwrite)
 
     @classmethod
     def load(cls: type[S], path: PathLike) -> S:
-        """Read what `save` wrote."""
+        """Read what `save` wrote.
+
+        Raises:
+            StorageError: the file is missing, damaged or of another kind.
+        """
         return wire.load(path, cls.from_bytes)

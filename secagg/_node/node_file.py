@@ -1,5 +1,8 @@
 """A node's SQLite file: who it is, its session and rules, and all that it has sent.
 
+This file is what keeps a round to one upload: of all inserts for one round and tag, SQLite lets one
+succeed. That rests on SQLite's locks, which are not safe on a network file system.
+
 Each call opens its own connection, so a `NodeFile` is safe across threads and forks. Each change
 is one transaction. A file of format 1 is read as it is, and becomes format 2 at its first change.
 """
@@ -90,6 +93,7 @@ class NodeFile:
         self.path, self.identity, self.session = path.absolute(), identity, session
         self.rules, self.key_file = rules, key_file
         self.public = identity.public if isinstance(identity, Identity) else identity
+        # The checksums that end both, by which each call sees that the file is still this node's.
         self._owner = (identity.to_bytes()[-wire.DIGEST_BYTES :], digest_of(session))
 
     @classmethod
@@ -101,7 +105,8 @@ class NodeFile:
         rules: Rules | None,
         key_file: Path | None = None,
     ) -> "NodeFile":
-        row = (identity.to_bytes(), session.to_bytes(), _stored(rules), key_file and str(key_file))
+        key_path = None if key_file is None else str(key_file)
+        row = (identity.to_bytes(), session.to_bytes(), _stored(rules), key_path)
 
         def fill(database: sqlite3.Connection) -> None:
             database.executescript(_FORMAT_1)
@@ -149,12 +154,13 @@ class NodeFile:
 
     def has_joined(self, later_sum: str, earlier: bytes) -> bool:
         query = "SELECT 1 FROM rounds WHERE earlier = ? AND later_sum = ?"
-        return self._read(
-            lambda database: (
-                _version(database, self.path) > 1
-                and database.execute(query, (earlier, later_sum)).fetchone() is not None
-            )
-        )
+
+        def read(database: sqlite3.Connection) -> bool:
+            if _version(database, self.path) == 1:  # It knows no later sums.
+                return False
+            return database.execute(query, (earlier, later_sum)).fetchone() is not None
+
+        return self._read(read)
 
     def find(self, digest: bytes) -> SpentRound | None:
         """The round in which this node uploaded for that request, if it did."""
@@ -171,12 +177,10 @@ class NodeFile:
 
     def spend(self, record: SpentRound, sent: Sent) -> bool:
         """Record a round durably. Of all calls for one round and tag, one returns True."""
-        slots = ", ".join("?" * len(record))
+        query = f"INSERT OR IGNORE INTO rounds VALUES ({', '.join('?' * len(record))})"
 
         def insert(database: sqlite3.Connection) -> bool:
-            if not database.execute(
-                f"INSERT OR IGNORE INTO rounds VALUES ({slots})", record
-            ).rowcount:
+            if not database.execute(query, record).rowcount:
                 return False
             log.append(database, record.digest, sent)
             return True
@@ -206,8 +210,9 @@ class NodeFile:
             # Another process may have signed a list since. That must never be forgotten.
             upload = "DELETE FROM rounds WHERE token = ? AND survivors IS NULL"
             second_sum = "UPDATE rounds SET second_token = NULL WHERE second_token = ?"
-            if any(database.execute(query, (token,)).rowcount for query in (upload, second_sum)):
-                database.execute("DELETE FROM log WHERE token = ?", (token,))
+            for query in (upload, second_sum):
+                if database.execute(query, (token,)).rowcount:
+                    database.execute("DELETE FROM log WHERE token = ?", (token,))
 
         self._write(undo)
 

@@ -6,10 +6,8 @@ from collections.abc import Callable, Iterable
 import torch
 
 from .._base.errors import PeerError, UsageError
-from .._torch.tensors import Tensors
 from ..training import NodeUpdate
-
-NodeFunction = Callable[[NodeUpdate], Tensors]
+from ..training._api import NodeFunction as NodeFunction
 
 BUILT_IN: dict[str, NodeFunction] = {}
 

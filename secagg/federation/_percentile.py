@@ -57,7 +57,7 @@ def _bins(update: NodeUpdate, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     if not (values < 2.0 ** (SMALLEST_POWER + BINS - 1)).all():
         raise RangeError(f"{name!r} has diverged to NaN or beyond 2^63; lower the learning rate")
     mantissa, exponent = torch.frexp(values.ravel())  # The mantissa lies in [1/2, 1), or is 0.
-    power = (exponent.long() - SMALLEST_POWER).clamp(min=0) * (mantissa > 0)
+    power = torch.where(mantissa > 0, (exponent.long() - SMALLEST_POWER).clamp(min=0), 0)
     return power, ((2 * mantissa - 1) * BINS).long()
 
 

@@ -94,7 +94,9 @@ def build_result(
 ) -> ExperimentResult:
     import pandas as pd
 
-    columns = [*metrics, *COLUMNS, *[EPSILON] * private]
+    columns = [*metrics, *COLUMNS]
+    if private:
+        columns.append(EPSILON)
     table = pd.DataFrame(run.rows, columns=columns).rename_axis("round")
     return ExperimentResult(
         metric=metrics[0],

@@ -20,6 +20,7 @@ from ._plans.plan import TrainingPlan, build_plan, call_hook, has_hook, shared_t
 from ._scoring.scores import metric_direction
 from ._scoring.validation import predict_rows
 from ._site.attempt import NodeRecord
+from ._site.kept import NodeFunction as NodeFunction
 from ._site.round import AGGREGATION_STAGES
 from ._wire.args import TrainingArgs
 
