@@ -17,7 +17,11 @@ VALIDATION_COST = 1 / 3  # A forward pass, against a forward and a backward one.
 
 @dataclass(frozen=True, kw_only=True)
 class NodeProfile:
-    """Speeds are bytes a second. `jitter` is the spread of the log of a round's time."""
+    """Speeds are bytes a second. `jitter` is the spread of the log of a round's time.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     seconds_per_sample: float = 0.05
     download_speed: float = 12.5e6

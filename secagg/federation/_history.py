@@ -47,7 +47,11 @@ class History:
         origin: str = AGGREGATOR,
         tags: Tags = (),
     ) -> None:
-        """Keep a copy of a number, array or tensor, by default under the current round."""
+        """Keep a copy of a number, array or tensor, by default under the current round.
+
+        Raises:
+            UsageError: the value is no number or tensor, or a name is no text.
+        """
         when = self._round if round is None else whole("round", round, 0, self._round)
         key = text("name", name, 1024), when, text("origin", origin), _as_tags(tags)
         self._entries[key] = Entry(*key, _copied(value))
@@ -75,7 +79,11 @@ class History:
     def retrieve(
         self, name: str, *, round: int | None = None, origin: str = AGGREGATOR, tags: Tags = ()
     ) -> torch.Tensor | float | None:
-        """A copy of the one matching value, by default the latest; None if there is none."""
+        """A copy of the one matching value, by default the latest; None if there is none.
+
+        Raises:
+            UsageError: several entries match equally.
+        """
         wanted = _as_tags(tags)
         found = self.search(name=name, round=round, origin=origin, tags=wanted)
         latest = [entry for entry in found if entry.round == found[-1].round]

@@ -13,7 +13,11 @@ SMALLEST = 1e-300  # Where decay stops, short of underflowing to 0.
 
 @dataclass(frozen=True, kw_only=True)
 class Hyperparameters:
-    """A learning rate, and exactly one of `epochs` and `batches`."""
+    """A learning rate, and exactly one of `epochs` and `batches`.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     learning_rate: float
     epochs: float | None = None
@@ -45,7 +49,11 @@ class Constant:
 
 @dataclass(frozen=True, kw_only=True)
 class Decaying:
-    """After each round the learning rate and the epochs are multiplied by their decays."""
+    """After each round the learning rate and the epochs are multiplied by their decays.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     learning_rate: float
     epochs: float = 1.0

@@ -37,7 +37,7 @@ class ExperimentResult:
     """`score` is the last model's `metric`: the nodes' mean, weighted by held-out rows.
 
     `maximize` tells which way was taken as better. `epsilon` is the most privacy that any site
-    has spent, or None in a run without noise. docs/experiments.md describes the `table`.
+    has spent, or None in a run without noise. docs/guides/studies.md describes the `table`.
     """
 
     metric: str
@@ -52,7 +52,11 @@ class ExperimentResult:
     epsilon: float | None = None
 
     def plot(self, path: PathLike | None = None, *, overwrite: bool = False) -> "Figure":
-        """Score by round, and where time and bytes went. The path's ending picks the format."""
+        """Score by round, and where time and bytes went. The path's ending picks the format.
+
+        Raises:
+            UsageError: the path has a suffix that no figure can be saved under.
+        """
         from matplotlib.figure import Figure
         from matplotlib.ticker import MaxNLocator
 

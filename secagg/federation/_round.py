@@ -71,6 +71,10 @@ class Round:
         With `upload_update=False` the mean of the updates is not revealed, and the result has
         no parameters. With `validate=True` each node scores the global model and its own, for
         `update.metrics`; the result then holds the pooled scores.
+
+        Raises:
+            DropoutError: too few nodes completed the training. Uncaught, it skips the round.
+            UsageError: the strategy has called it before in this round.
         """
         if self._has_trained:
             raise UsageError("a strategy calls round.train() once a round")

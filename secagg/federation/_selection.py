@@ -22,7 +22,11 @@ class Everyone:
 
 @dataclass(frozen=True)
 class Fastest:
-    """Everyone until `count` nodes have been timed; then the fastest that are there."""
+    """Everyone until `count` nodes have been timed; then the fastest that are there.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     count: int
 
@@ -38,7 +42,11 @@ class Fastest:
 
 @dataclass(frozen=True)
 class SlidingWindow:
-    """A window over the shuffled nodes. No cohort repeats while a new one remains."""
+    """A window over the shuffled nodes. No cohort repeats while a new one remains.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     fraction: float
 
@@ -67,7 +75,11 @@ class SlidingWindow:
 
 @dataclass(frozen=True)
 class FixedGroups:
-    """Groups that never overlap take turns: lists of names, or a size to split the nodes by."""
+    """Groups that never overlap take turns: lists of names, or a size to split the nodes by.
+
+    Raises:
+        UsageError: the groups are no lists of names, or they overlap.
+    """
 
     groups: int | Sequence[Sequence[str]]
 

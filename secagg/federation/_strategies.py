@@ -28,7 +28,11 @@ class FedAvg:
 
 @dataclass(frozen=True, kw_only=True)
 class FedAvgM:
-    """FedAvg with server momentum. Buffers take the plain mean, so no variance turns negative."""
+    """FedAvg with server momentum. Buffers take the plain mean, so no variance turns negative.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     learning_rate: float = 1.0
     momentum: float = 0.9
@@ -53,6 +57,9 @@ class FedAdam:
 
     As in the paper there is no bias correction, and the second moment starts at `tau ** 2`.
     Buffers take the plain mean, so no variance turns negative.
+
+    Raises:
+        UsageError: a setting is out of its range.
     """
 
     learning_rate: float = 0.01
@@ -93,7 +100,11 @@ class FedYogi(FedAdam):
 
 @dataclass(frozen=True, kw_only=True)
 class Scaffold:
-    """SCAFFOLD's server: its control variate stays the mean of all nodes' own."""
+    """SCAFFOLD's server: its control variate stays the mean of all nodes' own.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     learning_rate: float = 1.0
 
@@ -116,7 +127,11 @@ class Scaffold:
 
 @dataclass(frozen=True, kw_only=True)
 class Clipped:
-    """FedAvg after each node clips its changes, per tensor, at a percentile of everyone's."""
+    """FedAvg after each node clips its changes, per tensor, at a percentile of everyone's.
+
+    Raises:
+        UsageError: a setting is out of its range.
+    """
 
     percentile: float = 80.0
 

@@ -152,7 +152,11 @@ class TrainingCollector(ReplyCollector):
         super().__init__(opened, request.round, lambda node: self.request_for(node).to_bytes())
 
     def request_for(self, node: str) -> TrainingRequest:
-        """The request as one node gets it."""
+        """The request as one node gets it.
+
+        Raises:
+            UsageError: the node is not in the cohort.
+        """
         if node not in self._sum.cohort:
             raise UsageError(f"node {node!r} is not in this round's cohort")
         return replace(self._request, state_id=self._old_ids.get(node))
