@@ -6,12 +6,14 @@ from functools import partial
 from types import SimpleNamespace
 
 import numpy as np
+import pandas as pd
 import pytest
 import torch
-from sklearn.preprocessing import StandardScaler
+from sklearn.pipeline import make_pipeline
+from sklearn.preprocessing import Binarizer, StandardScaler
 from torch import nn
 from torch.nn import functional as F
-from torch.utils.data import DataLoader, Subset, SubsetRandomSampler, TensorDataset
+from torch.utils.data import DataLoader, Dataset, Subset, SubsetRandomSampler, TensorDataset
 
 from secagg import UsageError
 from secagg.training import DifferentialPrivacy, JointPrivacy, TrainingArgs, TrainingPlan
@@ -441,3 +443,85 @@ def test_an_optimizer_may_use_the_count_of_rows():
     plan = plan_of(training_data=training_data, init_optimizer=init_optimizer)
     check_private_model(plan, LOCAL)
     assert summed(plan, read(plan).training).norm() > 0
+
+
+FRAME = pd.DataFrame(torch.stack([x for x, _ in GOOD]).numpy(), columns=list("abcd"))
+
+
+class RowsOnThePlan(Dataset):
+    def __init__(self, row):
+        self._row = row
+
+    def __len__(self):
+        return len(FRAME)
+
+    def __getitem__(self, index):
+        return torch.tensor(np.ravel(self._row(index)), dtype=torch.float32), torch.tensor(0)
+
+
+def sum_after_storing(stored, row, *, hides_failures, **members):
+    """The data hook stores something on the plan, from which the dataset then reads each row."""
+
+    def training_data(self, data):
+        self.stored = stored(self)
+        return RowsOnThePlan(partial(row, self))
+
+    plan = plan_of(training_data=training_data, **members)
+    args = TrainingArgs(privacy=LOCAL)
+    loader = read_rows(plan, None, args, "a", True, hides_failures=hides_failures).training
+    return summed(plan, loader)
+
+
+def transformed(plan, index):
+    return plan.stored.transform(FRAME[index : index + 1])
+
+
+KEPT = {
+    "table": (lambda _: FRAME, lambda plan, i: plan.stored.iloc[i]),
+    "tables": (lambda _: {"train": FRAME}, lambda plan, i: plan.stored["train"].iloc[i]),
+    "column": (lambda _: FRAME["a"], lambda plan, i: [plan.stored.iloc[i]] * 4),
+    "indices": (lambda _: [5, 4, 3, 2, 1, 0], lambda plan, i: FRAME.iloc[plan.stored[i]]),
+    "count of rows": (lambda _: len(FRAME), lambda plan, i: FRAME.iloc[i] / plan.stored),
+    "transform": (lambda _: Binarizer(threshold=1.9).fit(FRAME), transformed),
+}
+
+
+@pytest.mark.parametrize("hides_failures", [False, True])
+@pytest.mark.parametrize("name", KEPT)
+def test_a_plan_may_keep_its_rows_or_a_transform_that_learns_nothing(name, hides_failures, caplog):
+    assert sum_after_storing(*KEPT[name], hides_failures=hides_failures).norm() > 0
+    assert not caplog.text
+
+
+DOUBTFUL = {
+    "means": (lambda _: FRAME.mean(), lambda plan, i: FRAME.iloc[i] - plan.stored),
+    "scaler": (lambda _: StandardScaler().fit(FRAME), transformed),
+    "pipeline": (lambda _: make_pipeline(StandardScaler()).fit(FRAME), transformed),
+    "whole number": (lambda _: 4, lambda plan, i: FRAME.iloc[i] / plan.stored),
+    "counts": (lambda _: {0: np.int64(4), 1: 2}, lambda plan, i: FRAME.iloc[i] / plan.stored[0]),
+}
+
+
+@pytest.mark.parametrize("name", DOUBTFUL)
+def test_what_may_be_a_statistic_is_undone_only_with_hidden_failures(name, caplog):
+    assert sum_after_storing(*DOUBTFUL[name], hides_failures=False).norm() > 0
+    assert "self.stored' while it reads the data" in caplog.text
+    assert not sum_after_storing(*DOUBTFUL[name], hides_failures=True).any()
+    assert "self.stored' is undone" in caplog.text
+
+
+def test_without_hidden_failures_a_scaler_that_the_plan_had_stays_fitted():
+    def __init__(self):
+        TrainingPlan.__init__(self)
+        self.scaler = StandardScaler()
+
+    def fit(plan):
+        plan.scaler.fit(FRAME)
+
+    total = sum_after_storing(
+        fit,
+        lambda plan, i: plan.scaler.transform(FRAME[i : i + 1]),
+        hides_failures=False,
+        __init__=__init__,
+    )
+    assert total.norm() > 0

@@ -28,9 +28,14 @@ class Snapshot:
     With `follows_step` it also covers the globals, closures and class attributes that the
     plan's `training_step`, layers and hooks mention. It cannot see state inside a C extension
     or a library's globals.
+
+    With `covers_helpers` it also looks into namespaces, estimators, and the objects of the user's
+    other modules.
     """
 
-    def __init__(self, plan: TrainingPlan, *, follows_step: bool = False) -> None:
+    def __init__(
+        self, plan: TrainingPlan, *, follows_step: bool = False, covers_helpers: bool = True
+    ) -> None:
         model_tensors = [*plan.model.named_parameters(), *plan.model.named_buffers()]
         self._tensors = [_SavedTensor(*each, always_compared=True) for each in model_tensors]
         self._arrays: list[tuple[str, Any, Any]] = []
@@ -41,12 +46,18 @@ class Snapshot:
             roots += [(f"the hooks of {name}", each) for each in gradient_hooks(tensor)]
         own_modules = plan_modules(plan)
         modules = own_modules | {type(layer).__module__ for layer in plan.model.modules()}
-        walk = Walk(
-            roots,
-            lambda value: value is plan or _may_hold_state(value, modules),
-            methods=STEP_METHODS if follows_step else (),
-            own_modules=own_modules,
-        )
+
+        def is_covered(value: Any) -> bool:
+            if value is plan:
+                return True
+            if isinstance(value, Dataset | torch.Tensor):
+                return False
+            if isinstance(value, nn.Module) or type(value).__module__ in modules:
+                return True
+            return covers_helpers and _is_helper(value)
+
+        methods = STEP_METHODS if follows_step else ()
+        walk = Walk(roots, is_covered, methods=methods, own_modules=own_modules)
         in_model = {id(tensor) for _, tensor in model_tensors}
         for name, value in walk.objects:
             if id(value) not in in_model:
@@ -100,16 +111,11 @@ def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:
     return [getattr(tensor, kind) for kind in GRADIENT_HOOKS if getattr(tensor, kind)]
 
 
-def _may_hold_state(value: Any, modules: set[str]) -> bool:
+def _is_helper(value: Any) -> bool:
     """Other libraries' objects, such as writers of logs, may break if they are set back."""
-    if isinstance(value, Dataset | torch.Tensor):
-        return False
-    if isinstance(value, nn.Module | SimpleNamespace):
-        return True
-    if hasattr(type(value), "fit"):  # an estimator, such as one of scikit-learn's scalers
-        return True
-    module = type(value).__module__
-    return module in modules or not is_library(module)
+    is_estimator = hasattr(type(value), "fit")  # such as one of scikit-learn's scalers
+    is_users_own = not is_library(type(value).__module__)
+    return is_estimator or is_users_own or isinstance(value, SimpleNamespace)
 
 
 class _SavedTensor:

@@ -1,6 +1,6 @@
 """A round's rows: read through the plan or, where a budget hides that this failed, stood in for."""
 
-from contextlib import nullcontext
+from contextlib import AbstractContextManager, nullcontext
 from typing import Any, NamedTuple, NoReturn
 
 import torch
@@ -49,11 +49,15 @@ def read_rows(
         Exception: Whatever the plan's hooks, or its dataset's length, raise.
     """
     has_own_split = has_hook(plan, "validation_data")
-    with withholding_statistics(plan, hides_failures=hides_failures) if private else nullcontext():
+    watch: AbstractContextManager[set[int]] = nullcontext(set())
+    if private:
+        watch = withholding_statistics(plan, hides_failures=hides_failures)
+    with watch as row_counts:
         given = call_hook(plan, "training_data", data)
         held_out = call_hook(plan, "validation_data", data) if has_own_split else None
-    if private and hides_failures:
-        given, held_out = _ignoring_a_sampler(given), _ignoring_a_sampler(held_out)
+        if private and hides_failures:
+            given, held_out = _ignoring_a_sampler(given), _ignoring_a_sampler(held_out)
+        row_counts.update(row_count(each) for each in (given, held_out) if each is not None)
 
     training_rows, held_out_rows = None, None  # None stands for all of them.
     if args.validation_ratio and not has_own_split:
