@@ -2,6 +2,7 @@
 
 import codecs
 import math
+import re
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
@@ -23,7 +24,7 @@ _ENCODINGS = [
     *("cp1252", "cp1250", "cp1251", "cp1253", "cp1254", "cp1255", "cp1256", "cp1257", "cp874"),
     *("cp932", "gb18030", "cp949", "cp950", "euc_jp", "koi8_r", "mac_roman", "cp850"),
 ]
-_READABLE = 0.2  # charset-normalizer's own default limit on the "chaos" of a text
+_READABLE = 0.1  # a text with less "chaos", by charset-normalizer's measure, reads as words
 
 
 def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[str, str | None]]:
@@ -45,13 +46,22 @@ def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[s
     # No threshold, since a table is not prose and may look like noise in its right encoding.
     # Nor is the text searched for a word such as "charset=", which any cell could hold.
     matches = from_bytes(
-        data, cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
+        _sample(data), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     if not matches:
         raise UsageError(f"cannot tell the encoding of {source}; name it, or save it as UTF-8")
     for match in sorted(matches, key=_preference):
         name = _name(match)
-        yield str(match), None if name == "utf_8" else name
+        yield _decode(data, source, name), None if name == "utf_8" else name
+
+
+def _sample(data: bytes) -> bytes:
+    """The first line, and each cell that is not plain ASCII. The rest would only drown them."""
+    if b"\0" in data:  # UTF-16 cannot be split before it is decoded.
+        return data
+    first_line = re.split(rb"[\r\n]", data.lstrip(), maxsplit=1)[0]
+    cells = dict.fromkeys(re.split(rb"[\r\n\t,;]", data))
+    return b" ".join([first_line, *(cell for cell in cells if not cell.isascii())])
 
 
 def _name(match: "CharsetMatch") -> str:

@@ -103,6 +103,16 @@ def test_a_few_letters_are_enough_for_the_usual_encodings(read, encoding, site):
     assert guessed == ([] if encoding == "utf-8" else [encoding])
 
 
+@pytest.mark.parametrize(
+    ("encoding", "site"),
+    [("cp1251", "Городская больница"), ("cp1253", "Θεσσαλονίκη")],
+)
+def test_many_plain_rows_do_not_drown_the_few_that_show_the_encoding(read, encoding, site):
+    sites = ["north"] * 300 + [site] * 2 + ["south"] * 300
+    rows = "".join(f"{each},{index}\n" for index, each in enumerate(sites))
+    assert read(f"site,label\n{rows}".encode(encoding)).texts("site") == sites
+
+
 def test_a_named_encoding_overrides_the_guess_but_not_a_byte_order_mark(read):
     content = "site,label\nPlzeň,1\n"
     assert read(content.encode("cp1250")).texts("site") != ["Plzeň"]
