@@ -12,6 +12,7 @@ from .._node.node_file import NodeFile
 from .._node.permit import failures_of
 from .._node.site_config import SiteConfig
 from .._node.site_folder import SiteFolder
+from .._node.site_runs import Runs
 from .arguments import Commands, add_command
 from .inspection import kind_of
 from .terminal import say, show, table, warn
@@ -33,6 +34,8 @@ def _audit(arguments: Namespace) -> None:
     if "name" in facts:
         say("")
         sent = f"{sum(each.bytes for each in releases):,} bytes in {len(releases)} records"
+        if facts["records_since"]:
+            sent += f" since {facts['records_since']}"
         say(f"sent: at least {sent}, as records are missing" if facts["gaps"] else f"sent: {sent}")
         table([_release_row(each) for each in releases])
     if entries:
@@ -49,9 +52,10 @@ def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEn
     ledger, since, gaps = None, None, []
     if kind is None:
         # Looked at first, since loading a site with a budget may make its folder.
-        had_folder = SiteConfig.load(path).state.is_dir()
+        runs = Runs(SiteConfig.load(path).state)
+        has_records = runs.began() is not None or bool(runs.node_files())
         site = SiteFolder.load(path)
-        since, gaps = site.runs.began(), _gaps(site, had_folder)
+        since, gaps = site.runs.began(), _gaps(site, has_records)
         name, rules, failures, releases = site.name, site.rules, site.failures, site.log()
         ledger = site.config.budget and site.config.budget["ledger"]
     else:
@@ -76,12 +80,12 @@ def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEn
     return facts, releases, read_ledger(ledger) if ledger and ledger.exists() else []
 
 
-def _gaps(site: SiteFolder, had_folder: bool) -> list[str]:
+def _gaps(site: SiteFolder, has_records: bool) -> list[str]:
     """Each reason why the site may have sent more than its log shows."""
-    if not had_folder:
+    if not has_records:
         return [
-            f"the state folder {site.state} does not exist. Either this site has never run, or its "
-            "records are lost, so nobody can tell from here what it has sent"
+            f"the state folder {site.state} does not exist, or holds no records. Either this site "
+            "has never run, or they are lost, so nobody can tell from here what it has sent"
         ]
     return [
         f"the file of the run {run} is gone, so all that was sent in it is missing here"

@@ -26,6 +26,9 @@ There are three kinds of site:
 A refusal before any row is read depends only on the request and on the site's own settings. Its
 reason is therefore always told, with whether it holds for this request or for good. The reasons for
 the other cells stand at the values below.
+
+A budget cannot hide everything. A process that dies sends nothing. And DP-SGD's reply holds the
+count of rows, so a failure shows if the plan has never read them and the data does not tell it.
 """
 
 from dataclasses import dataclass

@@ -58,7 +58,7 @@ def check_plain(rules: Rules | None) -> None:
 
 def check_request(rules: Rules, layout: Layout, task: Task) -> None:
     if layout.noise is None:
-        _check_ranges(layout.encodings, layout.max_weight, rules.clip, rules.max_weight, False)
+        _check_ranges(layout.encodings, layout.max_weight, rules.clip, rules.max_weight)
         _check_weighting(rules, layout.encodings)
         if task.plain_means is not None:
             _check_plain_means(task.plain_means, layout.encodings)
@@ -79,7 +79,7 @@ def check_ranges(
     joined: Ranges, clip: float | None, max_weight: int | None, *, or_wider: bool = False
 ) -> None:
     """Refuse ranges of the server's choosing: who exceeds them would tell it about values."""
-    _check_ranges(joined.encoding, joined.max_weight, clip, max_weight, or_wider)
+    _check_ranges(joined.encoding, joined.max_weight, clip, max_weight, or_wider=or_wider)
 
 
 def check_states(session: Session, name: str, states: Mapping[str, str | None]) -> None:
@@ -96,7 +96,8 @@ def _check_ranges(
     asked_weight: int | None,
     clip: float | None,
     max_weight: int | None,
-    or_wider: bool,
+    *,
+    or_wider: bool = False,
 ) -> None:
     def check(name: str, asked: float | None, own: float | None) -> None:
         is_wider = asked is not None and own is not None and asked > own

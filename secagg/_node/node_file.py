@@ -148,6 +148,11 @@ class NodeFile:
     def round_count(self) -> int:
         return int(self._first_row("SELECT count(*) FROM rounds")[0])
 
+    def last_round(self) -> int:
+        """The number of the round that was spent last, or -1."""
+        row = self._first_row("SELECT round FROM rounds ORDER BY rowid DESC LIMIT 1")
+        return -1 if row is None else int(row[0])
+
     def is_spent(self, round_number: int, tag: str) -> bool:
         query = "SELECT count(*) FROM rounds WHERE round = ? AND tag = ?"
         return bool(self._first_row(query, round_number, tag)[0])

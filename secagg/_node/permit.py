@@ -42,6 +42,9 @@ class Journal:
     def is_spent(self, round_number: int, tag: str) -> bool:
         return self._file.is_spent(round_number, tag)
 
+    def last_round(self) -> int:
+        return self._file.last_round()
+
     def find(self, digest: bytes) -> SpentRound | None:
         return self._file.find(digest)
 

@@ -32,7 +32,7 @@ class SiteFolder(Unpicklable):
     def __init__(self, config: SiteConfig, rules: Rules | None, path: Path | None, /) -> None:
         """Get one from `load`, `create` or `throwaway`. Only a throwaway site has no `path`."""
         self.config, self.rules, self.state, self._path = config, rules, config.state, path
-        self.runs = Runs(config.state)
+        self.runs = Runs(config.state, path)
         self._identity = Identity.load(config.identity)
         self._failures = Failures(config.state, self._identity.name)
 
@@ -165,15 +165,16 @@ class SiteFolder(Unpicklable):
 
     def node(self, ticket: str, session: Session | None = None) -> Node:
         """The node of a ticket's run. Its first `session` uses the ticket up for a new file."""
-        if not self.runs.is_valid(ticket):
+        if not self.runs.was_issued(ticket):
             raise _unknown_ticket()
         path = self.runs.node_file(ticket)
-        if not path.exists():
-            if session is None:
-                raise _unknown_ticket()
+        if session is not None and not path.exists():
             self.check_session(session, is_new=True)
-            if self.runs.use_up(ticket):
-                return self._create_node(path, session)
+            with self.runs.locked():
+                if self.runs.use_up(ticket):
+                    return self._create_node(path, session)
+        if not path.exists():
+            raise _unknown_ticket()
         return self._open_node(path, session)
 
     def create_node(self, session: Session) -> Path:
@@ -184,13 +185,12 @@ class SiteFolder(Unpicklable):
         path = self.runs.node_file(run)
         if path.exists():
             raise UsageError(f"this site already has a node for that session: {path}")
-        if self.runs.has_started(run):
+        if run in self.runs.lost():
             raise UsageError(
                 "this site had a node for that session, and its file is gone. A new one would "
                 "forget which rounds it has answered, so ask for a new session"
             )
         self._create_node(path, session)
-        self.runs.note_start(run)
         return path
 
     def open_node(self, session: Session) -> Node:
@@ -201,6 +201,7 @@ class SiteFolder(Unpicklable):
                 "this site has no node for that session; make one with `secagg node`. If its "
                 "file was lost, the site needs a new session"
             )
+        self.runs.note_start(path.stem)  # Release 0.2 left no trace.
         return self._open_node(path, session)
 
     def check_session(self, session: Session, *, is_new: bool) -> None:
@@ -268,6 +269,7 @@ class SiteFolder(Unpicklable):
 
     def _create_node(self, path: Path, session: Session) -> Node:
         file = NodeFile.create(path, self.public, session, self.rules, self.config.identity)
+        self.runs.note_start(path.stem)
         return Node(file, self._identity)
 
     def _own_file(self) -> Path:

@@ -59,7 +59,8 @@ def _budget(config: SiteConfig, path: Path) -> Budget:
 def _remember_ledger(path: Path, own_id: str, *, was_in_use: bool) -> None:
     settings = read_settings(path) | {"ledger_id": own_id}
     try:
-        write_file(path.resolve(), as_json(settings), overwrite=True)
+        is_private = path.stat().st_mode & 0o077 == 0
+        write_file(path.resolve(), as_json(settings), private=is_private, overwrite=True)
     except StorageError as error:
         advice = (
             f'add "ledger_id": "{own_id}" to it by hand. Without that, the site would start again '

@@ -8,11 +8,12 @@ request, and a replay against a new ticket therefore fails.
 
 import re
 import secrets
+from contextlib import AbstractContextManager, suppress
 from datetime import datetime, timezone
 from pathlib import Path
 
 from .._base.errors import StorageError
-from .._base.files import make_folder, read_file, remove_file, write_file, write_once
+from .._base.files import locked, make_folder, read_file, remove_file, write_file, write_once
 
 # Anybody can ask for a ticket, so only the newest unused ones are kept.
 MOST_UNUSED_TICKETS = 256
@@ -28,8 +29,10 @@ def is_ticket(text: object) -> bool:
 class Runs:
     """A run's name is its ticket or, if the operator brought its session by hand, `session-...`."""
 
-    def __init__(self, folder: Path) -> None:
+    def __init__(self, folder: Path, config: Path | None = None) -> None:
         self._folder = folder
+        # Beside the configuration, as it must outlast a state folder that is lost.
+        self._list = None if config is None else config.with_name(f"{config.name}.runs")
         self._began = folder / "began.txt"
 
     def prepare(self) -> None:
@@ -60,6 +63,13 @@ class Runs:
             return False
         return self._unused(ticket).exists() or self.node_file(ticket).exists()
 
+    def was_issued(self, ticket: str) -> bool:
+        return self.is_valid(ticket) or (is_ticket(ticket) and self._used(ticket).exists())
+
+    def locked(self) -> AbstractContextManager[None]:
+        """Hold this from using a ticket up until its node file is there."""
+        return locked(self._folder / "runs.lock")
+
     def use_up(self, ticket: str) -> bool:
         """True for one caller only, who may then make the run's node file."""
         try:
@@ -71,11 +81,12 @@ class Runs:
         return True
 
     def note_start(self, run: str) -> None:
-        """For a run without a ticket: leave the same trace as `use_up` does."""
+        """Leave a trace of a run, by which a loss of its node file is noticed."""
         write_once(self._used(run), b"")
-
-    def has_started(self, run: str) -> bool:
-        return self._used(run).exists() or self.node_file(run).exists()
+        if self._list is not None and run not in self._listed():
+            # The configuration's folder may be read-only. The trace above must then do.
+            with suppress(OSError), self._list.open("a") as file:
+                file.write(f"{run}\n")
 
     def node_file(self, run: str) -> Path:
         return self._folder / f"{run}.db"
@@ -87,8 +98,13 @@ class Runs:
 
     def lost(self) -> list[str]:
         """The runs that started here and whose node file, with its part of the log, is gone."""
-        started = (path.stem for path in self._folder.glob("*.used"))
+        started = {path.stem for path in self._folder.glob("*.used")} | self._listed()
         return sorted(run for run in started if not self.node_file(run).exists())
+
+    def _listed(self) -> set[str]:
+        if self._list is None or not self._list.exists():
+            return set()
+        return set(filter(_RUN.fullmatch, read_file(self._list).decode(errors="replace").split()))
 
     def _unused(self, ticket: str) -> Path:
         return self._folder / f"{ticket}.ticket"

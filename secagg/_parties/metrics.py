@@ -87,7 +87,8 @@ class CountedMetrics:
             tensors[_key("shapes", index)][:] = 1, value.ndim, value.size, value.size**2
         return Packed(self._as_sent(tensors), missing)
 
-    def unpack(self, aux: Mapping[str, Any], nodes: int) -> Means:
+    def unpack(self, aux: Mapping[str, Any], nodes: int) -> Means | None:
+        """None if some site has spoiled them."""
         tensors = self._as_received(aux)
         if tensors is None:
             log.warning(
@@ -95,7 +96,7 @@ class CountedMetrics:
                 "or too large. That counts as a failure there, and its own log has the cause",
                 list(self.names),
             )
-            return {}
+            return None
         means: Means = {}
         for index, name in enumerate(self.names):
             reporting, lists, sizes, squares = map(round, tensors[_key("shapes", index)] * nodes)

@@ -34,6 +34,7 @@ _THRESHOLD = "With a threshold, a round can do without some of its sites."
 class Outcome:
     result: Result
     metrics: Means
+    are_metrics_spoiled: bool
     summary: str  # one line for the server's log
 
 
@@ -92,7 +93,7 @@ class OpenRound(Generic[Address]):
                 quoted(result.skipped),
             )
         metrics = metrics_of(self.request).unpack(result.aux or {}, len(result.nodes))
-        return Outcome(result, metrics, self._summary(result))
+        return Outcome(result, metrics or {}, metrics is None, self._summary(result))
 
     def _by_name(
         self, asked: Iterable[str], replies: Replies[Address], part: str

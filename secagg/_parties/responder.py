@@ -6,6 +6,7 @@ rules, use the same outbox, and take what may leave from the same table, `_node/
 """
 
 from collections.abc import Callable, Collection
+from contextlib import AbstractContextManager
 from dataclasses import dataclass
 from functools import partial
 from pathlib import Path
@@ -21,13 +22,15 @@ from .._node.node import (
     admit,
     answer_via_draft,
     checked_request,
+    file_of,
     is_second_sum,
     open_second_sum,
 )
 from .._node.round import checked_base, protect_via_draft
 from .._node.task import Task, request_id
 from .._schemes.scheme import Progress
-from .outbox import Outbox
+from .outbox import Outbox, one_at_a_time
+from .run_files import RunFiles, run_of
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -76,8 +79,17 @@ class Step:
         self.joined, self.permit = admitted
         self.id, self.disclosure = self.permit.request_id, self.permit.disclosure
         # A later sum needs what was kept of the request that it follows.
-        self.open_requests = [self.id] if after is None else [self.id, after]
+        self._open_requests = [self.id] if after is None else [self.id, after]
         self._outbox, self._file = outbox, file
+
+    def is_late(self) -> bool:
+        """Whether the site has answered a later round. What it keeps for that one must stay."""
+        return self.permit.last_round() > self.joined.round
+
+    def clear_earlier(self, files: RunFiles) -> None:
+        """The run has moved on to this request, so remove its files for the earlier ones."""
+        if not self.is_late():
+            files.keep_only(self._open_requests)
 
     def must_spoil(self, *, has_zero_words: bool) -> bool:
         """Call when a score is owed and there is none. True means: spoil all the metrics.
@@ -107,8 +119,8 @@ class Step:
 
         Args:
             wrap: makes the reply from the upload.
-            keep: stores what later messages will need. Of two processes that got one request, it
-                is called only in the one whose upload counts.
+            keep: stores what later messages will need. It is called under the outbox's lock, just
+                before the round is spent, so what it stores belongs to the upload that leaves.
         """
         reply = b""
 
@@ -116,22 +128,22 @@ class Step:
             nonlocal reply
             reply = wrap(upload)
             _write(draft, reply)
+            if keep is not None:
+                keep()
 
         with self._outbox.locked():
             if self._was_answered_meanwhile():
                 return read_file(self._file)
-            self._outbox.keep_only(self.open_requests)
+            self.clear_earlier(self._outbox.replies)
             with self._outbox.draft(self._file) as draft:
                 self._protect(contribution, progress, None, partial(store, draft))
-                if keep is not None:
-                    keep()
         return reply
 
     def send_to_file(self, contribution: Contribution, progress: Progress | None) -> Path:
         """As `send`, for an upload that is too large to hold. Returns its file in the outbox."""
         with self._outbox.locked():
             if not self._was_answered_meanwhile():
-                self._outbox.keep_only(self.open_requests)
+                self.clear_earlier(self._outbox.replies)
                 with self._outbox.draft(self._file) as draft:
                     reserve(draft, self.joined.upload_size)
                     self._protect(contribution, progress, draft, partial(_write, draft))
@@ -183,6 +195,10 @@ class Responder:
 
     def __init__(self, node: Node) -> None:
         self.node, self._outbox = node, Outbox(node)
+
+    def one_at_a_time(self) -> AbstractContextManager[None]:
+        """Hold this from `admit` to the reply, so that a copy of the message waits for it."""
+        return one_at_a_time(file_of(self.node).parent, run_of(self.node))
 
     def admit(
         self, request: Buffer, task: Task, *, model: Any = None, base: Any = None, source: str = ""

@@ -60,11 +60,14 @@ class Server:
         self._coordinator: Coordinator[str] = Coordinator(identity, options, terms=agreed)
         self._names = [node.name for node in agreed.nodes]
         self._exchange = exchange
-        self._number = 0
+        self._number, self._has_result = 0, False
         self._scales: dict[str, float] | None = None
 
     def round(self, model: Any, config: Mapping[str, Any] | None = None) -> Result:
         """Have the sites train `model`, and return the weighted mean of what they made of it.
+
+        If a site leaves just before a second sum, the tensors that needed it stay as they were. The
+        result's `skipped` names them, and a warning is logged.
 
         Args:
             model: an array or a tensor, or a nested list or mapping of them, such as a
@@ -76,7 +79,8 @@ class Server:
                 Another round may succeed.
             PeerError: the run cannot go on. Too many sites refuse for good, or this is the third
                 round in a row without a result.
-            UsageError: `model` or `config` holds something that cannot be sent.
+            UsageError: `model` or `config` holds something that cannot be sent, the weights add up
+                to 0, or a site with rules lacks one of the `metrics` in the run's first round.
         """
         config = {} if config is None else config
         instance("config", config, Mapping)
@@ -97,6 +101,13 @@ class Server:
         uploads = self._send(dict.fromkeys(opened.cohort, message))
         outcome = self._coordinator.finish(opened, uploads, self._carry)
         log.info("%s", outcome.summary)
+        is_first, self._has_result = not self._has_result, True
+        if is_first and outcome.are_metrics_spoiled:
+            # Each further round would count as a failure there, until the site had stopped.
+            raise UsageError(
+                f"some site's train gave no finite number for one of {self._metrics}. Check the "
+                "names in metrics=; that site's last-failure.txt lists what it got"
+            )
         result = outcome.result
         result.metrics, result.aux = outcome.metrics, None
         self._scales = result.scales

@@ -1,6 +1,7 @@
 """A site, for a training loop of one's own."""
 
 from collections.abc import Callable, Mapping
+from contextlib import ExitStack
 from typing import Any
 
 from .._base.errors import PeerError, UsageError
@@ -9,7 +10,7 @@ from .._codec.kinds import Kind
 from .._codec.parcel import Parcel, field
 from .._node.site_folder import SiteFolder
 from . import envelope
-from .site_steps import JoinedRound, join, refusal_for, reply_to
+from .site_steps import JoinedRound, join, one_at_a_time, refusal_for, reply_to
 from .steps import PROTECT, NoReply, Shown, log, version_of
 
 Train = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
@@ -54,6 +55,8 @@ class Site:
                 CPU, and may be changed in place. It returns `(values, weight)` or
                 `(values, weight, metrics)`: the trained model, a whole number such as the count of
                 rows, and a mapping of numbers. A tensor that `values` leaves out has not changed.
+                No class travels: a dataclass arrives as a `SimpleNamespace`, and an array of
+                another library than NumPy, PyTorch or JAX as a NumPy array.
 
         Raises:
             UsageError: `message` is no bytes, or `train` is no function.
@@ -62,9 +65,10 @@ class Site:
             raise UsageError(f"message must be bytes, not {type(message).__name__}")
         if not callable(train):
             raise UsageError("train must be a function of (model, config)")
-        return envelope.to_bytes(Kind.SITE_REPLY, self._reply(message, train))
+        with ExitStack() as locks:
+            return envelope.to_bytes(Kind.SITE_REPLY, self._reply(message, train, locks))
 
-    def _reply(self, message: bytes, train: Train) -> Parcel | NoReply:
+    def _reply(self, message: bytes, train: Train, locks: ExitStack) -> Parcel | NoReply:
         try:
             site = SiteFolder.load(self._path)
             received = envelope.from_bytes(Kind.SERVER_MESSAGE, message)
@@ -75,6 +79,7 @@ class Site:
             if version_of(received) < 3:  # Those versions would not bind the task.
                 raise PeerError("the server's message is damaged: its version is under 3")
             model, config = envelope.read_task(received)
+            locks.enter_context(one_at_a_time(site, received))
             joined = join(site, received, Shown(in_order=field(received, "task")), model)
         except Exception as error:
             return refusal_for(error)

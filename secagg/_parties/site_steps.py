@@ -2,6 +2,7 @@
 
 import traceback
 from collections.abc import Collection, Mapping
+from contextlib import AbstractContextManager, nullcontext
 from functools import partial
 from typing import Any
 
@@ -15,13 +16,14 @@ from .._node.site_folder import SiteFolder
 from .._node.task import Task
 from .._protocol.session import Session
 from .._values.tree import AUX_PREFIX
+from . import outbox
 from .arrays import Arrays, as_arrays, fitted, keep, kept
 from .metrics import CountedMetrics, Metrics, metrics_of
 from .responder import Answered, Contribution, Recalled, Responder, Step
 from .run_files import RunFiles
 from .steps import ANSWER, HELLO, NEWEST, PROTECT, NoReply, Shown, bound_model, log, version_of
 
-_FAILURE = b""  # in the outbox, where any other reply is an upload
+_FAILURE = b"failed"  # what the outbox holds for a failure. Any other reply there is an upload.
 
 
 class JoinedRound:
@@ -64,7 +66,7 @@ class JoinedRound:
 
     def _keep(self, values: Arrays, aux: Mapping[str, Any]) -> None:
         """A second sum needs the update again."""
-        self._updates.keep_only(self._step.open_requests)
+        self._step.clear_earlier(self._updates)
         if self._step.joined.bits and self._has_base:
             keep(self._updates.path(self._step.id), values=values, base=self._sent, aux=aux)
 
@@ -83,9 +85,8 @@ def join(
             "refuse; leave it out, or upgrade secagg on the server and on every site"
         )
     ticket, metrics, has_base = _ticket(site, received), metrics_of(received), "base" in received
-    sent = as_arrays(model, by_field=has_base)
-    if has_base:  # The training code may change what it was given, in place.
-        sent = {name: array.copy() for name, array in sent.items()}
+    # A copy, since the training code may change what it was given, in place.
+    sent = {name: array.copy() for name, array in as_arrays(model, by_field=has_base).items()}
     plain = metrics.like().keys() - metrics.weighted()
     step = Responder(site.node(ticket, Session.from_bytes(field(received, "session")))).admit(
         field(received, "request"),
@@ -100,6 +101,14 @@ def join(
     _check_request(step, metrics, has_base=has_base)
     step.permit.begin()
     return JoinedRound(site, step, received, sent, _updates(site, ticket))
+
+
+def one_at_a_time(site: SiteFolder, received: Parcel) -> AbstractContextManager[None]:
+    """Hold this from `join` to the reply, so that a copy of the message waits for it."""
+    ticket = _ticket(site, received)
+    if not site.runs.was_issued(ticket):  # `join` refuses it, and it never becomes a path.
+        return nullcontext()
+    return outbox.one_at_a_time(site.state, ticket)
 
 
 def must_sort_keys(site: SiteFolder, received: Parcel) -> bool:

@@ -193,24 +193,28 @@ def test_the_example_makes_sites_that_have_accepted_its_terms(secagg):
     )
 
 
-@pytest.mark.parametrize("lost", ["folder", "run"])
+@pytest.mark.parametrize("lost", ["folder", "contents", "folder, made again", "run"])
 def test_an_audit_says_when_it_cannot_know_what_has_left(secagg, lost):
     set_up(secagg)
     open_round(secagg, 1)
     secagg(protect("north"))
     assert "at least" not in secagg("audit north.json")
-    if lost == "folder":
-        shutil.rmtree("north-state")
-    else:
+    if lost == "run":
         next(Path("north-state").glob("*.db")).unlink()
+    else:
+        shutil.rmtree("north-state")
+    if lost == "contents":
+        Path("north-state").mkdir()
+    if lost == "folder, made again":
+        agree(secagg)
     assert "sent: at least 0 bytes" in secagg("audit north.json")
-    assert ("does not exist" if lost == "folder" else "is gone") in secagg.err
+    assert ("no records" if lost in ("folder", "contents") else "is gone") in secagg.err
     assert audit(secagg)["gaps"] == 1
 
 
 def test_a_session_whose_file_is_gone_is_not_joined_again(secagg):
     set_up(secagg)
-    next(Path("north-state").glob("*.db")).unlink()
+    shutil.rmtree("north-state")
     assert "new session" in secagg.fails("node --site north.json --session run.session")
 
 

@@ -27,8 +27,10 @@ BUDGET = {"budget": {"epsilon": 3, "delta": 1e-5}}
 
 
 def only_c_has(score):
+    """Every site has a score in a round whose config asks for one."""
+
     def train(name, model, config):
-        return *shift(name, model, config), {"loss": 0.125} if name == "c" else score
+        return *shift(name, model, config), {"loss": 0.125} if name == "c" or config else score
 
     return train
 
@@ -51,11 +53,13 @@ def test_a_missing_score_spoils_the_metrics_and_not_the_model(
         return result
 
     original, raw = Collector.finish, []
-    monkeypatch.setattr(Collector, "finish", finish)
     monkeypatch.setattr("secagg._parties.coordinator.MAX_LENGTH", 1)
     federation = Federation(tmp_path, scheme=scheme)
     federation.train = only_c_has(score)
-    result = federation.server(bits=bits, metrics=["loss"]).round(MODEL)
+    server = federation.server(bits=bits, metrics=["loss"])
+    assert server.round(MODEL, {"all": True}).metrics == {"loss": 0.125}
+    monkeypatch.setattr(Collector, "finish", finish)
+    result = server.round(MODEL)
     np.testing.assert_allclose(result.mean["w"], shifted("abc"), atol=1e-2)
     assert result.metrics == {}
     assert min(np.abs(raw)) > 1e6  # What the server holds shows nothing of c's score.
@@ -65,6 +69,7 @@ def test_a_missing_score_spoils_the_metrics_and_not_the_model(
 def test_spoiling_is_rationed_like_any_failure(tmp_path):
     federation = Federation(tmp_path, rules={"max_failures": 2})
     federation.train, server = only_c_has({}), federation.server(metrics=["loss"])
+    server.round(MODEL, {"all": True})
     for _ in range(2):
         server.round(MODEL)
     with pytest.raises(PeerError, match="limit of 2 failed steps"):

@@ -1,16 +1,15 @@
 """A repeated message gets the same reply, and nothing is paid for twice or computed again."""
 
 import errno
-import json
 import os
-import threading
+import time
 from concurrent.futures import ThreadPoolExecutor
 
 import numpy as np
 import pytest
 from own_loop import Federation, shift, shifted
 
-from secagg import DropoutError, Noise, Session, noise_multiplier
+from secagg import DropoutError, Noise, noise_multiplier
 from secagg._codec.kinds import Kind
 from secagg._parties import envelope, run_files
 from secagg._parties.steps import NoReply
@@ -66,25 +65,36 @@ def test_a_repeat_is_free_even_when_the_budget_is_used_up(tmp_path):
     assert len(federation.own("a").rules.budget.entries()) == len(federation.own("a").log()) == 1
 
 
-def test_two_copies_that_arrive_together_get_one_reply_and_one_debit(tmp_path):
+def test_two_copies_that_arrive_together_are_trained_and_paid_for_once(tmp_path):
     def train(name, model, config):
-        both_have_joined.wait(60)
-        return {"w": np.random.default_rng().random(300, np.float32)}, 1
+        time.sleep(0.3)  # Long enough for the other copy to be admitted, were it let in.
+        return model, 1
 
     federation = Federation(tmp_path, rules=ONE_ROUND)
-    request = request_for_a(federation, noise=NOISE)
-    federation.own("a").node(*_ticket_and_session(request))
-    federation.train, both_have_joined = train, threading.Barrier(2)
+    request, federation.train = request_for_a(federation, noise=NOISE), train
     with ThreadPoolExecutor(2) as pool:
         first, second = pool.map(federation.handle, "aa", [request, request])
     assert first == second
     own = federation.own("a")
-    assert (len(own.rules.budget.entries()), own.failures) == (1, 0)
+    assert (federation.trained, len(own.rules.budget.entries()), own.failures) == (["a"], 1, 0)
 
 
-def _ticket_and_session(request):
-    received = envelope.from_bytes(Kind.SERVER_MESSAGE, request)
-    return json.loads(received["tickets"])["a"], Session.from_bytes(received["session"])
+def test_a_late_request_leaves_a_later_rounds_files_alone(tmp_path):
+    def exchange(messages):
+        for name, message in messages.items():
+            is_request = "task" in envelope.from_bytes(Kind.SERVER_MESSAGE, message)
+            if is_request and name == "a" and not late:
+                late.append(message)
+                continue
+            yield name, federation.handle(name, message)
+            if is_request and name == "a":
+                federation.handle(name, late[0])
+
+    federation, late = Federation(tmp_path), []
+    federation.train, server = shift, federation.server(exchange, bits=16)
+    with pytest.raises(DropoutError):
+        server.round(MODEL)
+    np.testing.assert_allclose(server.round(MODEL).mean["w"], shifted("abc"), atol=1e-3)
 
 
 def test_a_repeated_failure_counts_once(tmp_path):
@@ -112,10 +122,14 @@ def test_a_round_that_was_spent_without_its_reply_is_never_computed_again(tmp_pa
     def killed(*arguments):
         raise KeyboardInterrupt
 
+    def train(name, model, config):
+        patch.setattr("secagg._base.files._take_free_name", killed)  # the reply's rename
+        return model, 1
+
     federation = Federation(tmp_path)
     request = request_for_a(federation)
     with monkeypatch.context() as patch:
-        patch.setattr("secagg._parties.site_steps.JoinedRound._keep", killed)
+        federation.train = train
         with pytest.raises(KeyboardInterrupt):
             federation.handle("a", request)
     refusal = read(federation.handle("a", request))

@@ -86,6 +86,22 @@ def test_train_may_change_the_model_in_place(federation):
     np.testing.assert_allclose(mean["w"], shifted("abc"), atol=1e-5)
 
 
+@pytest.mark.parametrize("bits", [None, 16])
+def test_a_tensor_that_train_leaves_out_has_not_changed(federation, bits):
+    def train(name, model, config):
+        model["local"] += 1
+        return {"w": model["w"]}, 1
+
+    federation.train = train
+    assert federation.server(bits=bits).round(MODEL | {"local": np.zeros(1)}).mean["local"] == 0
+
+
+def test_a_mistyped_metric_is_an_error_at_once(federation):
+    federation.train = lambda name, model, config: (model, 1, {"loss": 1.0})
+    with pytest.raises(UsageError, match=r"\['los'\]. Check the names"):
+        federation.server(metrics=["los"]).round(MODEL)
+
+
 def test_only_the_named_metrics_leave_as_weighted_means(federation):
     def train(name, model, config):
         return model, WEIGHTS[name], {"loss": WEIGHTS[name], "dice": [1, 2], "patient": 4711}

@@ -1,6 +1,7 @@
 """What a server can see of a training node, and what the node's code is shown."""
 
 import json
+from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
 import pytest
@@ -13,10 +14,10 @@ from secagg import Budget, DropoutError, Noise, drive
 from secagg._codec import wire
 from secagg._codec.container import unpack
 from secagg._codec.kinds import Kind
-from secagg.training import DifferentialPrivacy, TrainingReply
+from secagg.training import DifferentialPrivacy, JointPrivacy, TrainingReply
 
 RULES = {"validation_ratio": 0.2}
-SCORED = {"validation_ratio": 0.2, "metrics": "loss"}
+SCORED = {"validation_ratio": 0.2, "metrics": "entropy"}
 
 
 def budget(folder, name):
@@ -33,10 +34,11 @@ class Picky(Digits):
     def testing_step(self, batch):
         if self.is_large and self.model_args["by"] == "error":
             raise IndexError("a label is out of range")
-        return {"loss": 1e15 if self.is_large else 0.125}
+        unfit = 1e15 if self.model_args["by"] == "overflow" else torch.nan
+        return {"entropy": unfit if self.is_large else 0.125}
 
 
-@pytest.mark.parametrize("by", ["error", "overflow"])
+@pytest.mark.parametrize("by", ["error", "overflow", "nan"])
 @pytest.mark.parametrize("bits", [None, 16])
 def test_a_server_cannot_take_sites_out_of_the_metrics_sum(sites, by, bits):
     federation = sites(Picky, rules=RULES)
@@ -110,8 +112,48 @@ def test_a_cost_that_the_budget_cannot_pay_is_refused_before_any_row_is_read(sit
     federation = sites(Balanced, rules=budget)
     assert (reply(1, 1e-3).outcome, Balanced.reads) == ("refused", 0)
     assert (reply(2, 30).ok, Balanced.reads) == (True, 1)
-    assert (reply(3, 1.5).outcome, Balanced.reads) == ("refused", 1)
+    assert reply(3, 1.5).outcome == "refused"  # which only the count of rows could show
     assert federation.a.secagg.failures == 0
+
+
+@pytest.mark.parametrize(
+    "privacy",
+    [
+        DifferentialPrivacy(noise_multiplier=1e-3, max_grad_norm=1),
+        DifferentialPrivacy(noise_multiplier=30, max_grad_norm=1),
+        JointPrivacy(noise_multiplier=30, max_grad_norm=1, max_rows=100),
+    ],
+    ids=["refused", "local", "joint"],
+)
+def test_dp_sgd_does_not_show_that_the_rows_have_never_been_read(sites, privacy):
+    class Choking(Digits):
+        def training_data(self, data):
+            if (data.tensors[1] == 9).any():
+                raise KeyError("patient 4711")
+            return data
+
+    def reply(has_rare_patient):
+        images, labels = digits({"a": 100})["a"].tensors
+        labels = labels % 2
+        labels[17] = 9 if has_rare_patient else 1
+        data = dict.fromkeys("abc", TensorDataset(images, labels))
+        federation = sites(Choking, data=data, rules=lambda *site: RULES | budget(*site))
+        federation.round(federation.request(args=RULES), noise=Noise(1e4, 1))
+        args = RULES | {"privacy": privacy, "learning_rate": 1}
+        seen = federation.reply(federation.request(2, args=args))
+        return replace(seen, state_id=None, upload=bytes(len(seen.upload)))
+
+    assert reply(True) == reply(False)
+
+
+def test_two_copies_of_a_request_for_dp_sgd_are_paid_for_once(sites):
+    federation = sites(rules=budget)
+    args = {"privacy": DifferentialPrivacy(noise_multiplier=30, max_grad_norm=1)}
+    message = federation.open(federation.request(args=args)).request_for("a").to_bytes()
+    with ThreadPoolExecutor(2) as pool:
+        first, second = pool.map(lambda _: federation.started("a").handle(message), range(2))
+    assert first == second
+    assert len(federation.a.secagg.rules.budget.entries()) == 1
 
 
 def test_a_state_does_not_show_whether_its_round_failed(sites):

@@ -61,8 +61,8 @@ def test_unreadable_rows_leave_local_dp_sgd_all_its_noise(sites):
 
 
 @pytest.mark.parametrize("args", [LOCAL, JOINT], ids=["local", "joint"])
-def test_rows_that_were_never_read_are_a_failure_that_counts(sites, args):
-    federation = sites(Unreadable, data=digits(DATA), rules=budget)
+def test_rows_that_were_never_read_and_cannot_be_counted_are_a_failure(sites, args):
+    federation = sites(Unreadable, data=dict.fromkeys(DATA, "/path/to/rows"), rules=budget)
     reply = federation.reply(federation.request(args=args, model_args=FAIL))
     assert (reply.outcome, reply.step, federation.a.secagg.failures) == ("failed", None, 1)
 

@@ -200,7 +200,8 @@ def test_the_rounds_in_a_state_of_release_one_still_count(sites):
     for steps in (3, 7):
         state = {"updates": torch.tensor(steps), "privacy": torch.tensor([[4.0, 1.0, steps]])}
         states = federation.a._states
-        states.save(state_id := states.new_id(parent, None), state, "Digits", parent)
+        states.save(state_id := states.new_id(parent, None), state, "Digits")
+        states.drop_others(state_id, parent)
         parent = state_id
     reply = federation.reply(federation.request(args=LOCAL, report=True), state_ids={"a": parent})
     assert reply.epsilon == epsilon_of([Cost("local", 4, 8)], 1e-5)

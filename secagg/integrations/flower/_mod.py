@@ -10,7 +10,14 @@ from ..._base.errors import RuleError, UsageError
 from ..._codec.parcel import Parcel, checked, field, json_field
 from ..._node.disclosure import FAILED
 from ..._node.site_folder import SiteFolder
-from ..._parties.site_steps import JoinedRound, join, must_sort_keys, refusal_for, reply_to
+from ..._parties.site_steps import (
+    JoinedRound,
+    join,
+    must_sort_keys,
+    one_at_a_time,
+    refusal_for,
+    reply_to,
+)
 from ..._parties.steps import HELLO, KEY, PROTECT, NoReply, log
 from ._records import as_reply, from_content, only_arrays, run_config_digest, shown_by, sort_keys
 from ._simulation import WARNING_TEXT, is_simulated, simulated_site
@@ -48,6 +55,7 @@ class SecaggMod:
                 received = checked(from_content(message.content))
                 if field(received, "step") != PROTECT:
                     return as_reply(message, _step(site, received, context, simulated=simulated))
+                stack.enter_context(one_at_a_time(site, received))
                 joined = self._join(site, received, message, context)
             except Exception as error:
                 return as_reply(message, refusal_for(error))
@@ -55,7 +63,7 @@ class SecaggMod:
                 return as_reply(message, joined)
             try:
                 reply = self._protect(joined, message, call_next(message, context))
-            except Exception as error:
+            except (Exception, SystemExit) as error:
                 log.exception(_TASK_FAILED)
                 reply = joined.fail(error)
             return as_reply(message, reply)

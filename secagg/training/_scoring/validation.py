@@ -29,11 +29,18 @@ REMEMBERED = 64  # of their results: all of a large model's would fill the memor
 
 @torch.no_grad()
 def evaluate(
-    plan: TrainingPlan, loader: DataLoader[Any], names: Sequence[str], runner: Runner
+    plan: TrainingPlan,
+    loader: DataLoader[Any],
+    names: Sequence[str],
+    runner: Runner,
+    *,
+    must_score: bool = False,
 ) -> tuple[dict[str, Score], int]:
     """The plan's own metrics and the named built-in ones, and the number of rows that were read.
 
     Each comes with the count of rows on which it is defined. It is NaN if the model has diverged.
+    With `must_score`, one of the plan's own that is named, and NaN on every row, is an error. A
+    model can be made to cause that, so it must not pass for a metric that is merely undefined.
     """
     plan.model.eval()
     own, built_in, rows = _OwnMetrics(plan), None, 0
@@ -45,6 +52,9 @@ def evaluate(
         rows += count
     if own.lost and is_plain(loader):
         own.recover(loader, runner)
+    empty = [name for name in names if name in own.means and not own.means[name].count]
+    if must_score and empty:
+        raise PlanError(f"testing_step gives NaN for {empty[0]!r} on every held-out row")
     scores = {name: mean.score for name, mean in own.means.items()}
     scores.update(built_in.scores(rows) if built_in else {})
     for name, (_, count) in scores.items():

@@ -76,24 +76,25 @@ class Attempt:
 
     def run(self, stages: Iterable[Stage]) -> bytes:
         """Return the reply, as the bytes of a `TrainingReply`."""
-        try:
-            with self.cleanup:
+        with self.cleanup:
+            try:
                 for stage in stages:
                     self._runner.check_abort()
                     self._run_stage(stage)
                     if self._reply is not None:
                         return self._reply
-            return self._timed_reply(state_id=self.state_id)
-        except (Exception, SystemExit) as error:
-            log.exception("%s: step %s failed", self._node, self._stage)
-            for_good = not self._has_read_rows and is_for_good(error)
-            self.record = NodeRecord(error=error, refused_for_good=for_good)
-            return self._failure_reply(error)
+                return self._timed_reply(state_id=self.state_id)
+            except (Exception, SystemExit) as error:
+                log.exception("%s: step %s failed", self._node, self._stage)
+                for_good = not self._has_read_rows and is_for_good(error)
+                self.record = NodeRecord(error=error, refused_for_good=for_good)
+                return self._failure_reply(error)
 
     def join(
         self, request: bytes, task: Task, model: Any, base: Tensors | None, *, is_trial: bool
     ) -> None:
         """Admit the request. For one that the node has answered, the attempt is then over."""
+        self.cleanup.enter_context(self._gate.responder().one_at_a_time())
         step = self._gate.admit(request, task, model, base)
         if not isinstance(step, Answered):
             self.step = step
@@ -127,7 +128,9 @@ class Attempt:
             return self._timed_reply(upload=sealed, **fields)
 
         def save_state() -> None:
+            outer = self._stage
             self._run_stage(("save_state", save))
+            self._stage = outer
 
         if self.step is None:
             self._reply = reply(upload.to_bytes())

@@ -45,7 +45,10 @@ class Report:
         # Some layers adapt while they are scored, and would carry held-out rows into the model.
         snapshot = Snapshot(plan) if privacy else None
         try:
-            scores, rows = evaluate(plan, held_out, args.metrics, self._own.runner)
+            must_score = self._disclosure.metrics is MetricsAre.SPOILED_IF_MISSING
+            scores, rows = evaluate(
+                plan, held_out, args.metrics, self._own.runner, must_score=must_score
+            )
         except (Exception, SystemExit) as error:
             # Without a report, nothing else could tell the aggregator of a mistyped metric.
             is_mistake = isinstance(error, PlanError) and not (request.train or request.report)

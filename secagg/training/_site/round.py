@@ -21,7 +21,7 @@ from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
 from ..._schemes.registry import SCHEMES
 from ..._torch.seeds import derive_seed, seeded
 from ..._torch.tensors import layout_mismatch
-from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model, local_cost
+from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model
 from .._failures import AbortError, PlanError
 from .._fitting.corrections import Correction, FedProx, ScaffoldCorrection
 from .._fitting.loop import train
@@ -36,6 +36,7 @@ from .kept import Kept
 from .own_state import OwnState
 from .report import Report
 from .resources import Resources
+from .row_counts import likely_counts
 
 log = logging.getLogger("secagg.training")
 
@@ -150,49 +151,50 @@ class NodeRound:
             self._state.mark_unnoised()
 
     def _start_reading(self) -> None:
-        if not self._hides_failures:
-            self.attempt.begin()
-            self._split_data()
-            return
-        known_counts = self._own.states.counts(self._request.plan)
-        self._check_local_cost(known_counts)
+        self._check_least_cost()
         self.attempt.begin()
-        self._hiding_failure(self._split_data)
-        if not self._has_hidden_failure:
-            self._own.states.keep_counts(self._request.plan, self._rows.counts)
-        if self._privacy is None:
-            return
-        if self._has_hidden_failure:
-            # DP-SGD's reply holds the count of rows. One that is made up would show the failure
-            # just as well, and `max_failures` would miss it.
-            if known_counts is None:
-                raise PlanError("the plan has never read this node's rows, so has no count of them")
-            # Each row that stands in counts as zero, and the round still gets all its noise.
-            self._use(stand_in(known_counts, self._args))
-            self._has_hidden_failure = False
-        try:
-            self._prepare_privacy()
-        except (PlanError, RuleError):
-            self.attempt.take_back_begin()
-            raise
+        if not self._hides_failures:
+            self._split_data()
+        elif self._privacy is None:
+            self._hiding_failure(self._split_data)
+        else:
+            self._read_or_stand_in()
+            try:
+                self._prepare_privacy()
+            except (PlanError, RuleError):  # These follow from the count of rows, which is public.
+                self.attempt.take_back_begin()
+                raise
 
-    def _check_local_cost(self, known_counts: dict[str, torch.Tensor] | None) -> None:
-        """Refuse, before any row is read, local DP-SGD that the budget cannot pay for.
+    def _check_least_cost(self) -> None:
+        """Refuse, before any row is read, local DP-SGD that the budget can pay for at no count.
 
-        The cost follows from the count of rows. Until that is known, take the least for any count.
+        A count from an earlier round would be closer. But whether the node has one depends on
+        whether that round failed, so this refusal would show it.
         """
-        if not isinstance(self._privacy, DifferentialPrivacy) or self.attempt.step is None:
-            return
-        cost = Cost("local", self._privacy.noise_multiplier, 1, _LEAST_SAMPLE_RATE)
-        if known_counts is not None and (loader := stand_in(known_counts, self._args).training):
-            cost = local_cost(loader, self._args)
-        self.attempt.step.permit.check_cost(cost)
+        if isinstance(self._privacy, DifferentialPrivacy) and self.attempt.step is not None:
+            least = Cost("local", self._privacy.noise_multiplier, 1, _LEAST_SAMPLE_RATE)
+            self.attempt.step.permit.check_cost(least)
+
+    def _read_or_stand_in(self) -> None:
+        """Each row that stands in counts as zero, and the round still gets all its noise."""
+        own = self._own
+        try:
+            self._split_data()
+        except (Exception, SystemExit):
+            log.exception("%s: the rows cannot be read, so it sends noise alone", own.name)
+            counts = own.states.counts(self._request.plan)
+            counts = counts or likely_counts(self._plan, own.data, self._args, own.name)
+            if counts is None:  # Any count would show the failure, and `max_failures` would not.
+                raise
+            self._use(stand_in(counts, self._args))
 
     def _split_data(self) -> None:
         own, is_private, quiet = self._own, self._privacy is not None, self._hides_failures
         self._use(
             read_rows(self._plan, own.data, self._args, own.name, is_private, hides_failures=quiet)
         )
+        if quiet:
+            own.states.keep_counts(self._request.plan, self._rows.counts)
 
     def _use(self, rows: Rows) -> None:
         self._rows, self._record.samples = rows, int(rows.counts["rows"])
@@ -312,10 +314,14 @@ class NodeRound:
     def _save(self, state_id: str | None, aux: dict[str, torch.Tensor]) -> None:
         """Store the new state, and the update if a second sum or a later sum may need it."""
         request, own, step = self._request, self._own, self.attempt.step
-        own.kept.clear()  # The last round has ended.
+        is_late = step is not None and step.is_late()
+        if not is_late:
+            own.kept.clear()  # The last round has ended.
         if not request.train or state_id is None:
             return
-        own.states.save(state_id, self._state.tensors, request.plan, request.state_id)
+        own.states.save(state_id, self._state.tensors, request.plan)
+        if not is_late:
+            own.states.drop_others(state_id, request.state_id)
         is_sized = step is not None and step.joined.bits is not None
         if is_noised(request) or not (own.sums or is_sized):
             return

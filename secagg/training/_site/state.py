@@ -54,11 +54,14 @@ class StateStore:
         lineage = (parent_id or request_id or secrets.token_hex(8))[:16]
         return f"{lineage}-{request_id or secrets.token_hex(8)}"
 
-    def save(self, state_id: str, state: Tensors, plan: str, parent_id: str | None) -> None:
-        """Keep the new state and its parent: the aggregator may never get this round's reply."""
-        lineage = state_id.partition("-")[0]
+    def save(self, state_id: str, state: Tensors, plan: str) -> None:
+        """A file of that id is from a try at the same request that sent nothing."""
         parts = pack_file(Kind.TRAINING_STATE, {"plan": plan}, pack_tensors(state))
-        write_file(self._folder / f"{state_id}.state", *parts, private=True)
+        write_file(self._folder / f"{state_id}.state", *parts, private=True, overwrite=True)
+
+    def drop_others(self, state_id: str, parent_id: str | None) -> None:
+        """Keep a new state and its parent: the aggregator may never get this round's reply."""
+        lineage = state_id.partition("-")[0]
         for path in list(self._folder.glob(f"{lineage}-*.state")):
             if path.stem not in (state_id, parent_id):
                 with suppress(OSError):
@@ -69,7 +72,7 @@ class StateStore:
         parts = pack_file(Kind.TRAINING_STATE, {"plan": plan}, pack_tensors(counts))
         write_file(self._counts_path(plan), *parts, private=True, overwrite=True)
 
-    def counts(self, plan: str) -> dict[str, torch.Tensor] | None:
+    def counts(self, plan: str) -> Tensors | None:
         path = self._counts_path(plan)
         return _read(path)[1] if path.exists() else None
 
