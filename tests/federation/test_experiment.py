@@ -299,7 +299,10 @@ def test_bad_options_are_named(options, message):
         Experiment(Digits, DATA, **options).run(1)
 
 
-@pytest.mark.parametrize("strategy", STRATEGIES)
+@pytest.mark.parametrize(
+    "strategy",
+    [pytest.param(name, marks=() if name == "fedavg" else pytest.mark.long) for name in STRATEGIES],
+)
 def test_33_nodes_sized_as_in_fets_run_every_strategy(strategy):
     path = ROOT.parent / "shared/data/fets/partitioning_2.csv"
     if not path.exists():

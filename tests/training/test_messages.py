@@ -98,8 +98,8 @@ def test_cut_padded_and_newer_messages_are_refused(kind, message, mark):
     for bad in [message + b"\0", *(message[:size] for size in range(len(message))), None, "text"]:
         with pytest.raises(PeerError):
             kind.from_bytes(bad)
-    with pytest.raises(PeerError, match=r"release 0\.3"):
-        kind.from_bytes(message[:8] + b"\3" + message[9:])
+    with pytest.raises(PeerError, match=r"release 0\.4"):
+        kind.from_bytes(message[:8] + b"\4" + message[9:])
 
 
 @each_message

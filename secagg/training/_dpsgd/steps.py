@@ -30,7 +30,7 @@ from .gradients import RowGradients
 from .probe import probe
 from .refusals import check_private_model, private_optimizer
 
-__all__ = ["JointStep", "PrivateTraining", "check_private_model", "local_cost"]
+__all__ = ["JointStep", "PrivateTraining", "check_private_model"]
 
 log = logging.getLogger("secagg.training")
 

@@ -35,7 +35,7 @@ MOST_VALUES_AT_ONCE = 1 << 23  # in a pass's gradients, and in its inputs
 MOST_SLOTS = 64  # More would gain little, and a step's last pass is half empty on average.
 COPIES = (1, 2)  # of a row in its batch: some steps squeeze a batch of one row away
 
-Layout = tuple[Any, ...]
+BatchLayout = tuple[Any, ...]
 
 
 def _count_slots(parameters: Gradient, loader: DataLoader[Any]) -> int:
@@ -75,7 +75,7 @@ class VectorizedGradients:
             self._trial_parameters = {n: each.detach().clone() for n, each in parameters.items()}
         self._generators = generators
         self._device = next(iter(parameters.values())).device
-        self._templates: dict[Layout, Template | None] = {}
+        self._templates: dict[BatchLayout, Template | None] = {}
 
     def template_for(self, batch: Any, snapshot: Snapshot) -> Template | None:
         """For a batch of one row. None if rows of its layout must go through plain autograd."""
@@ -202,7 +202,7 @@ class _FailureWatch(TorchFunctionMode):
         return result
 
 
-def _layout(batch: Any) -> Layout | None:
+def _layout(batch: Any) -> BatchLayout | None:
     """All of a batch but its tensors' values. None if it holds any other value.
 
     The step gets one batch for all slots, so such a value would be carried to the other rows.
