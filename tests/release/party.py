@@ -1,110 +1,70 @@
-"""Any party of a round, in whichever release is on the path. It uses the first release's names.
+"""A process that plays any party, in whichever release is on its path.
 
-Each line of input is a JSON list: a function's name and its arguments. Bytes travel as hex.
+Each line of input is a JSON list: the name of a function, and its arguments. "study.run" is `run`
+in party_study.py. Each line of output is a JSON object with one of these keys:
+
+- "value" or "error": how the call ended.
+- "deliver": a server's message for a site. The test has the site handle it, perhaps by a call to
+  this same process, and then sends ["delivered", reply].
+
+Bytes travel as hex.
 """
 
+import contextlib
+import importlib
+import io
 import json
+import os
+import runpy
 import sys
-
-import numpy as np
 
 import secagg
 
-MODEL = {"w": np.linspace(-1, 1, 4100, dtype=np.float32), "steps": np.array(6)}
-held = {}
+
+def origin():
+    return secagg.__file__
 
 
-def version():
-    return secagg.__version__
+def enter(folder):
+    os.chdir(folder)
 
 
-def identity(name):
-    secagg.Identity.generate(name).save(f"{name}.key")
+def command(*words):
+    """Run the command line, and return what it prints."""
+    sys.argv = ["secagg", *words]
+    with contextlib.redirect_stdout(io.StringIO()) as output:
+        try:
+            runpy.run_module("secagg", run_name="__main__")
+        except SystemExit as end:
+            if end.code:
+                raise secagg.UsageError(f"{sys.argv} ended with {end.code}") from None
+    return output.getvalue()
 
 
-def session(names, options):
-    hub, *nodes = (secagg.Identity.load(f"{name}.key") for name in ("hub", *names))
-    made = secagg.Session([node.public for node in nodes], hub.public, **options)
-    made.save("session")
-    held["hub"] = secagg.Aggregator(made, hub)
+def deliver(name, message):
+    """Return the reply of the site `name`."""
+    say(deliver=[name, message.hex()])
+    return bytes.fromhex(serve())
 
 
-def node(name):
-    secagg.Node.create(
-        f"{name}.db", secagg.Session.load("session"), secagg.Identity.load(f"{name}.key")
-    )
+def say(**outcome):
+    print(json.dumps(outcome), file=sys.__stdout__, flush=True)
 
 
-def open_round(number, options):
-    held["collector"] = held["hub"].open_round(
-        number, like=MODEL, model=MODEL, aux_like=0.0, **options
-    )
-    return held["collector"].request.hex()
+def serve():
+    while line := sys.stdin.readline():
+        name, *arguments = json.loads(line)
+        if name == "delivered":
+            return arguments[0]
+        subject, _, function = name.rpartition(".")
+        module = importlib.import_module(f"party_{subject}" if subject else "party")
+        try:
+            say(value=getattr(module, function)(*arguments))
+        except secagg.SecaggError as error:
+            say(error=str(error))
+    sys.exit()
 
 
-def protect(name, request, level):
-    joined = secagg.Node.open(f"{name}.db").join(bytes.fromhex(request), model=MODEL)
-    values = {"w": MODEL["w"] * level, "steps": np.array(6 * level)}
-    return joined.protect(values, weight=level, aux=float(level)).hex()
-
-
-def answer(name, ask):
-    return secagg.Node.open(f"{name}.db").answer(bytes.fromhex(ask)).hex()
-
-
-def add(message):
-    return held["collector"].add(bytes.fromhex(message))
-
-
-def save():
-    held["collector"].save("collector")
-
-
-def load():
-    hub = secagg.Aggregator(secagg.Session.load("session"), secagg.Identity.load("hub.key"))
-    held["collector"] = secagg.Collector.load("collector", hub)
-
-
-def follow_ups():
-    return {name: ask.hex() for name, ask in held["collector"].follow_ups().items()}
-
-
-def finish():
-    result = held["collector"].finish()
-    return [float(result.mean["w"][-1]), int(result.mean["steps"]), result.aux]
-
-
-def open_training(number, state_ids):
-    import stored_training
-
-    from secagg.training import TrainingCollector
-
-    request = stored_training.request(number)
-    held["training"] = TrainingCollector(request, held["hub"], state_ids=state_ids)
-    return {name: held["training"].request_for(name).to_bytes().hex() for name in "abc"}
-
-
-def train(name, request):
-    import stored_training as stored
-
-    from secagg.training import TrainingNode
-
-    party = secagg.Node.open(f"{name}.db")
-    trainer = TrainingNode(name, stored.DATA[name], state=name, secagg=party, plans=[stored.Tiny])
-    return trainer.run(bytes.fromhex(request)).to_bytes().hex()
-
-
-def finish_training(replies):
-    for reply in replies:
-        held["training"].add(bytes.fromhex(reply))
-    result = held["training"].finish()
-    return result.parameters["0.weight"].ravel().tolist(), result.state_ids
-
-
-for line in sys.stdin:
-    function, *arguments = json.loads(line)
-    try:
-        outcome = {"value": globals()[function](*arguments)}
-    except secagg.SecaggError as error:
-        outcome = {"error": str(error)}
-    print(json.dumps(outcome), flush=True)
+if __name__ == "__main__":
+    sys.stdout = sys.stderr  # What a library prints must not pass for an outcome.
+    serve()

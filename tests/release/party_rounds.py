@@ -1,0 +1,121 @@
+"""A party's calls for single rounds. All but the sized ones use only the first release's names."""
+
+import numpy as np
+
+import secagg
+
+MODEL = {"w": np.linspace(-1, 1, 4100, dtype=np.float32), "steps": np.array(6)}
+held = {}
+
+
+def identity(name):
+    secagg.Identity.generate(name).save(f"{name}.key")
+
+
+def session(names, options):
+    hub, *nodes = (secagg.Identity.load(f"{name}.key") for name in ("hub", *names))
+    made = secagg.Session([node.public for node in nodes], hub.public, **options)
+    made.save("session")
+    held["hub"] = secagg.Aggregator(made, hub)
+
+
+def node(name):
+    secagg.Node.create(
+        f"{name}.db", secagg.Session.load("session"), secagg.Identity.load(f"{name}.key")
+    )
+
+
+def open_round(number, options):
+    held["collector"] = held["hub"].open_round(
+        number, like=MODEL, model=MODEL, aux_like=0.0, **options
+    )
+    return held["collector"].request.hex()
+
+
+def update(level):
+    return {"w": MODEL["w"] * level, "steps": np.array(6 * level)}
+
+
+def protect(name, request, level):
+    joined = secagg.Node.open(f"{name}.db").join(bytes.fromhex(request), model=MODEL)
+    return joined.protect(update(level), weight=level, aux=float(level)).hex()
+
+
+def answer(name, ask):
+    return secagg.Node.open(f"{name}.db").answer(bytes.fromhex(ask)).hex()
+
+
+def add(message):
+    return held["collector"].add(bytes.fromhex(message))
+
+
+def save():
+    held["collector"].save("collector")
+
+
+def load():
+    hub = secagg.Aggregator(secagg.Session.load("session"), secagg.Identity.load("hub.key"))
+    held["collector"] = secagg.Collector.load("collector", hub)
+
+
+def follow_ups():
+    return {name: ask.hex() for name, ask in held["collector"].follow_ups().items()}
+
+
+def finish():
+    result = held["collector"].finish()
+    return [float(result.mean["w"][-1]), int(result.mean["steps"]), result.aux]
+
+
+def open_sized_round(number, scales):
+    held["collector"] = held["hub"].open_round(
+        number, like=MODEL, base=MODEL, aux_like=0.0, bits=16, scales=scales
+    )
+    return held["collector"].request.hex()
+
+
+def protect_change(name, request, level):
+    joined = secagg.Node.open(f"{name}.db").join(bytes.fromhex(request), base=MODEL)
+    return joined.protect(update(level), weight=level, aux=float(level)).hex()
+
+
+def answer_second_sum(name, ask, level):
+    party = secagg.Node.open(f"{name}.db")
+    return party.answer(
+        bytes.fromhex(ask), values=update(level), base=MODEL, aux=float(level)
+    ).hex()
+
+
+def needs_values():
+    return held["collector"].needs_values
+
+
+def scales():
+    return dict(held["collector"].finish().scales)
+
+
+def open_training(number, state_ids):
+    import stored_training
+
+    from secagg.training import TrainingCollector
+
+    request = stored_training.request(number)
+    held["training"] = TrainingCollector(request, held["hub"], state_ids=state_ids)
+    return {name: held["training"].request_for(name).to_bytes().hex() for name in "abc"}
+
+
+def train(name, request):
+    import stored_training as stored
+
+    from secagg.training import TrainingNode
+
+    party = secagg.Node.open(f"{name}.db")
+    trainer = TrainingNode(name, stored.DATA[name], state=name, secagg=party, plans=[stored.Tiny])
+    return trainer.run(bytes.fromhex(request)).to_bytes().hex()
+
+
+def finish_training(replies):
+    for reply in replies:
+        held["training"].add(bytes.fromhex(reply))
+    result = held["training"].finish()
+    return result.parameters["0.weight"].ravel().tolist(), result.state_ids
