@@ -132,7 +132,7 @@ def _leaves(layout: Layout, values: Any, aux: Any) -> dict[str, Any]:
             "this round matches a named tuple's fields by position, so they must be in the same "
             "order as in the aggregator's like=; a round with bits= matches them by name",
             RuntimeWarning,
-            stacklevel=4,
+            stacklevel=5,
         )
     needed = (name for name, encoding in layout.encodings.items() if encoding.tied_to is None)
     missing = [name for name in needed if name not in leaves and name not in aux_leaves]
