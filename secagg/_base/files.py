@@ -129,6 +129,8 @@ def locked(path: Path) -> Iterator[None]:
         fcntl.flock(lock, fcntl.LOCK_EX)
         yield
     finally:
+        # Closing would not do: a process that was forked inside the block shares the lock.
+        fcntl.flock(lock, fcntl.LOCK_UN)
         os.close(lock)
 
 

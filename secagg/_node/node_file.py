@@ -149,9 +149,8 @@ class NodeFile:
         return int(self._first_row("SELECT count(*) FROM rounds")[0])
 
     def last_round(self) -> int:
-        """The number of the round that was spent last, or -1."""
-        row = self._first_row("SELECT round FROM rounds ORDER BY rowid DESC LIMIT 1")
-        return -1 if row is None else int(row[0])
+        """The highest number of a spent round, or -1."""
+        return int(self._first_row("SELECT coalesce(max(round), -1) FROM rounds")[0])
 
     def is_spent(self, round_number: int, tag: str) -> bool:
         query = "SELECT count(*) FROM rounds WHERE round = ? AND tag = ?"

@@ -83,10 +83,11 @@ class Runs:
     def note_start(self, run: str) -> None:
         """Leave a trace of a run, by which a loss of its node file is noticed."""
         write_once(self._used(run), b"")
-        if self._list is not None and run not in self._listed():
-            # The configuration's folder may be read-only. The trace above must then do.
-            with suppress(OSError), self._list.open("a") as file:
-                file.write(f"{run}\n")
+        # The configuration's folder may be read-only. The trace above must then do.
+        with suppress(OSError, StorageError):
+            if self._list is not None and run not in self._listed():
+                with self._list.open("a") as file:
+                    file.write(f"{run}\n")
 
     def node_file(self, run: str) -> Path:
         return self._folder / f"{run}.db"

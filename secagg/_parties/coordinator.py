@@ -95,6 +95,7 @@ class Coordinator(Generic[Address]):
         self._run: tuple[Aggregator, Attendance[Address, Member]] | None = None
         self._founders: set[Address] = set()  # the addresses from which the roster was made
         self._last_numbers: dict[str, int] = {}
+        self._finished: set[str] = set()  # the tags of which a round has had a result
         self._without_lists: set[str] = set()  # the tags whose metrics are single numbers
         if terms is not None:
             self._start(as_terms(terms))
@@ -195,6 +196,7 @@ class Coordinator(Generic[Address]):
 
         Raises:
             DropoutError: too few sites completed this round.
+            UsageError: the metrics of the run's first round are spoiled.
             StalledError: the run cannot make progress.
         """
         assert self._run is not None
@@ -210,6 +212,14 @@ class Coordinator(Generic[Address]):
             attendance.counted(name for name in outcome.result.nodes if name not in round.failures)
             _note_failures(attendance, round)
         names = metrics_of(round.request).names
+        is_first = round.tag not in self._finished
+        self._finished.add(round.tag)
+        if is_first and outcome.are_metrics_spoiled:
+            # Each further round would count as a failure there, until the site had stopped.
+            raise UsageError(
+                f"some site gave no finite number for one of the metrics {list(names)}. Check the "
+                "names; that site's last-failure.txt lists what it got"
+            )
         if all(isinstance(outcome.metrics.get(name), float) for name in names):
             self._without_lists.add(round.tag)
         else:

@@ -25,28 +25,28 @@ from .run_files import RunFiles, run_of
 FOLDER = "secagg-outbox"  # beside the node's file
 
 
-@contextmanager
-def one_at_a_time(folder: Path, run: str) -> Iterator[None]:
-    """Hold this while a request of a run is worked on. `folder` holds the run's node file.
-
-    A copy of the request that arrives meanwhile then waits for the reply. It trains nothing, and
-    pays nothing. Other runs go on.
-    """
-    make_folder(folder / FOLDER)
-    with locked(folder / FOLDER / f"{run}.lock"):
-        yield
-
-
 class Outbox:
     def __init__(self, node: Node) -> None:
         folder = file_of(node).parent / FOLDER
         self.replies = RunFiles(folder, run_of(node), ".reply")
         # A node's name is the user's text, so it never becomes a path.
         self._lock = folder / f"{wire.sha256(node.name.encode()).hex()[:16]}.lock"
+        self._run_lock = folder / f"{run_of(node)}.lock"
 
     def path(self, request_id: str, part: str = "") -> Path:
         """Where the reply is, if there is one."""
         return self.replies.path(request_id, part)
+
+    @contextmanager
+    def one_at_a_time(self) -> Iterator[None]:
+        """Hold this while a request of the run is worked on.
+
+        A copy of the request that arrives meanwhile then waits for the reply. It trains nothing,
+        and pays nothing. Other runs go on.
+        """
+        make_folder(self.replies.folder)
+        with locked(self._run_lock):
+            yield
 
     @contextmanager
     def locked(self) -> Iterator[None]:

@@ -22,15 +22,14 @@ from .._node.node import (
     admit,
     answer_via_draft,
     checked_request,
-    file_of,
     is_second_sum,
     open_second_sum,
 )
 from .._node.round import checked_base, protect_via_draft
 from .._node.task import Task, request_id
 from .._schemes.scheme import Progress
-from .outbox import Outbox, one_at_a_time
-from .run_files import RunFiles, run_of
+from .outbox import Outbox
+from .run_files import RunFiles
 
 
 @dataclass(frozen=True, kw_only=True, repr=False, eq=False)
@@ -198,7 +197,7 @@ class Responder:
 
     def one_at_a_time(self) -> AbstractContextManager[None]:
         """Hold this from `admit` to the reply, so that a copy of the message waits for it."""
-        return one_at_a_time(file_of(self.node).parent, run_of(self.node))
+        return self._outbox.one_at_a_time()
 
     def admit(
         self, request: Buffer, task: Task, *, model: Any = None, base: Any = None, source: str = ""

@@ -60,7 +60,7 @@ class Server:
         self._coordinator: Coordinator[str] = Coordinator(identity, options, terms=agreed)
         self._names = [node.name for node in agreed.nodes]
         self._exchange = exchange
-        self._number, self._has_result = 0, False
+        self._number = 0
         self._scales: dict[str, float] | None = None
 
     def round(self, model: Any, config: Mapping[str, Any] | None = None) -> Result:
@@ -101,13 +101,6 @@ class Server:
         uploads = self._send(dict.fromkeys(opened.cohort, message))
         outcome = self._coordinator.finish(opened, uploads, self._carry)
         log.info("%s", outcome.summary)
-        is_first, self._has_result = not self._has_result, True
-        if is_first and outcome.are_metrics_spoiled:
-            # Each further round would count as a failure there, until the site had stopped.
-            raise UsageError(
-                f"some site's train gave no finite number for one of {self._metrics}. Check the "
-                "names in metrics=; that site's last-failure.txt lists what it got"
-            )
         result = outcome.result
         result.metrics, result.aux = outcome.metrics, None
         self._scales = result.scales

@@ -2,7 +2,7 @@
 
 import traceback
 from collections.abc import Collection, Mapping
-from contextlib import AbstractContextManager, nullcontext
+from contextlib import AbstractContextManager
 from functools import partial
 from typing import Any
 
@@ -16,7 +16,6 @@ from .._node.site_folder import SiteFolder
 from .._node.task import Task
 from .._protocol.session import Session
 from .._values.tree import AUX_PREFIX
-from . import outbox
 from .arrays import Arrays, as_arrays, fitted, keep, kept
 from .metrics import CountedMetrics, Metrics, metrics_of
 from .responder import Answered, Contribution, Recalled, Responder, Step
@@ -88,7 +87,7 @@ def join(
     # A copy, since the training code may change what it was given, in place.
     sent = {name: array.copy() for name, array in as_arrays(model, by_field=has_base).items()}
     plain = metrics.like().keys() - metrics.weighted()
-    step = Responder(site.node(ticket, Session.from_bytes(field(received, "session")))).admit(
+    step = _responder(site, received).admit(
         field(received, "request"),
         Task(metrics=bool(metrics.names), plain_means=[AUX_PREFIX + key for key in plain]),
         model=bound_model(received, shown, sent),
@@ -105,10 +104,7 @@ def join(
 
 def one_at_a_time(site: SiteFolder, received: Parcel) -> AbstractContextManager[None]:
     """Hold this from `join` to the reply, so that a copy of the message waits for it."""
-    ticket = _ticket(site, received)
-    if not site.runs.was_issued(ticket):  # `join` refuses it, and it never becomes a path.
-        return nullcontext()
-    return outbox.one_at_a_time(site.state, ticket)
+    return _responder(site, received).one_at_a_time()
 
 
 def must_sort_keys(site: SiteFolder, received: Parcel) -> bool:
@@ -147,6 +143,11 @@ def refusal_for(error: Exception) -> NoReply:
         "the site's secagg configuration or files are missing or wrong; see its own log",
         for_good=isinstance(error, UsageError),
     )
+
+
+def _responder(site: SiteFolder, received: Parcel) -> Responder:
+    session = Session.from_bytes(field(received, "session"))
+    return Responder(site.node(_ticket(site, received), session))
 
 
 def _as_parcel(reply: bytes) -> Parcel | NoReply:

@@ -300,3 +300,10 @@ def test_skipping_rounds_ends_when_the_run_makes_no_progress(tmp_path):
     strategy = secure(tmp_path, skip_failed_rounds=True)
     with pytest.raises(DropoutError, match=r"(?s)3 rounds in a row.*the site failed"):
         strategy.start(LocalGrid(tmp_path, raises), record(MODEL), 50)
+
+
+def test_a_mistyped_metric_stops_the_run_before_it_stops_the_sites(tmp_path):
+    site, *_ = make_ruled_sites(tmp_path)
+    with pytest.raises(UsageError, match="Check the names"):
+        under_terms(tmp_path, train_metrics=["los"]).start(LocalGrid(tmp_path), record(MODEL), 5)
+    assert site.failures == 1

@@ -1,6 +1,8 @@
 """A repeated message gets the same reply, and nothing is paid for twice or computed again."""
 
 import errno
+import fcntl
+import multiprocessing
 import os
 import time
 from concurrent.futures import ThreadPoolExecutor
@@ -10,6 +12,7 @@ import pytest
 from own_loop import Federation, shift, shifted
 
 from secagg import DropoutError, Noise, noise_multiplier
+from secagg._base.files import locked
 from secagg._codec.kinds import Kind
 from secagg._parties import envelope, run_files
 from secagg._parties.steps import NoReply
@@ -79,22 +82,38 @@ def test_two_copies_that_arrive_together_are_trained_and_paid_for_once(tmp_path)
     assert (federation.trained, len(own.rules.budget.entries()), own.failures) == (["a"], 1, 0)
 
 
-def test_a_late_request_leaves_a_later_rounds_files_alone(tmp_path):
+def test_late_requests_leave_a_later_rounds_files_alone(tmp_path):
     def exchange(messages):
         for name, message in messages.items():
             is_request = "task" in envelope.from_bytes(Kind.SERVER_MESSAGE, message)
-            if is_request and name == "a" and not late:
+            if is_request and name == "a" and len(late) < 2:
                 late.append(message)
                 continue
             yield name, federation.handle(name, message)
             if is_request and name == "a":
-                federation.handle(name, late[0])
+                for each in late:
+                    federation.handle(name, each)
 
     federation, late = Federation(tmp_path), []
     federation.train, server = shift, federation.server(exchange, bits=16)
-    with pytest.raises(DropoutError):
-        server.round(MODEL)
+    for _ in range(2):
+        with pytest.raises(DropoutError):
+            server.round(MODEL)
     np.testing.assert_allclose(server.round(MODEL).mean["w"], shifted("abc"), atol=1e-3)
+
+
+def test_a_worker_that_was_forked_while_a_run_was_locked_does_not_keep_the_lock(tmp_path):
+    path = tmp_path / "run.lock"
+    with locked(path):
+        worker = multiprocessing.get_context("fork").Process(target=time.sleep, args=(60,))
+        worker.start()
+    try:
+        with path.open() as file:
+            fcntl.flock(file, fcntl.LOCK_EX | fcntl.LOCK_NB)  # which raises if it is held
+        assert worker.is_alive()
+    finally:
+        worker.kill()
+        worker.join()
 
 
 def test_a_repeated_failure_counts_once(tmp_path):

@@ -186,6 +186,11 @@ def test_two_runs_at_the_same_sites_do_not_disturb_each_other(federation):
     np.testing.assert_allclose(mean["w"], shifted("abc"), atol=1e-3)
 
 
+def test_a_site_runs_without_its_list_of_runs(federation):
+    (federation.folder / "a.json.runs").mkdir()
+    assert federation.server().round(MODEL).nodes == tuple("abc")
+
+
 def test_greetings_leave_no_node_file_and_few_tickets(federation, monkeypatch):
     monkeypatch.setattr(site_runs, "MOST_UNUSED_TICKETS", 3)
     hello = envelope.to_bytes(Kind.SERVER_MESSAGE, {"version": b"1", "step": b"hello"})

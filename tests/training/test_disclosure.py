@@ -1,6 +1,7 @@
 """What a server can see of a training node, and what the node's code is shown."""
 
 import json
+import threading
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import replace
 
@@ -14,7 +15,9 @@ from secagg import Budget, DropoutError, Noise, drive
 from secagg._codec import wire
 from secagg._codec.container import unpack
 from secagg._codec.kinds import Kind
+from secagg._parties.responder import Responder
 from secagg.training import DifferentialPrivacy, JointPrivacy, TrainingReply
+from secagg.training._site.kept import KeptStore
 
 RULES = {"validation_ratio": 0.2}
 SCORED = {"validation_ratio": 0.2, "metrics": "entropy"}
@@ -154,6 +157,24 @@ def test_two_copies_of_a_request_for_dp_sgd_are_paid_for_once(sites):
         first, second = pool.map(lambda _: federation.started("a").handle(message), range(2))
     assert first == second
     assert len(federation.a.secagg.rules.budget.entries()) == 1
+
+
+def test_a_later_sum_reads_its_update_only_once_no_retry_can_replace_it(sites, monkeypatch):
+    def load(store, request_id):
+        loaded.set()
+        return original(store, request_id)
+
+    federation = sites(sums={"model": lambda update: update.parameters})
+    collector = federation.open(federation.request())
+    federation.drive(collector)
+    message = collector.open_sum("model").pending_messages()["a"]
+    original, loaded = KeptStore.load, threading.Event()
+    monkeypatch.setattr(KeptStore, "load", load)
+    with ThreadPoolExecutor(1) as pool:
+        with Responder(federation.a.secagg).one_at_a_time():  # as a retry of the training does
+            reply = pool.submit(federation.a.handle, message)
+            assert not loaded.wait(0.3)
+        assert TrainingReply.from_bytes(reply.result()).ok
 
 
 def test_a_state_does_not_show_whether_its_round_failed(sites):

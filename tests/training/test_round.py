@@ -205,7 +205,7 @@ def test_diverged_weights_stop_at_protect(sites):
 
 def test_a_node_keeps_the_last_two_states_of_each_lineage(sites):
     federation, ids = sites(Personal), []
-    other = federation.reply(federation.request(9)).state_id
+    other = federation.reply(federation.request(0)).state_id
     for round in range(1, 5):
         state_ids = {"a": ids[-1]} if ids else {}
         ids.append(federation.reply(federation.request(round), state_ids=state_ids).state_id)

@@ -90,11 +90,14 @@ class Attempt:
                 self.record = NodeRecord(error=error, refused_for_good=for_good)
                 return self._failure_reply(error)
 
+    def wait_for_turn(self) -> None:
+        """Call first for a secure request. The rest of its run then waits for the reply."""
+        self.cleanup.enter_context(self._gate.responder().one_at_a_time())
+
     def join(
         self, request: bytes, task: Task, model: Any, base: Tensors | None, *, is_trial: bool
     ) -> None:
         """Admit the request. For one that the node has answered, the attempt is then over."""
-        self.cleanup.enter_context(self._gate.responder().one_at_a_time())
         step = self._gate.admit(request, task, model, base)
         if not isinstance(step, Answered):
             self.step = step

@@ -40,6 +40,8 @@ class NodeSum:
 
     def _load_update(self) -> None:
         request = self._request
+        if request.secagg is not None:  # Until then, a retry could still replace the update.
+            self.attempt.wait_for_turn()
         self._kept = self._own.kept.load(request.after)
         if not self._kept.plan or self._kept.round != request.round:
             raise RefusalError("a later sum must follow the request that trained in its round")

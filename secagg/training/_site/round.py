@@ -110,6 +110,7 @@ class NodeRound:
     def _join(self) -> None:
         request, gate = self._request, self._own.gate
         if request.secagg is not None:
+            self.attempt.wait_for_turn()
             task = task_of(request, self._own.name, gate)
             model = binding(request, gate.tickets)
             base = request.packing.base(uploaded_model(request))
