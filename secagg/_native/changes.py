@@ -22,6 +22,7 @@ class Change(NamedTuple):
     word_bytes: int = 0
     factor: float = 0.0
     random: bool = False
+    dither: float = 0.0  # secret: the most that a 16-bit value's dither may be
 
     def __repr__(self) -> str:
         return "Change(...)"
@@ -69,11 +70,16 @@ def encode(
 
 
 def decode(
-    words: Buffer, run: Run, dtype: str, base: NDArray[Any] | None, factor: float
+    words: Buffer,
+    run: Run,
+    dtype: str,
+    base: NDArray[Any] | None,
+    factor: float,
+    out: NDArray[Any] | None = None,
 ) -> tuple[NDArray[Any], float]:
     """Return `base + word * factor`, and the greatest finite magnitude before the cast."""
-    values = np.empty(run.count, STORAGE[dtype])
-    output, peak = ffi.from_buffer(values), ffi.new("double *")
+    values = np.empty(run.count, STORAGE[dtype]) if out is None else out
+    output, peak = _address(values, dtype, run.count), ffi.new("double *")
     source = (pointer(words, run.size), [run], DTYPES.index(dtype))
     origin = _address(base, dtype, run.count)
     check(lib.secagg_decode_change(options(), output, peak, *source, origin, factor))
@@ -106,7 +112,7 @@ def _address(array: NDArray[Any] | None, dtype: str, count: int) -> Any:
 def _change_array(changes: Sequence[Change]) -> Iterator[Any]:
     array = ffi.new("secagg_change[]", len(changes))
     try:
-        for index, (values, base, dtype, word_bytes, factor, random) in enumerate(changes):
+        for index, (values, base, dtype, word_bytes, factor, random, _) in enumerate(changes):
             arrays = _address(values, dtype, values.size), _address(base, dtype, values.size)
             run = (word_bytes, values.size)
             array[index] = (run, DTYPES.index(dtype), *arrays, factor, bool(random))
