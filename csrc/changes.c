@@ -10,6 +10,9 @@
 /* A task's size is fixed, so that sums of doubles do not depend on the number of threads. */
 enum { TASK_VALUES = 1 << 16, VALUES_PER_THREAD = 1 << 18 };
 
+/* The sections of a seed's stream below this one are for rounding. */
+enum { DITHER_SECTION = 16 };
+
 static bool is_readable(const secagg_change *change) {
     return (unsigned)change->dtype <= SECAGG_UINT64 && change->run.count <= MAX_VECTOR_BYTES / 8 &&
            (change->values || !change->run.count);
@@ -20,17 +23,43 @@ bool secagg_change_is_encodable(const secagg_change *change) {
            change->run.word_bytes <= 8;
 }
 
+secagg_status secagg_draws_open(change_draws *draws, const uint8_t seed[SECAGG_KEY_BYTES]) {
+    secagg_status status = secagg_keystream_open(&draws->rounding, seed);
+    return status == SECAGG_OK ? secagg_keystream_open(&draws->dithering, seed) : status;
+}
+
+void secagg_draws_close(change_draws *draws) {
+    secagg_keystream_close(&draws->rounding);
+    secagg_keystream_close(&draws->dithering);
+    secagg_wipe(draws, sizeof *draws);
+}
+
+/* Reads draws of `bytes` each, from number `first` on, of those at the counter section * 2^64. */
+static secagg_status read_draws(keystream *stream, uint8_t *to, size_t section, size_t bytes,
+                                size_t first, size_t count) {
+    const uint128 position = ((uint128)section << 68) + (uint128)first * bytes;
+    return secagg_keystream_read(stream, to, count * bytes, position);
+}
+
 secagg_status secagg_round_block(const kernel *loops, uint8_t *words, uint8_t scratch[BLOCK_BYTES],
-                                 keystream *draws, size_t position, const secagg_change *change,
-                                 size_t first, size_t count) {
+                                 change_draws *draws, size_t position, const secagg_change *change,
+                                 const double *cap, size_t first, size_t count) {
     const size_t width = change->run.word_bytes, draw = draw_bytes(width);
-    const uint128 start = ((uint128)width << 68) + (uint128)(position / width) * draw;
+    dither added = {NULL, 0};
+    if (cap && format_of(change->dtype).bytes == 2) {
+        const uint64_t bits = load64(cap); /* those of a negative number or a NaN are greater */
+        added = (dither){draws->dither_draws, double_of(bits & mask_if(bits <= bits_of(INFINITY)))};
+    }
     for (size_t done = 0, part; done < count; done += part) {
         part = smaller(count - done, BLOCK_BYTES / draw);
-        secagg_status status =
-            secagg_keystream_read(draws, scratch, part * draw, start + done * draw);
+        const size_t number = position / width + done;
+        secagg_status status = read_draws(&draws->rounding, scratch, width, draw, number, part);
+        if (status == SECAGG_OK && added.draws) {
+            status = read_draws(&draws->dithering, draws->dither_draws, DITHER_SECTION + width,
+                                DITHER_DRAW_BYTES, number, part);
+        }
         if (status != SECAGG_OK) return status;
-        loops->changes->round(words + done * width, scratch, change, first + done, part);
+        loops->changes->round(words + done * width, scratch, added, change, first + done, part);
     }
     return SECAGG_OK;
 }

@@ -39,6 +39,8 @@ static inline __m256d magnitude(__m256d value) {
     return _mm256_andnot_pd(_mm256_set1_pd(-0.0), value);
 }
 
+static inline __m256d sign_of(__m256d value) { return _mm256_and_pd(value, _mm256_set1_pd(-0.0)); }
+
 static inline __m256d is_below(__m256d value, double limit) {
     return _mm256_cmp_pd(magnitude(value), _mm256_set1_pd(limit), _CMP_LT_OQ);
 }
@@ -189,18 +191,71 @@ static inline void round_wide(uint8_t *words, const uint8_t *draws, __m256d x, _
     store(words, _mm256_blendv_epi8(rounded, load(draws), random));
 }
 
-/* Sets x to factor * d, or to 0 where that is out of range. */
-SPECIALISED void scale_as(eight_doubles *x, const secagg_change *change, size_t first, size_t steps,
+/* factor * d, or 0 where that is too large for the change's words. */
+static inline __m256d scaled(__m256d d, double factor, size_t width) {
+    const __m256d x = _mm256_mul_pd(_mm256_set1_pd(factor), d);
+    return _mm256_and_pd(is_below(x, (double)((uint64_t)1 << (8 * width - 1))), x);
+}
+
+SPECIALISED void scale_as(eight_doubles *x, secagg_change change, size_t first, size_t steps,
                           secagg_dtype dtype) {
-    reader values = read_from(change->values, first, dtype);
-    reader origins = read_from(change->origin, first, dtype);
-    const __m256d factor = _mm256_set1_pd(change->factor);
-    const double limit = (double)((uint64_t)1 << (8 * change->run.word_bytes - 1));
+    reader values = read_from(change.values, first, dtype);
+    reader origins = read_from(change.origin, first, dtype);
     for (size_t step = 0; step < steps; step++) {
         const eight_doubles d = next_changes(&values, &origins, dtype);
         for (size_t h = 0; h < 2; h++) {
-            const __m256d scaled = _mm256_mul_pd(factor, d.half[h]);
-            x[step].half[h] = _mm256_and_pd(is_below(scaled, limit), scaled);
+            x[step].half[h] = scaled(d.half[h], change.factor, change.run.word_bytes);
+        }
+    }
+}
+
+static inline __m128i half_of(__m256i numbers, size_t h) {
+    return h ? _mm256_extracti128_si256(numbers, 1) : _mm256_castsi256_si128(numbers);
+}
+
+/* As half_gap, but gives the doubles' exponent fields. */
+SPECIALISED __m256i half_gap_exponents(__m256i stored, dtype_format format) {
+    const int mantissa_bits = (int)format.mantissa_bits;
+    const __m256i one = _mm256_set1_epi32(1);
+    const __m256i size = _mm256_and_si256(stored, _mm256_set1_epi32(0x7fff));
+    const __m256i exponent =
+        _mm256_max_epi32(_mm256_srai_epi32(_mm256_sub_epi32(size, one), mantissa_bits), one);
+    const __m256i finite = _mm256_cmpgt_epi32(_mm256_set1_epi32((int)infinity_bits(format)), size);
+    const __m256i rebias = _mm256_set1_epi32(1022 - format.bias - mantissa_bits);
+    return _mm256_and_si256(finite, _mm256_add_epi32(exponent, rebias));
+}
+
+/* The greatest whole double below |bound|, or 0. Adding a true comparison takes 1 off the bits. */
+static inline __m256d whole_below(__m256d bound) {
+    const __m256i bits = _mm256_castpd_si256(magnitude(bound));
+    const __m256i below = _mm256_add_epi64(bits, _mm256_cmpgt_epi64(bits, _mm256_setzero_si256()));
+    return _mm256_floor_pd(_mm256_castsi256_pd(below));
+}
+
+SPECIALISED void scale_with_dither(eight_doubles *x, dither added, secagg_change change,
+                                   size_t first, size_t steps, secagg_dtype dtype) {
+    reader values = read_from(change.values, first, dtype);
+    reader origins = read_from(change.origin, first, dtype);
+    const __m256d cap = _mm256_set1_pd(added.cap), factor = _mm256_set1_pd(change.factor);
+    for (size_t step = 0; step < steps; step++) {
+        const __m256i value = load_stored(values.at, dtype);
+        const __m256i same = _mm256_cmpeq_epi32(value, load_stored(origins.at, dtype));
+        const __m256i exponents = half_gap_exponents(value, format_of(dtype));
+        const __m256i draws = load(added.draws + step * LANE_BYTES);
+        const eight_doubles d = next_changes(&values, &origins, dtype);
+#pragma GCC unroll 2
+        for (size_t h = 0; h < 2; h++) {
+            const __m256i gap = _mm256_slli_epi64(_mm256_cvtepu32_epi64(half_of(exponents, h)), 52);
+            const __m256d a = _mm256_min_pd(_mm256_castsi256_pd(gap), cap);
+            const __m256d r = _mm256_fmadd_pd(_mm256_cvtepi32_pd(half_of(draws, h)),
+                                              _mm256_set1_pd(0x1p-31), _mm256_set1_pd(0x1p-32));
+            const __m256d uncut = scaled(_mm256_add_pd(d.half[h], _mm256_mul_pd(a, r)),
+                                         change.factor, change.run.word_bytes);
+            const __m256d most =
+                whole_below(_mm256_mul_pd(_mm256_mul_pd(a, factor), _mm256_set1_pd(DITHER_MARGIN)));
+            const __m256d cut = _mm256_or_pd(_mm256_min_pd(most, magnitude(uncut)), sign_of(uncut));
+            const __m256i unchanged = _mm256_cvtepi32_epi64(half_of(same, h));
+            x[step].half[h] = _mm256_blendv_pd(uncut, cut, _mm256_castsi256_pd(unchanged));
         }
     }
 }
@@ -217,14 +272,20 @@ SPECIALISED void round_to(uint8_t *words, const uint8_t *draws, const eight_doub
 }
 
 /* Two short loops keep more values in flight than one long one. */
-static void round_words(uint8_t *words, const uint8_t *draws, const secagg_change *change,
-                        size_t first, size_t count) {
+static void round_words(uint8_t *words, const uint8_t *draws, dither added,
+                        const secagg_change *change, size_t first, size_t count) {
     const size_t width = change->run.word_bytes;
     const __m256i random = _mm256_set1_epi64x((long long)mask_if(change->random));
     eight_doubles x[16];
     while (count >= FLOATS_PER_STEP) {
         const size_t steps = smaller(count / FLOATS_PER_STEP, sizeof x / sizeof *x);
-        WITH_FLOAT_DTYPE(change->dtype, scale_as(x, change, first, steps, DTYPE))
+        if (!added.draws) {
+            WITH_FLOAT_DTYPE(change->dtype, scale_as(x, *change, first, steps, DTYPE))
+        } else if (change->dtype == SECAGG_FLOAT16) {
+            scale_with_dither(x, added, *change, first, steps, SECAGG_FLOAT16);
+        } else {
+            scale_with_dither(x, added, *change, first, steps, SECAGG_BFLOAT16);
+        }
         switch (width) {
         case 1: round_to(words, draws, x, steps, random, 1); break;
         case 2: round_to(words, draws, x, steps, random, 2); break;
@@ -233,9 +294,10 @@ static void round_words(uint8_t *words, const uint8_t *draws, const secagg_chang
         }
         const size_t done = steps * FLOATS_PER_STEP;
         words += done * width, draws += done * draw_bytes(width), first += done, count -= done;
+        if (added.draws) added.draws += done * DITHER_DRAW_BYTES;
     }
     secagg_wipe(x, sizeof x);
-    PORTABLE.round(words, draws, change, first, count);
+    PORTABLE.round(words, draws, added, change, first, count);
 }
 
 /* Four signed words of up to 8 bytes. The widest are joined from halves, with one rounding. */
@@ -298,7 +360,7 @@ SPECIALISED double restore_as(uint8_t *values, const uint8_t *words, const secag
             const __m256d value = _mm256_add_pd(origin.half[h], _mm256_mul_pd(word, factor));
             const __m256d finite = is_below(origin.half[h], INFINITY);
             const __m256d size = _mm256_and_pd(finite, magnitude(value));
-            const __m256d sign = _mm256_and_pd(value, _mm256_set1_pd(-0.0));
+            const __m256d sign = sign_of(value);
             const __m256d moves = _mm256_and_pd(finite, _mm256_cmp_pd(word, zero, _CMP_NEQ_OQ));
             peaks = _mm256_max_pd(peaks, size);
             sizes.half[h] = _mm256_min_pd(size, most);

@@ -62,21 +62,59 @@ static inline uint64_t add_and_floor(double x, uint32_t fraction) {
     return (uint64_t)whole + (uint64_t)((floored + fraction) >> 32);
 }
 
-SPECIALISED void round_as(uint8_t *words, const uint8_t *draws, secagg_change change, size_t first,
-                          size_t count, secagg_dtype dtype) {
+/* factor * d, or 0 unless its magnitude's bits are below `limit`. */
+static inline double scaled(double d, double factor, uint64_t limit) {
+    const double x = factor * d;
+    return zero_unless(magnitude_bits(x) < limit, x);
+}
+
+/* Half the smaller gap from a value to a neighbouring float, or 0 if it is not finite. That gap is
+ * the last place of the next float towards zero. */
+SPECIALISED double half_gap(uint64_t value, dtype_format format) {
+    const uint64_t size = value & 0x7fff;
+    const uint64_t exponent = larger64((larger64(size, 1) - 1) >> format.mantissa_bits, 1);
+    const uint64_t power = exponent + 1022 - (uint64_t)format.bias - format.mantissa_bits;
+    return zero_unless(size < infinity_bits(format), double_of(power << 52));
+}
+
+/* The greatest whole double below |bound|, or 0. No word needs one beyond 2^63. */
+static inline double whole_below(double bound) {
+    const uint64_t bits = lesser64(magnitude_bits(bound), bits_of(0x1p63));
+    return (double)(int64_t)double_of(larger64(bits, 1) - 1);
+}
+
+SPECIALISED double scaled_with_dither(const secagg_change *change, size_t index, int32_t draw,
+                                      double cap, uint64_t limit, secagg_dtype dtype) {
+    const uint64_t value = bits_at(change->values, index, 2);
+    const double a = double_of(lesser64(bits_of(half_gap(value, format_of(dtype))), bits_of(cap)));
+    const double r = (draw + 0.5) * 0x1p-31;
+    const double x = scaled(float_change(change, index, dtype) + a * r, change->factor, limit);
+    const double most = whole_below(a * change->factor * DITHER_MARGIN);
+    const double cut = copysign(double_of(lesser64(magnitude_bits(x), bits_of(most))), x);
+    return double_of(select64(value == bits_at(change->origin, index, 2), bits_of(cut), bits_of(x)));
+}
+
+SPECIALISED void round_as(uint8_t *words, const uint8_t *draws, dither added, secagg_change change,
+                          size_t first, size_t count, secagg_dtype dtype) {
     const size_t width = change.run.word_bytes, draw_size = draw_bytes(width);
     const uint64_t limit = bits_of(ldexp(1, 8 * (int)width - 1));
     for (size_t i = 0; i < count; i++) {
+        double x;
+        if (format_of(dtype).bytes == 2 && added.draws) {
+            const int32_t dither_draw = (int32_t)load32(added.draws + i * DITHER_DRAW_BYTES);
+            x = scaled_with_dither(&change, first + i, dither_draw, added.cap, limit, dtype);
+        } else {
+            x = scaled(float_change(&change, first + i, dtype), change.factor, limit);
+        }
         const uint64_t draw = load_bits(draws + i * draw_size, draw_size);
-        const double x = change.factor * float_change(&change, first + i, dtype);
-        uint64_t word = add_and_floor(zero_unless(magnitude_bits(x) < limit, x), (uint32_t)draw);
+        const uint64_t word = add_and_floor(x, (uint32_t)draw);
         store_bits(words + i * width, select64(change.random, draw, word), width);
     }
 }
 
-static void round_words(uint8_t *words, const uint8_t *draws, const secagg_change *change,
-                        size_t first, size_t count) {
-    WITH_FLOAT_DTYPE(change->dtype, round_as(words, draws, *change, first, count, DTYPE))
+static void round_words(uint8_t *words, const uint8_t *draws, dither added,
+                        const secagg_change *change, size_t first, size_t count) {
+    WITH_FLOAT_DTYPE(change->dtype, round_as(words, draws, added, *change, first, count, DTYPE))
 }
 
 static inline double word_as_double(const uint8_t *at, size_t width) {

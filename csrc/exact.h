@@ -10,6 +10,8 @@ static inline uint64_t select64(bool condition, uint64_t if_true, uint64_t if_fa
 
 static inline uint64_t larger64(uint64_t a, uint64_t b) { return select64(a > b, a, b); }
 
+static inline uint64_t lesser64(uint64_t a, uint64_t b) { return select64(a < b, a, b); }
+
 static inline unsigned clamp_shift(int64_t shift, unsigned most) {
     return (unsigned)select64(shift > most, most, select64(shift < 0, 0, (uint64_t)shift));
 }

@@ -10,6 +10,14 @@ enum { QUICK_WEIGHT_BITS = 29, QUICK_FRACTION_BITS = 64 };
 
 enum { SQUARE_LANES = 16 };
 
+enum { DITHER_DRAW_BYTES = 4 };
+
+/* The dither of some float16 or bfloat16 values. */
+typedef struct {
+    const uint8_t *draws; /* one for each value, or NULL for no dither */
+    double cap;           /* secret; from 0 to infinity */
+} dither;
+
 /* The loops over changes. Each takes values `first` to `first + count - 1` of its tensor. */
 typedef struct {
     /* Returns the greatest bit pattern among the doubles |d|. */
@@ -17,9 +25,9 @@ typedef struct {
     /* Adds the i-th (factor * d)^2 to sums[i % SQUARE_LANES], in order. */
     void (*add_squares)(double sums[SQUARE_LANES], const secagg_change *change, size_t first,
                         size_t count);
-    /* Writes the words, each from its draw, as secagg_encode_changes describes them. */
-    void (*round)(uint8_t *words, const uint8_t *draws, const secagg_change *change, size_t first,
-                  size_t count);
+    /* Writes the words, each from its draw, as secagg_encode_dithered_changes describes them. */
+    void (*round)(uint8_t *words, const uint8_t *draws, dither added, const secagg_change *change,
+                  size_t first, size_t count);
     /* Does the work of secagg_decode_change, with the change's origin and factor, and returns the
      * peak. `values` and `words` are those of the whole tensor. */
     double (*restore)(uint8_t *values, const uint8_t *words, const secagg_change *change,

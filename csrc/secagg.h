@@ -208,6 +208,22 @@ SECAGG_API secagg_status secagg_encode_changes(const secagg_options *options, ui
                                                size_t mask_count, uint64_t offset,
                                                const uint8_t seed[SECAGG_KEY_BYTES]);
 
+/* As secagg_encode_changes, with a dither on each finite float16 or bfloat16 value. Such a value
+ * moves by whole units in its last place, so a sum under distinct weights could otherwise be split
+ * into its terms. `caps` has a secret cap for each change, or is NULL for no dither. Other dtypes
+ * ignore theirs. A cap that is 0, negative or NaN gives the words of secagg_encode_changes.
+ * - a is the lesser of the cap and half the smaller gap from the value to a neighbouring float.
+ * - r is (2s + 1) / 2^32, for 32 more secret bits s, read as a signed number. They are draw number
+ *   floor(p / w), of 4 bytes, from the seed's stream at the counter (16 + w) * 2^64.
+ * - x is factor * (d + a * r), each step in doubles. The caller must leave room for a.
+ * - Where the value has its origin's bits, |x| is then cut to the greatest whole double below
+ *   a * |factor| * (1 - 2^-40), or to 0 if that product is 0. So a weighted mean of values that no
+ *   node changed is decoded as their origin, except that a zero may change its sign. */
+SECAGG_API secagg_status secagg_encode_dithered_changes(
+    const secagg_options *options, uint8_t *words, const uint8_t *base,
+    const secagg_change *changes, const double *caps, size_t change_count, const secagg_mask *masks,
+    size_t mask_count, uint64_t offset, const uint8_t seed[SECAGG_KEY_BYTES]);
+
 /* Sets contiguous float `values` to origin + word * factor, worked out in doubles and rounded once
  * to the dtype, whose greatest finite value stands for any beyond it. Where the word is 0 or the
  * origin is not finite, the origin's bits come back. `origin` may be NULL for zeros. Words have 1,

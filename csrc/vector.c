@@ -19,6 +19,7 @@ typedef struct {
     size_t mask_count;
     uint64_t offset;
     const uint8_t *seed; /* of the changes' rounding */
+    const double *caps;  /* of their dither, or NULL */
     size_t size, task_bytes;
     atomic_size_t bad_tensor;
 } vector_job;
@@ -127,14 +128,15 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
         uint8_t block[BLOCK_BYTES], stream[BLOCK_BYTES];
     } scratch;
     const fenv_t modes = use_default_modes();
-    keystream draws = {0};
+    change_draws draws = {0};
     mask_streams streams;
     secagg_status status = secagg_streams_open(&streams, job->masks, job->mask_count);
-    if (status == SECAGG_OK) status = secagg_keystream_open(&draws, job->seed);
+    if (status == SECAGG_OK) status = secagg_draws_open(&draws, job->seed);
     for (cursor at = {0}; status == SECAGG_OK && next_block(job, queue, &at);) {
         const size_t position = job->offset + at.position;
+        const double *cap = job->caps ? job->caps + at.index : NULL;
         status = secagg_round_block(job->loops, scratch.block, scratch.stream, &draws, position,
-                                    &job->changes[at.index], at.first, at.block.count);
+                                    &job->changes[at.index], cap, at.first, at.block.count);
         if (status != SECAGG_OK) break;
         /* Rounding is slow enough for the CPU to fetch its values ahead by itself. */
         const upcoming output = this_block(job->words, &at);
@@ -142,7 +144,7 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
                                       at.block, &output, 1);
         write_block(job, &at, scratch.block);
     }
-    secagg_keystream_close(&draws);
+    secagg_draws_close(&draws);
     secagg_streams_close(&streams);
     secagg_wipe(&scratch, sizeof scratch);
     fesetenv(&modes);
@@ -203,14 +205,15 @@ secagg_status secagg_encode(const secagg_options *options, uint8_t *words, size_
                             mask_count, 0);
 }
 
-secagg_status secagg_encode_changes(const secagg_options *options, uint8_t *words,
-                                    const uint8_t *base, const secagg_change *changes,
-                                    size_t change_count, const secagg_mask *masks,
-                                    size_t mask_count, uint64_t offset,
-                                    const uint8_t seed[SECAGG_KEY_BYTES]) {
+secagg_status secagg_encode_dithered_changes(const secagg_options *options, uint8_t *words,
+                                             const uint8_t *base, const secagg_change *changes,
+                                             const double *caps, size_t change_count,
+                                             const secagg_mask *masks, size_t mask_count,
+                                             uint64_t offset, const uint8_t seed[SECAGG_KEY_BYTES]) {
     uint8_t chosen[SECAGG_KEY_BYTES];
     vector_job job = {.words = words, .base = base, .changes = changes, .run_count = change_count,
-                      .masks = masks, .mask_count = mask_count, .offset = offset, .seed = chosen};
+                      .masks = masks, .mask_count = mask_count, .offset = offset, .seed = chosen,
+                      .caps = caps};
     if (!check_job(&job)) return SECAGG_BAD_ARGUMENT;
     secagg_status status = secagg_choose_seed(chosen, seed);
     if (status == SECAGG_OK) {
@@ -220,6 +223,15 @@ secagg_status secagg_encode_changes(const secagg_options *options, uint8_t *word
     }
     secagg_wipe(chosen, sizeof chosen);
     return status;
+}
+
+secagg_status secagg_encode_changes(const secagg_options *options, uint8_t *words,
+                                    const uint8_t *base, const secagg_change *changes,
+                                    size_t change_count, const secagg_mask *masks,
+                                    size_t mask_count, uint64_t offset,
+                                    const uint8_t seed[SECAGG_KEY_BYTES]) {
+    return secagg_encode_dithered_changes(options, words, base, changes, NULL, change_count, masks,
+                                          mask_count, offset, seed);
 }
 
 secagg_status secagg_apply_masks_at(const secagg_options *options, uint8_t *words,

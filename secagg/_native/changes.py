@@ -57,14 +57,14 @@ def encode(
 ) -> None:
     """Write the masked words of `changes`, or with `accumulate` add them to what is there.
 
-    A word is `factor * change`, rounded at random. `words` is a window that starts `offset` bytes
-    into the streams of the masks and of `seed`, which is fresh unless it is given.
+    A word is `factor * (change + dither)`, rounded at random. `words` is a window that starts
+    `offset` bytes into the streams of the masks and of `seed`, which is fresh unless it is given.
     """
     output = pointer(words, sum(change.word_bytes * change.values.size for change in changes))
     base, key = output if accumulate else ffi.NULL, seed_pointer(seed)
-    with _change_array(changes) as tensors, mask_array(masks) as seeds:
-        status = lib.secagg_encode_changes(
-            options(), output, base, tensors, len(tensors), seeds, len(seeds), offset, key
+    with _change_array(changes) as tensors, _caps(changes) as caps, mask_array(masks) as seeds:
+        status = lib.secagg_encode_dithered_changes(
+            options(), output, base, tensors, caps, len(tensors), seeds, len(seeds), offset, key
         )
     check(status)
 
@@ -106,6 +106,15 @@ def _address(array: NDArray[Any] | None, dtype: str, count: int) -> Any:
     if array.dtype != STORAGE[dtype] or array.size != count or not array.flags.c_contiguous:
         raise UsageError(f"expected a contiguous array of {count} values of {dtype}")
     return ffi.cast("void *", array.ctypes.data)
+
+
+@contextmanager
+def _caps(changes: Sequence[Change]) -> Iterator[Any]:
+    array = ffi.new("double[]", [change.dither for change in changes])
+    try:
+        yield array
+    finally:
+        lib.secagg_wipe(array, ffi.sizeof(array))
 
 
 @contextmanager

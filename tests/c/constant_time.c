@@ -75,6 +75,10 @@ static void changes(const secagg_options *options) {
             if (dtype > SECAGG_FLOAT64) continue;
             OK(secagg_sum_squared_changes(options, &size, &change, 1));
             OK(secagg_encode_changes(options, words, NULL, &change, 1, &mask, 1, 3, NULL));
+            double cap = 0.01;
+            SECRET(&cap, sizeof cap);
+            OK(secagg_encode_dithered_changes(options, words, NULL, &change, &cap, 1, &mask, 1, 3,
+                                              NULL));
         }
     }
 }

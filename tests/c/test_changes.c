@@ -29,13 +29,42 @@ static void known_answers(void) {
     }
 }
 
+/* The bfloat16 values near 1.5 are 2^-7 apart, so each node's dither reaches 2^-8: 4 * weight. */
+static void dither_leaves_unchanged_values(void) {
+    enum { VALUES = 1001 };
+    const double weights[] = {1, 2}, cap = INFINITY, no_cap = 0;
+    uint16_t origin[VALUES], mean[VALUES];
+    for (size_t i = 0; i < VALUES; i++) origin[i] = 0x3fc0 + i % 2;
+    secagg_change change = {{1, VALUES}, SECAGG_BFLOAT16, origin, origin, 0, 0};
+    EACH(options) {
+        int8_t total[VALUES] = {0}, least = 0, most = 0;
+        uint8_t *words = (uint8_t *)total;
+        for (uint8_t node = 0; node < COUNT(weights); node++) {
+            change.factor = weights[node] * 0x1p10;
+            OK(secagg_encode_dithered_changes(options, words, words, &change, &cap, 1, NULL, 0, 0,
+                                              (uint8_t[SECAGG_KEY_BYTES]){node}));
+        }
+        for (size_t i = 0; i < VALUES; i++) {
+            if (total[i] < least) least = total[i];
+            if (total[i] > most) most = total[i];
+        }
+        CHECK(most == 3 + 7 && least == -most);
+        OK(secagg_decode_change(options, mean, NULL, words, &change.run, change.dtype, origin,
+                                0x1p-10 / 3));
+        SAME(mean, origin, sizeof mean);
+        OK(secagg_encode_dithered_changes(options, words, NULL, &change, &no_cap, 1, NULL, 0, 0,
+                                          NULL));
+        CHECK(all_zero(total, sizeof total));
+    }
+}
+
 typedef struct {
     uint8_t *words, *values;
     double largest, squares, peak;
 } results;
 
 static results work_out(const secagg_options *options, secagg_change change, size_t cut,
-                        const secagg_mask *mask) {
+                        const double *cap, const secagg_mask *mask) {
     const size_t width = change.run.word_bytes, bytes = dtype_bytes[change.dtype];
     const size_t count = change.run.count;
     results got = {buffer(width * count), buffer(bytes * count), 0, 0, 0};
@@ -43,9 +72,9 @@ static results work_out(const secagg_options *options, secagg_change change, siz
     head.run.count = cut, tail.run.count = count - cut;
     tail.values = (const uint8_t *)change.values + cut * bytes;
     if (change.origin) tail.origin = (const uint8_t *)change.origin + cut * bytes;
-    OK(secagg_encode_changes(options, got.words, NULL, &head, 1, mask, 1, 5, seed));
-    OK(secagg_encode_changes(options, got.words + cut * width, NULL, &tail, 1, mask, 1,
-                             5 + cut * width, seed));
+    OK(secagg_encode_dithered_changes(options, got.words, NULL, &head, cap, 1, mask, 1, 5, seed));
+    OK(secagg_encode_dithered_changes(options, got.words + cut * width, NULL, &tail, cap, 1, mask, 1,
+                                      5 + cut * width, seed));
     OK(secagg_largest_changes(options, &got.largest, &change, 1));
     OK(secagg_sum_squared_changes(options, &got.squares, &change, 1));
     OK(secagg_decode_change(options, got.values, &got.peak, got.words, &change.run, change.dtype,
@@ -54,21 +83,29 @@ static results work_out(const secagg_options *options, secagg_change change, siz
 }
 
 /* With `tame`, a cleared bit of each exponent keeps the values finite and under 2. */
-static void check_agreement(secagg_dtype dtype, secagg_run run, bool tame, bool has_origin) {
+static void check_agreement(secagg_dtype dtype, secagg_run run, bool tame, bool has_origin,
+                            const double *cap) {
     static const int modes[] = {FE_UPWARD, FE_DOWNWARD, FE_TOWARDZERO};
     const size_t bytes = dtype_bytes[dtype], size = bytes * run.count;
     uint8_t *values = buffer(size), *origin = buffer(size);
     for (size_t at = bytes - 1; tame && at < size; at += bytes) {
         values[at] &= 0xbf, origin[at] &= 0xbf;
     }
+    for (size_t at = 0; at < size; at += 3 * bytes) memcpy(origin + at, values + at, bytes);
     const secagg_change change = {run, dtype, values, has_origin ? origin : NULL,
                                   ldexp(0.3, 8 * (int)run.word_bytes - 1), 0};
     const secagg_mask mask = random_mask(1);
-    const results first = work_out(all_options, change, 0, &mask);
+    const results first = work_out(all_options, change, 0, cap, &mask);
+    if (!cap || *cap == 0) {
+        uint8_t *plain = buffer(run.word_bytes * run.count);
+        OK(secagg_encode_changes(NULL, plain, NULL, &change, 1, &mask, 1, 5, seed));
+        SAME(plain, first.words, run.word_bytes * run.count);
+        release(plain);
+    }
     EACH(options) {
         const int mode = modes[next_random() % COUNT(modes)];
         fesetround(mode);
-        const results got = work_out(options, change, next_random() % (run.count + 1), &mask);
+        const results got = work_out(options, change, next_random() % (run.count + 1), cap, &mask);
         CHECK(fegetround() == mode);
         fesetround(FE_TONEAREST);
         SAME(got.words, first.words, run.word_bytes * run.count);
@@ -129,15 +166,20 @@ static void bad_arguments(void) {
 
 int main(void) {
     const size_t counts[] = {0, 1, 7, 8, 17, 129, 2049};
+    const double *caps[] = {NULL, &(double){0}, &(double){1e-4}, &(double){INFINITY}};
     known_answers();
+    dither_leaves_unchanged_values();
     for (secagg_dtype dtype = SECAGG_FLOAT16; dtype <= SECAGG_FLOAT64; dtype++) {
         for (size_t width = 1; width <= 8; width *= 2) {
             for (size_t i = 0; i < 4 * COUNT(counts); i++) {
-                check_agreement(dtype, (secagg_run){width, counts[i / 4]}, i & 1, i & 2);
+                const double *cap = caps[next_random() % COUNT(caps)];
+                check_agreement(dtype, (secagg_run){width, counts[i / 4]}, i & 1, i & 2, cap);
             }
         }
     }
-    check_agreement(SECAGG_FLOAT32, (secagg_run){2, (1 << 19) + 3}, true, true); /* with threads */
+    const secagg_run for_threads = {2, (1 << 19) + 3};
+    check_agreement(SECAGG_FLOAT32, for_threads, true, true, NULL);
+    check_agreement(SECAGG_FLOAT16, for_threads, true, true, caps[3]);
     integers();
     bad_arguments();
 }

@@ -19,6 +19,7 @@ pytestmark = pytest.mark.usefixtures("kernel")
 SEED = bytes(range(32))
 MASKS = [Mask(bytes([index]) * 32, index == 1) for index in range(3)]
 WIDTHS = [1, 2, 4, 8]
+HALVES = ["float16", "bfloat16"]
 
 
 def stored(numbers, dtype):
@@ -87,11 +88,70 @@ def test_rounding_is_fresh_and_unbiased_and_leaves_no_change_at_zero():
     assert words[:2].mean(axis=1) == pytest.approx([0.25, -0.75], abs=0.02)  # 9 deviations
 
 
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_dithered_words_match_the_model(dtype, width):
+    values, base = awkward_pair(dtype, 203)
+    values[:40] = stored(-((-2.0) ** np.arange(-28, 12)), dtype)  # with a smaller gap on one side
+    base[::2] = values[::2]
+    half = 2.0 ** (8 * width - 1)
+    listed = [
+        Change(values, base, dtype, width, factor, dither=cap)
+        for factor in (0.3 * half, -100 * half, 2.0**12, 2.0**140, math.inf)
+        for cap in (math.inf, 3e-4)
+    ]
+    listed += [
+        Change(values[:37], None, dtype, width, 2.0**27, dither=1.0),
+        Change(values[:37], base[:37], dtype, width, half, random=True, dither=1.0),
+    ]
+    for offset in (0, 2**63 + 5):
+        assert encode(listed, MASKS, offset) == model.encode(listed, MASKS, offset, SEED)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+def test_only_a_positive_cap_on_16_bit_values_changes_the_words(dtype):
+    values, base = awkward_pair(dtype, 331)
+    factor = 2.0**13
+    plain = encode([Change(values, base, dtype, 2, factor)])
+    for cap in (-0.0, -1.0, math.nan, 1.0):
+        differs = encode([Change(values, base, dtype, 2, factor, dither=cap)]) != plain
+        assert differs == (cap > 0 and dtype in HALVES)
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+@pytest.mark.parametrize(("cap", "reach"), [(math.inf, 8), (0.25, 4)])
+def test_the_dither_is_uniform_and_independent_of_the_rounding(dtype, gap, cap, reach):
+    count = 100_000
+    values, base = stored(np.full(count, 1.5 + gap), dtype), stored(np.full(count, 1.5), dtype)
+    change = Change(values, base, dtype, 1, 16 / gap, dither=cap * gap)
+    words = np.frombuffer(encode([change]), np.int8) - 16
+    shares = np.bincount(words + reach) / count * 2 * reach
+    assert shares == pytest.approx([0.5, *[1] * (2 * reach - 1), 0.5], abs=0.06)  # 5 deviations
+    rounding_draws = np.frombuffer(model.stream(SEED, 1 << 68, 4 * count), "<i4")
+    assert abs(np.corrcoef(words, rounding_draws)[0, 1]) < 0.2
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+@pytest.mark.parametrize("weights", [[1], [3, 1], [7, 300, 41]])
+def test_values_that_no_node_changed_are_decoded_as_they_were(dtype, weights):
+    base = np.arange(2**16, dtype=np.uint16).view(STORAGE[dtype])
+    run = Run(4, base.size)
+    for step in (2.0**-30, 2.0**-12, 0.37):
+        total = memoryview(bytearray(run.size))
+        for weight in weights:
+            change = Change(base, base, dtype, 4, weight / step, dither=step * 1e5)
+            changes.encode(total, [change], accumulate=True)
+        assert np.count_nonzero(np.frombuffer(total, "<i4")) > 2000
+        mean, _ = changes.decode(total, run, dtype, base, step / sum(weights))
+        moved = mean.view(np.uint16) != base.view(np.uint16)
+        assert not any(model.numbers(mean[moved], dtype) + model.numbers(base[moved], dtype))
+
+
 @pytest.mark.parametrize("threads", ["1", "3"])
-def test_windows_and_threads_give_the_bytes_of_one_call(threads, monkeypatch):
-    rng = np.random.default_rng(1)
-    values = rng.normal(size=200_003).astype(np.float32)
-    listed = [Change(values, None, "float32", width, 20.0) for width in (1, 8, 2, 4)]
+@pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
+def test_windows_and_threads_give_the_bytes_of_one_call(threads, dtype, monkeypatch):
+    values = stored(np.random.default_rng(1).normal(size=200_003), dtype)
+    listed = [Change(values, None, dtype, width, 20.0, dither=1.0) for width in (1, 8, 2, 4)]
     monkeypatch.setenv("SECAGG_THREADS", threads)
     pieces = b""
     for change in listed:

@@ -177,6 +177,7 @@ static secagg_change take_change(input *in) {
 static bool encode_change(input *in) {
     const uint64_t offset = number(in, 8);
     const secagg_change change = take_change(in);
+    const double cap = take_double(in);
     const secagg_mask mask = {{1}, 1};
     const size_t size = change.run.count * change.run.word_bytes;
     uint8_t *words[] = {take(in, size), take(in, size)};
@@ -186,8 +187,8 @@ static bool encode_change(input *in) {
         const secagg_options *options = i ? &portable : &fast;
         status[i][0] = secagg_largest_changes(options, &largest[i], &change, 1);
         status[i][1] = secagg_sum_squared_changes(options, &squares[i], &change, 1);
-        status[i][2] =
-            secagg_encode_changes(options, words[i], NULL, &change, 1, &mask, 1, offset, mask.seed);
+        status[i][2] = secagg_encode_dithered_changes(options, words[i], NULL, &change, &cap, 1,
+                                                      &mask, 1, offset, mask.seed);
     }
     assert(!memcmp(status[0], status[1], sizeof *status));
     assert(largest[0] == largest[1] && squares[0] == squares[1]);
@@ -240,6 +241,7 @@ static const struct {
     {unpack, {1, 255, 255, 255, 255, 255, 255, 255, 255, 0, 1, 0, 0, 1, 5}},
     {lattice, {2, 2, 1, 7, 0x5a, 1, 2, 3}},
     {encode_change, {[8] = 2, 19, SECAGG_BFLOAT16, 2, 0x40, 0x59, [20] = 0x80, 0x3f}},
+    {encode_change, {[8] = 2, 9, SECAGG_FLOAT16, 0, 0x40, 0xc0, [21] = 0x3c, [38] = 0x3f, 0xf0}},
     {decode_change, {2, 19, SECAGG_FLOAT16, 2, 0x3f, 0x59}},
     {noise, {0x40, 0xf0, [8] = 8, 9}},
 };
