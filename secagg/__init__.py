@@ -19,6 +19,8 @@ from ._protocol.sparse import SparseGraph
 from ._simulate import simulate
 from ._values.encoding import TensorEncoding
 from ._values.noise import Noise
+from ._values.patch import apply_patch
+from ._values.patch_making import make_patch
 from ._values.result import Result
 
 __version__ = "0.2.0"
@@ -47,8 +49,10 @@ __all__ = [
     "TensorEncoding",
     "Terms",
     "UsageError",
+    "apply_patch",
     "drive",
     "jl",
+    "make_patch",
     "noise_multiplier",
     "simulate",
 ]

@@ -15,6 +15,7 @@ from ._protocol.header import HEADER_BYTES, Header
 from ._protocol.identity import Identity, PublicIdentity
 from ._protocol.request import Request
 from ._protocol.session import Session, Terms
+from ._values.patch import Patch
 
 Facts = dict[str, object]
 
@@ -52,6 +53,9 @@ def _describe(file: BinaryIO, path: PathLike | None) -> Facts:
         node = NodeFile.open(path)
         facts = _party(node.public) | {"uploads": node.round_count()}
         facts |= {"has_rules": node.rules is not None, "session": _session(node.session)}
+    elif kind == Kind.PATCH:
+        patch = Patch(file)
+        facts |= {"base": patch.base_digest.hex() or None, "changed_tensors": len(patch.listed)}
     elif start.startswith(PROTOCOL_MARK):
         header = Header.parse(memoryview(start))
         facts = {"node": header.node, "round": header.round, "request": header.digest.hex()} | facts

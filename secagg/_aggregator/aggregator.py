@@ -6,6 +6,7 @@ from typing import Any
 
 from .._base.checks import text, whole
 from .._base.limits import MAX_NAME_BYTES
+from .._codec.kinds import Kind
 from .._protocol.graph import Graph
 from .._protocol.request import SALT_BYTES, Request
 from .._protocol.session import digest_of, roster_of
@@ -41,6 +42,7 @@ class Aggregator(AggregatingParty):
         base: Any = None,
         scales: Mapping[str, float] | None = None,
         noise: Noise | None = None,
+        format_version: int = 2,
     ) -> Collector:
         """Describe a round, and return the collector whose `.request` goes to the cohort.
 
@@ -65,6 +67,9 @@ class Aggregator(AggregatingParty):
                 round has finished.
             scales: with `bits`, the last round's `Result.scales`. They save a follow-up.
             noise: the nodes clip their changes and add noise inside the sum.
+            format_version: the newest format that every node reads. Pass 3 once all have release
+                0.3: a sized round then keeps normalisation layers' statistics exact, sums a
+                tensor again if its scale was far too large, and hashes its base faster.
 
         Raises:
             UsageError: an argument is not valid, the options do not go together, or the session's
@@ -76,11 +81,13 @@ class Aggregator(AggregatingParty):
         changes = planning.asked_changes(
             bits, noise, scheme.default_bits, base=base, scales=scales, clip=clip
         )
+        version = whole("format_version", format_version, 2, Kind.REQUEST.versions[-1])
         graph = Graph(self._session, members)
         if changes:
             honest = graph.honest_nodes if noise else 0
-            changes = changes._replace(slack=scheme.slack(len(members)), honest=honest)
-        start = Base(base)
+            slack = scheme.slack(len(members))
+            changes = changes._replace(slack=slack, honest=honest, version=version)
+        start = Base.of(base)
         layout, template = planning.plan(
             like,
             aux_like,
@@ -99,7 +106,7 @@ class Aggregator(AggregatingParty):
             tag=text("tag", tag, MAX_NAME_BYTES, in_bytes=True, may_be_empty=True),
             cohort=members,
             model_digest=b"" if model is None else tree.model_digest(model),
-            base_digest=start.digest,
+            base_digest=start.digest_in(layout.version),
             layout=layout,
         )
         state = CollectorState(request.signed_by(self._identity), template)

@@ -12,7 +12,7 @@ from .._base.files import PathLike, as_path, new_stream
 from .._base.interrupts import uninterrupted
 from .._codec import wire
 from .._codec.kinds import Kind
-from .._codec.streams import Readable
+from .._codec.streams import Readable, Writable
 from .._native.base import Buffer
 from .._protocol.facts import RoundFacts
 from .._protocol.graph import Graph
@@ -21,7 +21,8 @@ from .._protocol.session import roster_of
 from .._schemes.scheme import Progress, no_progress
 from .._values.base import Base
 from .._values.decoder import Decoder
-from .._values.result import Result, TensorSink
+from .._values.patch import TensorSink, write_patch
+from .._values.result import Result, entries_of
 from .collector_state import CollectorState
 from .intake import Incoming
 from .party import AggregatingParty, identity_of
@@ -49,7 +50,8 @@ class Collector(RoundFacts):
             party.session, identity_of(party), request, self._graph, self._format, state
         )
         self._lock = threading.RLock()
-        self._result: Result | None = None
+        self._result: Result | None = None  # once it is final, and holds its mean
+        self._latest: Result | None = None
 
     @property
     def request(self) -> bytes:
@@ -171,11 +173,31 @@ class Collector(RoundFacts):
             self._check_ready(progress or no_progress, partial)
             nodes = self._roster.names(sorted(tally.counted()))
             decoder = Decoder(tally.sums(progress or no_progress), self._base, len(nodes))
-            result = Result(decoder, self._state.template, nodes, tally.upload_bytes(), each)
+            result = self._latest = Result(
+                decoder, self._state.template, self.round, nodes, tally.upload_bytes(), each
+            )
             if not result.skipped:
                 self._state.phase = Phase.CLOSED
                 self._result = self._result if each else result
             return result
+
+    def patch(self, *, into: Writable | None = None) -> bytes:
+        """Return the round's sum as a patch, which `apply_patch` turns into the result's `mean`.
+
+        It is as large as one upload. It holds what `finish` last returned, less the aux vars, and
+        calls `finish` if nobody has.
+
+        Args:
+            into: a binary file. The patch is then written there, and the call returns no bytes.
+
+        Raises:
+            DropoutError, UsageError, PeerError: as `finish` does.
+            StorageError: `into` cannot be written.
+        """
+        with self._lock:
+            result = self._latest or self.finish(each=lambda name, mean: None)
+            self._base.check_unchanged("the round was opened")
+            return write_patch(self._base.digest, entries_of(result), into)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the round so far (mode 0600), less its base. It replaces an earlier save.
@@ -208,7 +230,7 @@ class Collector(RoundFacts):
     def _read(cls, file: BinaryIO, party: AggregatingParty, base: Any = None) -> "Collector":
         state = CollectorState.read(file)
         request, start = Request.parse(state.request, party.session), Base(base)
-        if base is not None and start.digest != request.base_digest:
+        if base is not None and start.digest_in(request.version) != request.base_digest:
             raise UsageError("this is not the base that the round was opened with; pass that one")
         with wire.Reader(b"", Kind.COLLECTOR).validating():
             collector = cls(party, request, Graph(party.session, request.cohort), state, start)
@@ -222,7 +244,7 @@ class Collector(RoundFacts):
 
     def _check_ready(self, progress: Progress, partial: bool) -> None:
         tally, phase = self._tally, self._state.phase
-        if self._base.digest != self._request.base_digest:
+        if self._base.digest_in(self._request.version) != self._request.base_digest:
             raise UsageError("to finish this round, give Collector.load its base=")
         if phase == Phase.CLOSED or (partial and phase == Phase.SECOND_SUM):
             return

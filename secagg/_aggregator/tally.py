@@ -212,7 +212,7 @@ class Tally:
 
     @cached_property
     def second_sum(self) -> SecondSum:
-        return SecondSum(self._session, self.request, self.counted(), self.first_sum().outgrown)
+        return SecondSum(self._session, self.request, self.counted(), self.first_sum().to_sum_again)
 
     def _check_expected(self, header: Header, node: int, content: bytes) -> None:
         phase, what = PHASE_OF_REPLY[header.kind], _describe(header)
@@ -307,7 +307,7 @@ RULES = {
         has_enough=lambda tally: tally.recovery.suffices(tally.shares),
     ),
     Phase.SECOND_SUM: Rule(
-        happens=lambda tally: bool(tally.request.layout.sized and tally.first_sum().outgrown),
+        happens=lambda tally: bool(tally.request.layout.sized and tally.first_sum().to_sum_again),
         asked=lambda tally: tally.second_sum.counted,
         has_enough=lambda tally: len(tally.second_replies) == len(tally.second_sum.counted),
     ),

@@ -45,9 +45,12 @@ def new_file(path: PathLike, *, private: bool = False, overwrite: bool = False) 
 
 @contextmanager
 def new_stream(
-    path: PathLike, *, private: bool = False, overwrite: bool = False
+    path: PathLike, *, private: bool = False, overwrite: bool = False, sync: bool = True
 ) -> Iterator[BinaryIO]:
-    """As `new_file`, with the draft open. On Linux it has no name, so a kill leaves nothing."""
+    """As `new_file`, with the draft open. On Linux it has no name, so a kill leaves nothing.
+
+    Without `sync` it does not wait for the disk, so a power cut may leave the file damaged.
+    """
     with _writing(path, overwrite) as target:
         descriptor = _open_unnamed(target.parent, _mode(private))
         if descriptor is None:
@@ -60,8 +63,9 @@ def new_stream(
         with open(descriptor, "r+b") as file:
             yield file
             file.flush()
-            _sync(descriptor)
-            with _draft_of(target, overwrite) as draft:
+            if sync:
+                _sync(descriptor)
+            with _draft_of(target, overwrite, sync=sync) as draft:
                 _give_name(file, draft, _mode(private))
 
 
@@ -87,9 +91,13 @@ def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
 
 
 def write_file(
-    path: PathLike, *parts: bytes | memoryview, private: bool = False, overwrite: bool = False
+    path: PathLike,
+    *parts: bytes | memoryview,
+    private: bool = False,
+    overwrite: bool = False,
+    sync: bool = True,
 ) -> None:
-    with new_stream(path, private=private, overwrite=overwrite) as file:
+    with new_stream(path, private=private, overwrite=overwrite, sync=sync) as file:
         file.writelines(parts)
 
 
@@ -173,11 +181,12 @@ def _writing(path: PathLike, overwrite: bool) -> Iterator[Path]:
 
 
 @contextmanager
-def _draft_of(target: Path, overwrite: bool) -> Iterator[Path]:
+def _draft_of(target: Path, overwrite: bool, *, sync: bool = True) -> Iterator[Path]:
     with _workshop(target.parent) as workshop:
         yield workshop / "draft"
         (os.replace if overwrite else _take_free_name)(workshop / "draft", target)
-    _sync_folder(target.parent)
+    if sync:
+        _sync_folder(target.parent)
 
 
 @contextmanager

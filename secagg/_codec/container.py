@@ -18,14 +18,16 @@ MAX_FIELDS_BYTES = 16 << 20
 _MAX_BLOBS = 64
 
 
-def pack(kind: Kind, fields: Mapping[str, Any], *blobs: bytes, version: int | None = None) -> bytes:
+def pack(
+    kind: Kind, fields: Mapping[str, Any], *blobs: Buffer, version: int | None = None
+) -> bytes:
     encoded = json.dumps(fields, sort_keys=True, allow_nan=False).encode()
     if len(encoded) > MAX_FIELDS_BYTES:
         raise UsageError(f"the settings and source exceed {MAX_FIELDS_BYTES} bytes")
-    parts = [kind.prefix(version)]
+    parts: list[Buffer] = [kind.prefix(version)]
     for section in (encoded, *blobs):
         parts += [wire.uint(len(section), 8), section]
-    return b"".join(parts)
+    return wire.joined(parts, sum(map(len, parts)))
 
 
 def pack_file(
@@ -38,20 +40,31 @@ def pack_file(
 
 def unpack(kind: Kind, message: Buffer) -> tuple[dict[str, Any], list[bytes]]:
     """Return the fields and all blobs. Call inside `decoding`."""
+    fields, blobs = unpack_views(kind, message)
+    return fields, list(map(_copied, blobs))
+
+
+def unpack_views(kind: Kind, message: Buffer) -> tuple[dict[str, Any], list[memoryview]]:
+    """As `unpack`, but the blobs are views of the message."""
     return _sections(wire.open_message(message, kind))
 
 
 def unpack_file(kind: Kind, file: Buffer) -> tuple[dict[str, Any], list[bytes]]:
-    return _sections(wire.open_checksummed(file, kind))
+    fields, blobs = _sections(wire.open_checksummed(file, kind))
+    return fields, list(map(_copied, blobs))
 
 
-def _sections(reader: wire.Reader) -> tuple[dict[str, Any], list[bytes]]:
+def _copied(blob: memoryview) -> bytes:
+    return wire.joined([blob], len(blob))
+
+
+def _sections(reader: wire.Reader) -> tuple[dict[str, Any], list[memoryview]]:
     fields = reader.raw(reader.uint(8, MAX_FIELDS_BYTES, "the size of the fields"))
-    blobs: list[bytes] = []
+    blobs: list[memoryview] = []
     while reader.remaining:
         if len(blobs) == _MAX_BLOBS:
             raise reader.damaged("it has bytes left over")
-        blobs.append(reader.raw(reader.uint(8)))
+        blobs.append(reader.take(reader.uint(8)))
     return json.loads(fields), blobs
 
 

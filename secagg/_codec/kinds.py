@@ -37,7 +37,7 @@ class Kind(Enum):
     PUBLIC_IDENTITY = _protocol(2, 1)
     SESSION = _protocol(3, 1, 2)
     COLLECTOR = _protocol(4, 1, 2)
-    REQUEST = _protocol(5, 1, 2)
+    REQUEST = _protocol(5, 1, 2, 3)
     UPLOAD = _protocol(6, 1)
     SIGNATURE_ASK = _protocol(7, 1)
     SIGNATURE_REPLY = _protocol(8, 1)
@@ -49,6 +49,7 @@ class Kind(Enum):
     SECOND_SUM_ASK = _protocol(13, 2)
     SECOND_SUM_REPLY = _protocol(14, 2)
     TERMS = _protocol(15, 2)
+    PATCH = _protocol(16, 3)
 
     JOYE_LIBERT_KEY = _Entry(b"SAJK", version_bytes=2)
     JOYE_LIBERT_MESSAGE = _Entry(b"SAJM", version_bytes=2)
@@ -65,6 +66,7 @@ class Kind(Enum):
     STUDY_REPLY = _Entry(b"SASTUREP", (2,))
     SERVER_MESSAGE = _Entry(b"SASRVMSG", (3,))
     SITE_REPLY = _Entry(b"SASITREP", (3,))
+    ARRAY_FILE = _Entry(b"SAARRAYS", (3,))
 
     # A runtime's own record of named bytes, which has a version field and needs no mark.
     PARCEL = _Entry(b"", (1, 2, 3))

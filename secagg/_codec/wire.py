@@ -9,7 +9,7 @@ import numpy as np
 
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import PathLike, as_path
-from .._native.base import Buffer
+from .._native.base import Buffer, allocate
 from .kinds import Kind, expect
 
 DIGEST_BYTES = 32
@@ -22,6 +22,15 @@ def sha256(*parts: Buffer) -> bytes:
     for part in parts:
         state.update(part)
     return state.digest()
+
+
+def joined(parts: Iterable[Buffer], size: int) -> bytes:
+    """`size` bytes in parts, end to end. For large ones it is far faster than `bytes.join`."""
+    whole, rest = allocate(size)
+    for part in parts:
+        rest[: len(part)] = part
+        rest = rest[len(part) :]
+    return whole
 
 
 def uint(number: int, size: int) -> bytes:

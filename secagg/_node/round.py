@@ -24,7 +24,7 @@ from .._protocol.keys import RoundKeys
 from .._protocol.request import Request
 from .._protocol.session import Session, roster_of
 from .._schemes.scheme import Progress, no_progress
-from .._values import encoder
+from .._values import advice, encoder
 from .._values.base import Base
 from .._values.update import Update, checked_update
 from .._values.words import PlainWords
@@ -95,7 +95,8 @@ class SecaggRound(RoundFacts):
         `RangeError`.
 
         Args:
-            values: the node's whole model, not its change, even in a round with a base.
+            values: the node's whole model, not its change, even in a round with a base. With
+                `bits` or `noise`, a tensor may be float32 where the round has a 16-bit float.
             weight: a whole number, such as a count of samples. With noise it counts as 1.
             aux: the aux vars, if the round has any.
             progress: called with (done, total) during long steps.
@@ -143,12 +144,13 @@ class SecaggRound(RoundFacts):
     def _words(self, update: Update) -> tuple[PlainWords, bytes | None]:
         layout, base = self._request.layout, self._base
         if layout.changes is None:
+            advice.warn_if_sums_split(layout)
             return encoder.fixed_words(layout, update), None
         base.check_unchanged("join")
         if plan := layout.noise_plan:
             return encoder.noisy_words(layout, plan, self._graph.honest_nodes, update, base), None
         own = OwnSizes.measure(layout, update, base)
-        return encoder.sized_words(layout, update, base, own.blurred), own.to_bytes()
+        return encoder.sized_words(layout, update, base, own.largest, own.blurred), own.to_bytes()
 
     def _spend(self, sizes: bytes | None, token: bytes) -> None:
         if not self._journal.spend(self._request, token=token, size=self.upload_size, sizes=sizes):
@@ -189,8 +191,8 @@ def checked_base(request: Request, given: Any) -> Base:
         raise UsageError("this request is bound to a base; pass it, as received, as base=")
     if given is not None and not request.base_digest:
         raise PeerError("this request is bound to no base; open the round with bits= and base=")
-    base = Base(given)
-    if base.digest != request.base_digest:
+    base = Base.of(given)
+    if base.digest_in(request.version) != request.base_digest:
         raise PeerError(
             "the base is not the one that the request names; pass the model as it was received, "
             "before any training, or check the aggregator"

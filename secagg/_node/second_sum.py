@@ -19,10 +19,10 @@ from .._protocol.graph import Graph
 from .._protocol.header import Header
 from .._protocol.identity import Identity
 from .._protocol.keys import RoundKeys
+from .._protocol.refusals import refusal, second_list
 from .._protocol.roster import AGGREGATOR
 from .._protocol.second_sum import MAX_ASK_BYTES, SecondSum
 from .._protocol.session import Session, roster_of
-from .._protocol.shares import refusal, second_list
 from .._schemes.scheme import no_progress
 from .._values import encoder
 from .._values.update import checked_update
@@ -112,4 +112,4 @@ def _words(asked: SecondSum, own: OwnSizes, values: Any, aux: Any, given_base: A
             f"the values of {quoted(differing, 3)} are not those that were protected in round "
             f"{asked.request.round}; pass the same ones, and keep them until the round has ended"
         )
-    return encoder.sized_words(asked.format.layout, update, base, own.blurred)
+    return encoder.sized_words(asked.format.layout, update, base, own.largest, own.blurred)

@@ -5,12 +5,14 @@ A site's side, from the bottom up:
 - `responder` admits a request, protects an update, answers follow-ups and records failures.
   Training nodes and the command line use it directly.
 - `site_steps` does so for the parcels of `steps`, which the Flower and NVFlare adapters carry.
+- `held_model` keeps the last model on disk, and applies patches to it.
 - `site` is the public `Site`, which carries the same parcels as bytes.
 
 The server's side:
 
 - `attendance` greets sites, chooses among those that are there, and knows when to stop. Studies use
   it directly.
+- `model_feed` knows which model each site holds, and makes the patches.
 - `coordinator` and `open_round` run rounds in parcels, for the adapters.
 - `server` is the public `Server`.
 """

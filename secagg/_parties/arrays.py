@@ -1,19 +1,14 @@
-"""A site's update: fitted to the model that was sent, and kept on disk for a second sum."""
+"""A site's update, fitted to the model that was sent."""
 
-import json
-from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
-from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
 
 from .._base.checks import quoted
-from .._base.errors import StorageError, UsageError
-from .._base.files import write_file
+from .._base.errors import UsageError
 from .._values import tensors, tree
+from .._values.dither import HALF_FLOATS
 
 Arrays = dict[str, NDArray[Any]]
 
@@ -54,7 +49,10 @@ def fitted(reply: object, sent: Arrays, *, is_change: bool, has_base: bool) -> A
             )
         else:
             after = before + value if is_change and not as_change else value
-            update[name] = _cast(name, np.asarray(after), before.dtype)
+            # Against a 16-bit base, a mixed-precision trainer's float32 weights travel unrounded.
+            stays_wide = has_base and before.dtype.name in HALF_FLOATS and after.dtype == np.float32
+            dtype = after.dtype if stays_wide else before.dtype
+            update[name] = _cast(name, np.asarray(after), dtype)
     return update
 
 
@@ -70,29 +68,3 @@ def _cast(name: str, value: NDArray[Any], dtype: np.dtype[Any]) -> NDArray[Any]:
     if not np.array_equal(cast, value):
         raise UsageError(f"the reply's values of {name!r} do not fit the model's {dtype}")
     return cast
-
-
-def keep(path: Path, **parts: Mapping[str, Any]) -> None:
-    arrays = as_arrays(parts)
-    narrow = [name for name, array in arrays.items() if array.dtype.name == "bfloat16"]
-    arrays |= {name: arrays[name].view(np.uint16) for name in narrow}
-    stored = {name: np.asarray(array, order="C") for name, array in arrays.items()}
-    data = save(stored, {"bfloat16": json.dumps(narrow)})
-    write_file(path, data, private=True, overwrite=True)
-
-
-def kept(path: Path) -> dict[str, Arrays]:
-    """Return those parts given to `keep` that were not empty."""
-    parts: dict[str, Arrays] = {}
-    try:
-        with safe_open(path, "numpy") as file:
-            narrow = set(json.loads(file.metadata()["bfloat16"]))
-            for key in file.keys():  # noqa: SIM118 (it is no mapping)
-                part, _, name = key.partition("/")
-                array = file.get_tensor(key)
-                if key in narrow:
-                    array = tensors.restore(array, "bfloat16", "numpy")
-                parts.setdefault(part, {})[name] = array
-    except (OSError, SafetensorError) as error:
-        raise StorageError(f"cannot read the update kept in {path}: {error}") from None
-    return parts

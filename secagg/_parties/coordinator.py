@@ -14,11 +14,13 @@ from .._node.site_runs import is_ticket
 from .._protocol.identity import Identity, PublicIdentity
 from .._protocol.session import Terms
 from .._schemes.registry import SCHEMES
+from .._values import tree
+from .._values.base import Snapshot
 from .._values.noise import Noise
-from .arrays import as_arrays
 from .attendance import Address, Attendance, Member
 from .metrics import MAX_LENGTH, metrics_of
-from .open_round import OpenRound, Outcome, ParcelExchange, Replies
+from .model_feed import ModelFeed
+from .open_round import OpenRound, Outcome, ParcelExchange, Replies, Resend
 from .steps import (
     HELLO,
     NEWEST,
@@ -105,9 +107,14 @@ class Coordinator(Generic[Address]):
     @property
     def is_sized(self) -> bool:
         """Whether training rounds take scales."""
+        return self.bits is not None
+
+    @property
+    def bits(self) -> int | None:
+        """The width of the words, if training rounds are sized."""
         scheme = self._run[0].session.scheme if self._run else self._options.get("scheme")
         default = SCHEMES[scheme].default_bits if scheme in SCHEMES else None
-        return self._rounds.noise is None and (self._rounds.bits or default) is not None
+        return (self._rounds.bits or default) if self._rounds.noise is None else None
 
     def greet(
         self, round: int, addresses: Iterable[Address], exchange: ParcelExchange[Address]
@@ -129,10 +136,13 @@ class Coordinator(Generic[Address]):
         tag: str,
         model: Any,
         shown: Shown,
+        trains: bool = True,
         metrics: Sequence[str] = (),
         scales: Mapping[str, float] | None = None,
     ) -> OpenRound[Address]:
-        """Open a round for those of `addresses` that are there. An evaluation's `model` is `{}`.
+        """Open a round for those of `addresses` that are there.
+
+        `model` is the one that the sites are shown, or `{}`. An evaluation does not sum it.
 
         Raises:
             DropoutError: too few of them are there.
@@ -141,19 +151,23 @@ class Coordinator(Generic[Address]):
         if self._run is None:
             raise DropoutError(f"round {round} has no sites; wait for them to connect")
         (aggregator, attendance), options = self._run, self._rounds
-        arrays, sampled = as_arrays(model), set(addresses)
+        sampled = set(addresses)
         try:
             names = attendance.cohort(
                 name for name in attendance.present if attendance.address_of(name) in sampled
             )
         except DropoutError as error:
-            if arrays:
+            if trains:
                 attendance.lost(error)
             raise
-        has_base = bool(arrays) and (self.is_sized or options.noise is not None)
+        has_base = trains and (self.is_sized or options.noise is not None)
         request = self._request([attendance.present[name] for name in names], has_base)
         request["session"] = aggregator.session.to_bytes()
         request["metrics"] = to_json(list(metrics))
+        start = self._feed.publish(model) if tree.flatten(model)[0] else Snapshot.copy_of(model)
+        takes_patches = version_of(request) >= 3 and bool(start.infos)
+        if takes_patches:
+            request["model"] = start.digest
         if version_of(request) > 1:
             # Room for a list takes 8 kB, so ask for it only until the metrics prove single numbers.
             request["metric_length"] = b"%d" % (1 if tag in self._without_lists else MAX_LENGTH)
@@ -163,18 +177,19 @@ class Coordinator(Generic[Address]):
         aux, is_sized = metrics_of(request), has_base and self.is_sized
         collector = aggregator.open_round(
             number,
-            like=model,
+            like=model if trains else {},
             tag=tag,
             cohort=names,
             aux_like=aux.like() or None,
             aux_weighted=aux.weighted(),
             clip=options.clip,
             max_weight=options.max_weight,
-            model=bound_model(request, shown, arrays),
-            base=model if has_base else None,
+            model=bound_model(request, shown, start.digest),
+            base=start if has_base else None,
             noise=options.noise if has_base else None,
             bits=options.bits if is_sized else None,
             scales=scales if is_sized else None,
+            format_version=max(version_of(request), 2),
         )
         session = aggregator.session
         return OpenRound(
@@ -182,7 +197,8 @@ class Coordinator(Generic[Address]):
             {attendance.address_of(name): name for name in names},
             collector,
             survives_dropouts=session.threshold is not None or session.sparse is not None,
-            trains=bool(arrays),
+            trains=trains,
+            feed=self._feed if takes_patches else None,
         )
 
     def finish(
@@ -190,6 +206,7 @@ class Coordinator(Generic[Address]):
         round: OpenRound[Address],
         uploads: Replies[Address],
         exchange: ParcelExchange[Address],
+        resend: Resend[Address],
         explain: ParcelExchange[Address] | None = None,
     ) -> Outcome:
         """Take the replies to a round's request, and run its follow-ups, as `OpenRound.finish`.
@@ -202,7 +219,7 @@ class Coordinator(Generic[Address]):
         assert self._run is not None
         attendance = self._run[1]
         try:
-            outcome = round.finish(uploads, exchange, explain)
+            outcome = round.finish(uploads, exchange, resend, explain)
         except DropoutError as error:
             if round.trains:
                 _note_failures(attendance, round)
@@ -266,6 +283,7 @@ class Coordinator(Generic[Address]):
     def _start(self, terms: Terms) -> Attendance[Address, Member]:
         session = terms.new_session()
         self._run = Aggregator(session, self._identity), Attendance(session, log)
+        self._feed = ModelFeed(self.bits)
         log.info(
             "secagg: the terms have the fingerprint %s, and their roster %s",
             terms.fingerprint,

@@ -12,11 +12,14 @@ from .._codec.parcel import Parcel, field, parcel
 from .._node.disclosure import FAILED
 from .._values.result import Result
 from .attendance import Address
+from .held_model import LACKS_MODEL
 from .metrics import Means, metrics_of
+from .model_feed import ModelFeed
 from .steps import ANSWER, SILENT, NoReply, log, opened
 
 Replies = Iterable[tuple[Address, object]]  # each a parcel or a NoReply
 ParcelExchange = Callable[[Mapping[Address, Parcel]], Replies[Address]]
+Resend = Callable[[list[Address]], Replies[Address]]  # sends the task again, with the whole model
 
 # Where a runtime can send only a code for a refusal, the server asks for the reason in this step.
 EXPLAIN = b"explain"
@@ -41,6 +44,8 @@ class Outcome:
 class OpenRound(Generic[Address]):
     """Send `request` with the task to each address of `cohort`, and pass on their replies.
 
+    Where `patch_for` gives bytes, send them as the parcel's `patch`, and leave the model out.
+
     Attributes:
         failures: each site that was silent, has refused or has failed, by name.
     """
@@ -53,16 +58,28 @@ class OpenRound(Generic[Address]):
         *,
         survives_dropouts: bool,
         trains: bool,
+        feed: ModelFeed | None,
     ) -> None:
         self.request, self.cohort, self.tag, self.trains = request, cohort, collector.tag, trains
         self.failures: dict[str, NoReply] = {}
         self._collector, self._survives_dropouts = collector, survives_dropouts
         self._addresses = {name: address for address, name in cohort.items()}
+        self._feed = feed
+
+    def patch_for(self, address: Address) -> bytes | None:
+        """What stands in for the model at that site, or None if it needs the whole."""
+        return None if self._feed is None else self._feed.patch_for(self.cohort[address])
+
+    def whole_model(self) -> bytes:
+        """A patch for any site, for a carrier that has no way of its own to send a model."""
+        assert self._feed is not None
+        return self._feed.whole()
 
     def finish(
         self,
         uploads: Replies[Address],
         exchange: ParcelExchange[Address],
+        resend: Resend[Address],
         explain: ParcelExchange[Address] | None = None,
     ) -> Outcome:
         """Run the follow-ups. If the round fails, `explain` asks the silent sites why."""
@@ -72,7 +89,7 @@ class OpenRound(Generic[Address]):
             nonlocal has_uploads
             if not has_uploads:  # The caller has sent the request itself, with the task.
                 has_uploads = True
-                return self._by_name(messages, uploads, "upload")
+                return self._by_name(messages, self._uploads(uploads, resend), "upload")
             asks = {
                 self._addresses[name]: parcel(ANSWER, tickets=self.request["tickets"], ask=ask)
                 for name, ask in messages.items()
@@ -92,8 +109,27 @@ class OpenRound(Generic[Address]):
                 quoted(error.pending),
                 quoted(result.skipped),
             )
+        if self._feed is not None:
+            self._feed.learn(result)
         metrics = metrics_of(self.request).unpack(result.aux or {}, len(result.nodes))
         return Outcome(result, metrics or {}, metrics is None, self._summary(result))
+
+    def _uploads(self, replies: Replies[Address], resend: Resend[Address]) -> Replies[Address]:
+        """Yield the replies to the request. A site that lacks its model gets one more try."""
+        lacking = []
+        for address, reply in replies:
+            if reply == NoReply(LACKS_MODEL) and address in self.cohort:
+                lacking.append(address)
+            else:
+                yield self._noted(address, reply)
+        if lacking := list(dict.fromkeys(lacking)):
+            log.info("secagg: %s get the whole model", quoted(self.cohort[a] for a in lacking))
+            yield from (self._noted(address, reply) for address, reply in resend(lacking))
+
+    def _noted(self, address: Address, reply: object) -> tuple[Address, object]:
+        if self._feed is not None and address in self.cohort and isinstance(reply, Mapping):
+            self._feed.delivered(self.cohort[address])
+        return address, reply
 
     def _by_name(
         self, asked: Iterable[str], replies: Replies[Address], part: str

@@ -1,6 +1,7 @@
 """A server, for a training loop of one's own."""
 
 from collections.abc import Iterable, Iterator, Mapping
+from functools import cache
 from typing import Any
 
 from .._aggregator.driver import Exchange
@@ -66,6 +67,9 @@ class Server:
     def round(self, model: Any, config: Mapping[str, Any] | None = None) -> Result:
         """Have the sites train `model`, and return the weighted mean of what they made of it.
 
+        The sites get `model` bit for bit. With `bits`, it takes as few bytes as an upload if it is
+        the last round's `mean`, or if `apply_patch` made it from the last round's model.
+
         If a site leaves just before a second sum, the tensors that needed it stay as they were. The
         result's `skipped` names them, and a warning is logged.
 
@@ -84,7 +88,7 @@ class Server:
         """
         config = {} if config is None else config
         instance("config", config, Mapping)
-        task = envelope.task_parts(model, config)
+        task = envelope.task_of(model, config)
         self._number += 1
         self._coordinator.greet(self._number, self._names, self._carry)
         opened = self._coordinator.open_round(
@@ -92,14 +96,21 @@ class Server:
             self._names,
             tag="train",
             model=model,
-            shown=Shown(in_order=task["task"]),
+            shown=Shown(in_order=task),
             metrics=self._metrics,
             scales=self._scales,
         )
-        # Every site gets the same bytes, so the model is held once.
-        message = envelope.to_bytes(Kind.SERVER_MESSAGE, opened.request | task)
-        uploads = self._send(dict.fromkeys(opened.cohort, message))
-        outcome = self._coordinator.finish(opened, uploads, self._carry)
+
+        @cache  # Sites that need the same get the same bytes, which are then held once.
+        def message(patch: bytes | None) -> bytes:
+            parts = {"task": task, "patch": opened.whole_model() if patch is None else patch}
+            return envelope.to_bytes(Kind.SERVER_MESSAGE, opened.request | parts)
+
+        def resend(names: list[str]) -> Iterator[tuple[str, Parcel | NoReply]]:
+            return self._send(dict.fromkeys(names, message(None)))
+
+        uploads = self._send({name: message(opened.patch_for(name)) for name in opened.cohort})
+        outcome = self._coordinator.finish(opened, uploads, self._carry, resend)
         log.info("%s", outcome.summary)
         result = outcome.result
         result.metrics, result.aux = outcome.metrics, None

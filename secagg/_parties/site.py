@@ -10,7 +10,7 @@ from .._codec.kinds import Kind
 from .._codec.parcel import Parcel, field
 from .._node.site_folder import SiteFolder
 from . import envelope
-from .site_steps import JoinedRound, join, one_at_a_time, refusal_for, reply_to
+from .site_steps import Arrival, JoinedRound, refusal_for, reply_to
 from .steps import PROTECT, NoReply, Shown, log, version_of
 
 Train = Callable[[Any, dict[str, Any]], tuple[Any, ...]]
@@ -55,6 +55,7 @@ class Site:
                 CPU, and may be changed in place. It returns `(values, weight)` or
                 `(values, weight, metrics)`: the trained model, a whole number such as the count of
                 rows, and a mapping of numbers. A tensor that `values` leaves out has not changed.
+                With `bits`, `values` may be float32 where the model has a 16-bit float.
                 No class travels: a dataclass arrives as a `SimpleNamespace`, and an array of
                 another library than NumPy, PyTorch or JAX as a NumPy array.
 
@@ -78,9 +79,11 @@ class Site:
                 return reply_to(site, received)
             if version_of(received) < 3:  # Those versions would not bind the task.
                 raise PeerError("the server's message is damaged: its version is under 3")
-            model, config = envelope.read_task(received)
-            locks.enter_context(one_at_a_time(site, received))
-            joined = join(site, received, Shown(in_order=field(received, "task")), model)
+            arrival = Arrival(site, received)
+            locks.enter_context(arrival.one_at_a_time())
+            task = field(received, "task")
+            model, config = envelope.read_task(task, arrival.patched_model())
+            joined = arrival.join(Shown(in_order=task), model)
         except Exception as error:
             return refusal_for(error)
         if not isinstance(joined, JoinedRound):

@@ -15,8 +15,12 @@ from .._node.node import is_second_sum
 from .._node.site_folder import SiteFolder
 from .._node.task import Task
 from .._protocol.session import Session
+from .._values import tree
+from .._values.base import Snapshot
 from .._values.tree import AUX_PREFIX
-from .arrays import Arrays, as_arrays, fitted, keep, kept
+from .array_file import read_arrays, write_arrays
+from .arrays import Arrays, fitted
+from .held_model import HeldModel, LacksModelError
 from .metrics import CountedMetrics, Metrics, metrics_of
 from .responder import Answered, Contribution, Recalled, Responder, Step
 from .run_files import RunFiles
@@ -29,17 +33,23 @@ class JoinedRound:
     """A round that has passed the site's checks, and waits for the result of its task."""
 
     def __init__(
-        self, site: SiteFolder, step: Step, received: Parcel, sent: Arrays, updates: RunFiles
+        self,
+        site: SiteFolder,
+        step: Step,
+        metrics: Metrics,
+        sent: Arrays,
+        base: Snapshot | None,
+        updates: RunFiles,
     ) -> None:
         self._site, self._step, self._sent, self._updates = site, step, sent, updates
-        self._metrics, self._has_base = metrics_of(received), "base" in received
+        self._metrics, self._base = metrics, base
 
     def protect(
         self, reply: object, weight: object, reported: Mapping[str, Any], *, is_change: bool = False
     ) -> Parcel | NoReply:
         """Return the upload of the task's result. If this raises, call `fail`."""
         joined = self._step.joined
-        values = fitted(reply, self._sent, is_change=is_change, has_base=self._has_base)
+        values = fitted(reply, self._sent, is_change=is_change, has_base=self._base is not None)
         count = 1 if joined.noise else whole("the reply's weight, its count of samples,", weight)
         aux, missing = self._metrics.pack(reported, count, len(joined.cohort))
         spoiled: list[str] = []
@@ -64,47 +74,78 @@ class JoinedRound:
             return NoReply(FAILED)
 
     def _keep(self, values: Arrays, aux: Mapping[str, Any]) -> None:
-        """A second sum needs the update again."""
+        """A second sum needs the update again. Its base is the model that the site holds."""
         self._step.clear_earlier(self._updates)
-        if self._step.joined.bits and self._has_base:
-            keep(self._updates.path(self._step.id), values=values, base=self._sent, aux=aux)
+        if self._step.joined.bits and self._base is not None:
+            own = {name: each for name, each in values.items() if each is not self._sent[name]}
+            path, fields = self._updates.path(self._step.id), {"base": self._base.digest.hex()}
+            write_arrays(path, {"values": own, "aux": aux}, fields)
 
 
-def join(
-    site: SiteFolder, received: Parcel, shown: Shown, model: object
-) -> JoinedRound | Parcel | NoReply:
-    """Check a round before any training. For a repeated message, return the earlier reply.
+class Arrival:
+    """A `protect` parcel at a site, up to the point where its task may run."""
 
-    `model` is the part of what the training code is `shown` that it updates. Under rules, the task
-    counts as failed from here until its upload is made.
-    """
-    if shown.group and version_of(received) == 1 and site.rules is not None:
-        raise RuleError(
-            "the message has a group_id that its request does not cover, which this site's rules "
-            "refuse; leave it out, or upgrade secagg on the server and on every site"
+    def __init__(self, site: SiteFolder, received: Parcel) -> None:
+        self._site, self._received, self._ticket = site, received, _ticket(site, received)
+        session = Session.from_bytes(field(received, "session"))
+        self._responder = Responder(site.node(self._ticket, session))
+        self._held = HeldModel(site.state, self._ticket)
+        self._patched: Snapshot | None = None
+
+    def one_at_a_time(self) -> AbstractContextManager[None]:
+        """Hold this from here to the reply, so that a copy of the message waits for it."""
+        return self._responder.one_at_a_time()
+
+    @property
+    def has_patch(self) -> bool:
+        """Whether the parcel stands in for the model. If not, the runtime has carried it whole."""
+        return version_of(self._received) >= 3 and "patch" in self._received
+
+    def patched_model(self) -> Snapshot:
+        """The model that the parcel stands for. The training code must be shown a copy.
+
+        Raises:
+            LacksModelError: the server must send the whole model.
+        """
+        digest, patch = field(self._received, "model"), field(self._received, "patch")
+        self._patched = self._held.receive(digest, patch)
+        return self._patched
+
+    def join(
+        self, shown: Shown, model: object, *, trains: bool = True
+    ) -> JoinedRound | Parcel | NoReply:
+        """Check the round before any training. For a repeated message, return the earlier reply.
+
+        `model` is the one that the code is shown, or `{}`. With a patch, it must have been made
+        from `patched_model`. Under rules, the task counts as failed from here until its upload.
+        """
+        site, received = self._site, self._received
+        if shown.group and version_of(received) == 1 and site.rules is not None:
+            raise RuleError(
+                "the message has a group_id that its request does not cover, which this site's "
+                "rules refuse; leave it out, or upgrade secagg on the server and on every site"
+            )
+        # A copy, since the training code may change what it was given, in place.
+        start = self._patched or Snapshot.copy_of(model)
+        metrics, base = metrics_of(received), start if "base" in received else None
+        plain = metrics.like().keys() - metrics.weighted()
+        step = self._responder.admit(
+            field(received, "request"),
+            Task(metrics=bool(metrics.names), plain_means=[AUX_PREFIX + key for key in plain]),
+            model=bound_model(received, shown, start.digest),
+            base=base,
         )
-    ticket, metrics, has_base = _ticket(site, received), metrics_of(received), "base" in received
-    # A copy, since the training code may change what it was given, in place.
-    sent = {name: array.copy() for name, array in as_arrays(model, by_field=has_base).items()}
-    plain = metrics.like().keys() - metrics.weighted()
-    step = _responder(site, received).admit(
-        field(received, "request"),
-        Task(metrics=bool(metrics.names), plain_means=[AUX_PREFIX + key for key in plain]),
-        model=bound_model(received, shown, sent),
-        base=sent if has_base else None,
-    )
-    if isinstance(step, Answered):
-        return _as_parcel(step.reply())
-    if site.has_policy:
-        check_ranges(step.joined, site.config.clip, site.config.max_weight)
-    _check_request(step, metrics, has_base=has_base)
-    step.permit.begin()
-    return JoinedRound(site, step, received, sent, _updates(site, ticket))
-
-
-def one_at_a_time(site: SiteFolder, received: Parcel) -> AbstractContextManager[None]:
-    """Hold this from `join` to the reply, so that a copy of the message waits for it."""
-    return _responder(site, received).one_at_a_time()
+        if isinstance(step, Answered):
+            return _as_parcel(step.reply())
+        if site.has_policy:
+            check_ranges(step.joined, site.config.clip, site.config.max_weight)
+        _check_request(step, metrics, has_base=base is not None)
+        is_wanted = base is not None or version_of(received) >= 3
+        if start.infos and is_wanted and not step.is_late():
+            self._held.keep(start)
+        sent = _by_round_names(start, model, by_field=base is not None) if trains else {}
+        step.permit.begin()
+        return JoinedRound(site, step, metrics, sent, base, _updates(site, self._ticket))
 
 
 def must_sort_keys(site: SiteFolder, received: Parcel) -> bool:
@@ -126,7 +167,7 @@ def reply_to(site: SiteFolder, received: Parcel) -> Parcel:
         raise PeerError("the message asks for an unknown step")
     ticket, ask = _ticket(site, received), field(received, "ask")
     responder, updates = Responder(site.node(ticket)), _updates(site, ticket)
-    answer = responder.answer(ask, partial(_recall, updates))
+    answer = responder.answer(ask, partial(_recall, updates, HeldModel(site.state, ticket)))
     if is_second_sum(ask):  # The update is not needed again: a repeated ask gets the stored answer.
         updates.keep_only(())
     return parcel(ANSWER, answer=answer)
@@ -134,6 +175,9 @@ def reply_to(site: SiteFolder, received: Parcel) -> Parcel:
 
 def refusal_for(error: Exception) -> NoReply:
     """Log an error from before any training, and return what the server may know of it."""
+    if isinstance(error, LacksModelError):
+        log.info("secagg: %s", error)
+        return NoReply(str(error))
     if isinstance(error, PeerError):
         log.error("secagg: refused the server's message: %s", error)
         return NoReply(str(error), for_good=isinstance(error, RuleError))
@@ -145,9 +189,12 @@ def refusal_for(error: Exception) -> NoReply:
     )
 
 
-def _responder(site: SiteFolder, received: Parcel) -> Responder:
-    session = Session.from_bytes(field(received, "session"))
-    return Responder(site.node(_ticket(site, received), session))
+def _by_round_names(start: Snapshot, model: object, *, by_field: bool) -> Arrays:
+    """The snapshot's arrays. A round of fixed words names a named tuple's fields by position."""
+    arrays = start.leaves(copy=False, library="numpy")
+    names = tree.flatten(model, by_field=by_field)[0]
+    own_names = tree.flatten(model, by_field=True)[0]
+    return {name: arrays[own] for name, own in zip(names, own_names, strict=True)}
 
 
 def _as_parcel(reply: bytes) -> Parcel | NoReply:
@@ -176,7 +223,9 @@ def _updates(site: SiteFolder, ticket: str) -> RunFiles:
     return RunFiles(site.state, ticket, ".update")
 
 
-def _recall(updates: RunFiles, request_id: str, names: Collection[str]) -> Recalled:
+def _recall(
+    updates: RunFiles, held: HeldModel, request_id: str, names: Collection[str]
+) -> Recalled:
     """The file is found by its request, since a node tells two updates apart by their sizes only.
 
     A second sum over another update would show the difference between the two.
@@ -184,5 +233,10 @@ def _recall(updates: RunFiles, request_id: str, names: Collection[str]) -> Recal
     path = updates.path(request_id)
     if not path.exists():
         raise PeerError("this site keeps no update for a second sum; go on to a new round")
-    parts = kept(path)
-    return Recalled(parts["values"], parts.get("aux"), parts["base"])
+    kept, fields = read_arrays(path)
+    base = held.load(bytes.fromhex(fields["base"]))
+    parts: dict[str, Arrays] = {"values": base.leaves(copy=False, library="numpy"), "aux": {}}
+    for key, array in kept.leaves(copy=False, library="numpy").items():
+        part, _, name = key.partition("/")
+        parts[part][name] = array
+    return Recalled(parts["values"], parts["aux"] or None, base)

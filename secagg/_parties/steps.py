@@ -1,14 +1,15 @@
 """What the server and a site say to each other, in parcels.
 
-| step    | the server sends                          | the site replies         |
-| ------- | ----------------------------------------- | ------------------------ |
-| hello   | (ticket) (simulation)                     | identity, ticket, newest |
-| protect | session, request, tickets, metrics (base) | upload                   |
-| answer  | tickets, ask                              | answer                   |
+| step    | the server sends                                          | the site replies         |
+| ------- | --------------------------------------------------------- | ------------------------ |
+| hello   | (ticket) (simulation)                                     | identity, ticket, newest |
+| protect | session, request, tickets, metrics (base) (model) (patch) | upload                   |
+| answer  | tickets, ask                                              | answer                   |
 
 Only `protect` has later versions. Version 2 adds `base` and `metric_length`, and binds the task's
-group. Version 3 binds the order of keys, and ends each metrics tensor with a zero word. A site's
-`newest` is the last version that it reads, and is missing if that is 1.
+group. Version 3 binds the order of keys, and ends each metrics tensor with a zero word. It names
+the `model` by its digest, and may hold a `patch` in place of it. A site's `newest` is the last
+version that it reads, and is missing if that is 1.
 """
 
 import logging
@@ -17,7 +18,6 @@ from typing import NamedTuple
 
 from .._base.errors import PeerError
 from .._codec.parcel import Parcel, checked, field, to_json
-from .arrays import Arrays
 
 # Operators' logging set-ups know these messages by this name.
 log = logging.getLogger("secagg.integrations")
@@ -59,7 +59,7 @@ class Shown:
     site, by giving the others a learning rate of zero.
 
     Attributes:
-        in_order: everything but the values of the model that is trained, with keys in the order in
+        in_order: everything but the values of the model, with keys in the order in
             which the code sees them. Version 3 binds this, and the model.
         unordered: what versions 1 and 2 bind, the model included. It ignores the order of keys.
         group: Flower's `group_id`, which version 1 does not bind.
@@ -74,7 +74,7 @@ def version_of(sent: Parcel) -> int:
     return int(field(sent, "version"))
 
 
-def bound_model(sent: Parcel, shown: Shown, model: Arrays) -> dict[str, object]:
+def bound_model(sent: Parcel, shown: Shown, model_digest: bytes) -> dict[str, object]:
     """Return the `model=` of the round that a `protect` parcel asks for."""
     version = version_of(sent)
     bound: dict[str, object] = {name: field(sent, name) for name in ("tickets", "metrics")}
@@ -82,8 +82,7 @@ def bound_model(sent: Parcel, shown: Shown, model: Arrays) -> dict[str, object]:
     if version >= 2:
         bound["group"] = to_json(shown.group)
     if version >= 3:
-        # A base is bound already, and is not hashed twice.
-        bound["model"] = b"the base" if "base" in sent else model
+        bound["model"] = model_digest
     return bound
 
 

@@ -2,28 +2,20 @@
 
 import struct
 
-from .._base.checks import text
-from .._base.limits import MAX_TENSOR_NAME_BYTES, MAX_TENSORS
+from .._base.limits import MAX_TENSORS
 from .._codec import wire
-from .._native.vectors import DTYPES, MAX_DIMENSIONS
 from .._values import sizes
 from .._values.layout import Changes, Declared, Layout
 from .._values.noise import Noise
+from .._values.shapes import Shape, read_shape, shape_field
 
 _FIXED_WORDS = struct.Struct("<?BBd")  # weighted, word bits, fraction bits, clip
 _CHANGE_WORDS = struct.Struct("<?Id")  # weighted, 1 + the index of the tensor it is tied to, range
 _CHANGES = struct.Struct("<BIIddQ")  # bits, slack, honest nodes, multiplier, clip norm, max rows
 
-_Shape = tuple[str, str, tuple[int, ...]]
-
 
 def shapes_field(layout: Layout) -> bytes:
-    entries = (
-        wire.text(name)
-        + bytes([DTYPES.index(tensor.dtype), len(tensor.shape)])
-        + struct.pack(f"<{len(tensor.shape)}Q", *tensor.shape)
-        for name, tensor in layout.encodings.items()
-    )
+    entries = (shape_field(name, each.dtype, each.shape) for name, each in layout.encodings.items())
     return wire.uint(len(layout.encodings), 4) + b"".join(entries)
 
 
@@ -35,7 +27,7 @@ def words_field(layout: Layout) -> bytes:
             for each in layout.encodings.values()
         ]
         return b"".join(parts)
-    bits, noise, slack, honest = layout.changes
+    bits, noise, slack, honest, version = layout.changes
     asked = (noise.multiplier, noise.clip_norm, noise.max_rows or 0) if noise else (0, 0, 0)
     numbers = {name: number for number, name in enumerate([None, *layout.declared])}
     parts.append(_CHANGES.pack(bits or 0, slack, honest, *asked))
@@ -43,13 +35,16 @@ def words_field(layout: Layout) -> bytes:
         _CHANGE_WORDS.pack(each.weighted, numbers[each.tied_to], each.range or 0)
         for each in layout.declared.values()
     ]
+    if version >= 3:
+        exact = (index for index, each in enumerate(layout.declared.values()) if each.is_exact)
+        parts.append(wire.blob(wire.bitmap(exact)))
     return b"".join(parts)
 
 
 def read_layout(reader: wire.Reader, nodes: int) -> Layout:
     """Read both fields. The caller checks that writing them again gives the same bytes."""
     shapes = [
-        _read_shape(reader) for _ in range(reader.uint(4, MAX_TENSORS, "the number of tensors"))
+        read_shape(reader) for _ in range(reader.uint(4, MAX_TENSORS, "the number of tensors"))
     ]
     max_weight = reader.uint(8) or None
     if reader.version == 1:
@@ -60,7 +55,11 @@ def read_layout(reader: wire.Reader, nodes: int) -> Layout:
         ]
         return Layout(declared, max_weight, nodes)
     changes = _read_changes(reader, nodes)
-    return Layout(_read_ranges(reader, shapes), max_weight, nodes, changes)
+    declared = _read_ranges(reader, shapes)
+    if reader.version >= 3:
+        exact = set(wire.positions(reader.blob(MAX_TENSORS // 8)))
+        declared = [each._replace(is_exact=index in exact) for index, each in enumerate(declared)]
+    return Layout(declared, max_weight, nodes, changes)
 
 
 def check_range(reader: wire.Reader, range_: float) -> float:
@@ -69,24 +68,16 @@ def check_range(reader: wire.Reader, range_: float) -> float:
     return range_
 
 
-def _read_shape(reader: wire.Reader) -> _Shape:
-    name = reader.text(MAX_TENSOR_NAME_BYTES)
-    dtype = DTYPES[reader.uint(1, len(DTYPES) - 1, "a dtype's code")]
-    dimensions = reader.uint(1, MAX_DIMENSIONS, "a tensor's number of dimensions")
-    shape = struct.unpack(f"<{dimensions}Q", reader.take(8 * dimensions))
-    return text("a tensor's name", name, MAX_TENSOR_NAME_BYTES, in_bytes=True), dtype, shape
-
-
 def _read_changes(reader: wire.Reader, nodes: int) -> Changes:
     bits, slack, honest, multiplier, clip_norm, rows = _CHANGES.unpack(reader.take(_CHANGES.size))
     if bits in sizes.BITS:
-        return Changes(bits, slack=slack)
+        return Changes(bits, slack=slack, version=reader.version)
     if bits or not 1 <= honest <= nodes:
         raise reader.damaged("it asks neither for words of 8, 16 or 32 bits, nor for noise")
-    return Changes(None, Noise(multiplier, clip_norm, rows or None), slack, honest)
+    return Changes(None, Noise(multiplier, clip_norm, rows or None), slack, honest, reader.version)
 
 
-def _read_ranges(reader: wire.Reader, shapes: list[_Shape]) -> list[Declared]:
+def _read_ranges(reader: wire.Reader, shapes: list[Shape]) -> list[Declared]:
     entries = _CHANGE_WORDS.iter_unpack(reader.take(_CHANGE_WORDS.size * len(shapes)))
     declared: list[Declared] = []
     for shape, (weighted, tie, range_) in zip(shapes, entries, strict=True):

@@ -43,7 +43,7 @@ class Request:
 
     @property
     def version(self) -> int:
-        return 1 if self.layout.changes is None else 2
+        return self.layout.version
 
     @cached_property
     def _aspects(self) -> tuple[bytes, ...]:

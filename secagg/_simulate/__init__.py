@@ -13,6 +13,7 @@ from .._aggregator.collector import Collector
 from .._aggregator.driver import drive
 from .._base.checks import name_list, quoted
 from .._base.errors import UsageError
+from .._codec.kinds import Kind
 from .._node.node import Node
 from .._protocol.identity import Identity
 from .._protocol.session import Session
@@ -20,7 +21,7 @@ from .._schemes.registry import SCHEMES
 from .._schemes.scheme import Progress, no_progress
 from .._values import tree
 from .._values.result import Result
-from .inputs import Tree, blaming, untie_what_differs
+from .inputs import Tree, blaming, narrow_to_base, untie_what_differs
 from .outcome import Fitting
 from .weights import whole_weights
 
@@ -67,10 +68,13 @@ def simulate(
 
     hub, identities = throwaway_parties(names, **session_options)
     round_options = {"like": update_of[names[0]], "aux_like": aux_of[names[0]]} | round_options
+    round_options.setdefault("format_version", Kind.REQUEST.versions[-1])
     noise = options.get("noise")
     sends_changes = bool(options.get("bits") or noise or SCHEMES[hub.session.scheme].default_bits)
     like = Tree(round_options["like"], round_options["aux_like"], by_field=sends_changes)
     base = Tree(tree.aligned(options.get("base"), like.values), None, like.by_field)
+    if "like" not in options:
+        narrow_to_base(like, base)
     cohort = options.get("cohort")
     if cohort is not None:
         cohort = round_options["cohort"] = name_list("cohort", cohort)

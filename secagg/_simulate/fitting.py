@@ -63,7 +63,7 @@ class Fit:
         if self.shared is None or self.first is None:
             return sent.astype(STORAGE[self.dtype])
         if self.exponents is not None:
-            sent = _rounded_to(np.ldexp(sent, -self.exponents), self.dtype)
+            sent = tensors.cast(np.asarray(np.ldexp(sent, -self.exponents)), "float64", self.dtype)
         return np.where(self.shared, self.first, sent)
 
     def sum(self, sent: NDArray[Any], total_weight: int) -> NDArray[Any]:
@@ -161,13 +161,3 @@ def _shared(held: HeldTensor) -> NDArray[np.bool_]:
     for array in held.arrays[1:]:
         shared &= tensors.as_float64(array, held.dtype) == first
     return shared
-
-
-def _rounded_to(values: NDArray[np.float64], dtype: str) -> NDArray[Any]:
-    """Round once, to the nearest. A cast to bfloat16 would round to float32 first."""
-    digits, least_exponent = tensors.PRECISION[dtype]
-    step = np.maximum(np.frexp(values)[1] - digits, least_exponent)
-    exact = np.asarray(np.ldexp(np.rint(np.ldexp(values, -step)), step))
-    if dtype == "bfloat16":
-        return np.asarray(exact.astype(np.float32).view(np.uint32) >> np.uint32(16), np.uint16)
-    return exact.astype(STORAGE[dtype])

@@ -8,6 +8,7 @@ import numpy as np
 
 from .._base.errors import UsageError
 from .._values import tensors, tree
+from .._values.dither import HALF_FLOATS
 from .fitting import HeldTensor
 
 
@@ -69,6 +70,14 @@ def held_tensor(
                 return None
             arrays.append(tensors.as_array(name, leaf, info))
     return HeldTensor(arrays, weights, wanted.dtype) if arrays else None
+
+
+def narrow_to_base(like: Tree, base: Tree) -> None:
+    """Where the nodes send float32 against a 16-bit base, the round has the base's dtype."""
+    for name in like.leaves.keys() & base.leaves.keys():
+        own, old = (tensors.describe(name, each.leaves[name]) for each in (like, base))
+        if own.dtype == "float32" and old.dtype in HALF_FLOATS and own.shape == old.shape:
+            like.replace(name, base.leaves[name])
 
 
 def untie_what_differs(like: Tree, others: list[Tree]) -> None:

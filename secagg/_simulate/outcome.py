@@ -27,6 +27,7 @@ class Fitting:
         self.fits: dict[str, Fit] = {}
         self.unchanged: dict[str, tuple[NDArray[Any], float]] = {}  # and the words' rounding
         self.peaks: dict[str, float] = {}
+        self.base: dict[str, Any] = {}  # its leaves before any was fitted
 
     def fit(
         self,
@@ -36,6 +37,7 @@ class Fitting:
         nodes: int,
     ) -> None:
         """Put fitted tensors into `like` and the updates, with a base of zeros."""
+        self.base = dict(base.leaves)
         for name, own in encodings.items():
             first = own.tied_to or name
             if first in self.fits:  # and the tie holds
@@ -108,12 +110,33 @@ class FittedResult(Result):
         self, inner: Result, means: Tree, bounds: dict[str, float], fitting: Fitting, /
     ) -> None:
         self._inner, self._fits, self._libraries = inner, fitting.fits, fitting.libraries
+        self._base, self.metrics = fitting.base, inner.metrics
         self._factor, self._by_field = fitting.weights.factor, means.by_field
         self.nodes, self.skipped, self.upload_bytes = inner.nodes, inner.skipped, inner.upload_bytes
         self.scales = {name: scale / float(self._factor) for name, scale in inner.scales.items()}
         self.mean, self.aux, self.error_bounds = means.values, means.aux, bounds
         total = sum(fitting.weights.given[node] for node in inner.nodes)
         self.total_weight = int(total) if total == int(total) else float(total)  # type: ignore[assignment]
+
+    @cached_property
+    def change(self) -> Any:
+        changes = Tree(self._inner.change, None, self._by_field)
+        for name in changes.leaves.keys() & self._fits.keys():
+            fit, leaf = self._fits[name], changes.leaves[name]
+            # A fitted tensor's base was zero, so this is the mean of what was sent.
+            mean = tensors.as_array(name, leaf, tensors.describe(name, leaf))
+            change = fit.sum(mean.astype(np.float64), 1)
+            if name in self._base:
+                old = tensors.as_array(
+                    name, self._base[name], tensors.describe(name, self._base[name])
+                )
+                old = tensors.as_float64(old, fit.dtype)
+                change = np.subtract(change, old, out=np.zeros(old.shape), where=change != old)
+            wide = tensors.wide_dtype(fit.dtype)
+            changes.replace(
+                name, tensors.restore(np.asarray(change, wide), wide, self._libraries[name])
+            )
+        return changes.values
 
     @cached_property
     def sum(self) -> Any:

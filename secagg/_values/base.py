@@ -1,9 +1,11 @@
 """The model that a round's changes are measured from."""
 
 from collections.abc import Callable, Mapping
+from functools import cached_property
 from typing import Any
 
 import numpy as np
+from blake3 import blake3
 from numpy.typing import NDArray
 
 from .._base.checks import quoted
@@ -12,6 +14,8 @@ from .._codec import wire
 from .._native import hashing
 from . import tensors, tree
 from .layout import Declared
+from .statistics import normalisation_statistics
+from .tensors import TensorInfo
 
 _PAGE_BYTES = 4096
 
@@ -20,39 +24,72 @@ class Base:
     """The caller's tensors, borrowed and not copied. Without any, every base value is zero.
 
     Attributes:
-        digest: what a request binds, whatever the key order and the array library; or empty.
+        infos: each tensor's dtype, shape and library, in the model's order.
+        first_names: for each tensor, the first name under which its memory appears. Tied tensors
+            are fetched, hashed and checksummed only once.
     """
 
     def __init__(self, model: Any) -> None:
-        leaves = {} if model is None else tree.flatten(model, by_field=True)[0]
-        self._infos = {name: tensors.describe(name, leaf) for name, leaf in leaves.items()}
-        # Tied tensors share their memory, so it is fetched, hashed and checksummed only once.
-        self._first_names = tensors.first_names(leaves)
-        self._arrays = {
-            name: tensors.as_array(name, leaves[name], self._infos[name])
-            for name, first in self._first_names.items()
-            if name == first
-        }
-        self._digests = self._for_each_name(_digest)
-        entries = (
-            tree.digest_heading(name, info) + self._digests[name]
-            for name, info in sorted(self._infos.items())
-        )
-        self.digest = b"" if model is None else wire.sha256(b"secagg base", *entries)
-        self._first_checksums = self._for_each_name(_checksum)
+        self.is_given = model is not None
+        self.infos, self.first_names, self._arrays = _read(model)
+        self._tensor_digests: dict[str, bytes] = {}
+        self._first_checksums = self._for_each_name(checksum)
+
+    @classmethod
+    def of(cls, model: Any) -> "Base":
+        """A `Base` stays as it is, so that it is not hashed again."""
+        return model if isinstance(model, Base) else cls(model)
 
     def __contains__(self, name: str) -> bool:
-        return name in self._infos
+        return name in self.infos
 
     def get(self, name: str) -> NDArray[Any] | None:
-        return self._arrays[self._first_names[name]] if name in self else None
+        return self.array(name) if name in self else None
+
+    def array(self, name: str) -> NDArray[Any]:
+        """A tensor's values, in their `STORAGE` dtype."""
+        return self._arrays[self.first_names[name]]
+
+    @cached_property
+    def digest(self) -> bytes:
+        """What names the model in format 3, whatever its key order and library; or empty."""
+        if not self.is_given:
+            return b""
+        state = blake3(b"secagg base")
+        for name, info in sorted(self.infos.items()):
+            state.update(tree.digest_heading(name, info) + self.tensor_digest(name))
+        return state.digest()
+
+    def digest_in(self, version: int) -> bytes:
+        """What a request of that format binds."""
+        return self.digest if version >= 3 or not self.is_given else self._digest_in_format_2
+
+    def tensor_digest(self, name: str) -> bytes:
+        first = self.first_names[name]
+        if first not in self._tensor_digests:
+            self._tensor_digests[first] = blake3(bytes_of(self._arrays[first]).data).digest()
+        return self._tensor_digests[first]
+
+    def known_digests(self) -> dict[str, bytes]:
+        """Those of `tensor_digest` that have been worked out so far."""
+        return dict(self._tensor_digests)
+
+    def checksums(self) -> dict[str, bytes]:
+        return self._first_checksums
 
     def same(self, first: str, second: str) -> bool:
-        return self._digests.get(first) == self._digests.get(second)
+        """Whether two tensors have the same bits. Two that the base lacks are both zero."""
+        one, other = self.get(first), self.get(second)
+        if one is None or other is None or one is other:
+            return one is other
+        return np.array_equal(bytes_of(one), bytes_of(other))
+
+    def statistics(self) -> set[str]:
+        return normalisation_statistics(self.infos, self.get)
 
     def mismatch(self, declared: Mapping[str, Declared]) -> str | None:
         """The first way in which this cannot be the base of those tensors."""
-        for name, info in self._infos.items():
+        for name, info in self.infos.items():
             if name not in declared:
                 return f"the base has {name!r}, which the round lacks"
             tensor = declared[name]
@@ -68,28 +105,106 @@ class Base:
 
     def check_unchanged(self, since: str) -> None:
         """A model that is trained in place takes its base along, and its change would be zero."""
-        now = self._for_each_name(_checksum)
+        now = self._for_each_name(checksum)
         if changed := [name for name, first in self._first_checksums.items() if now[name] != first]:
             raise UsageError(
                 f"the base has changed since {since}, in {quoted(changed, 3)}; pass as base= a "
                 "copy that training does not touch, such as copy.deepcopy(model.state_dict())"
             )
 
-    def _for_each_name(self, summarize: Callable[[NDArray[np.uint8]], bytes]) -> dict[str, bytes]:
-        distinct = {name: summarize(_bytes_of(array)) for name, array in self._arrays.items()}
-        return {name: distinct[first] for name, first in self._first_names.items()}
+    @cached_property
+    def _digest_in_format_2(self) -> bytes:
+        digests = self._for_each_name(lambda array: wire.sha256(_chunk_digests(array)))
+        entries = (
+            tree.digest_heading(name, info) + digests[name]
+            for name, info in sorted(self.infos.items())
+        )
+        return wire.sha256(b"secagg base", *entries)
+
+    def _for_each_name(self, summarize: Callable[[NDArray[Any]], bytes]) -> dict[str, bytes]:
+        distinct = {name: summarize(array) for name, array in self._arrays.items()}
+        return {name: distinct[first] for name, first in self.first_names.items()}
 
 
-def _digest(data: NDArray[np.uint8]) -> bytes:
-    return wire.sha256(hashing.chunk_digests([data.data]))
+class Snapshot(Base):
+    """A model in memory that nobody writes to, so that its digests hold for good.
+
+    Args:
+        arrays: contiguous, and shaped as `infos` says. Tied tensors are the same object.
+        digests: those of its tensors that are known already.
+    """
+
+    def __init__(
+        self,
+        infos: Mapping[str, TensorInfo],
+        arrays: Mapping[str, NDArray[Any]],
+        digests: Mapping[str, bytes] | None = None,
+    ) -> None:
+        first_by_id: dict[int, str] = {}
+        self.is_given, self.infos = True, dict(infos)
+        self.first_names = {name: first_by_id.setdefault(id(arrays[name]), name) for name in infos}
+        self._arrays = {name: arrays[name] for name in first_by_id.values()}
+        self._tensor_digests = dict(digests or {})
+
+    @classmethod
+    def copy_of(cls, model: Any) -> "Snapshot":
+        infos, first_names, arrays = _read(model)
+        copies = {name: array.copy() for name, array in arrays.items()}
+        return cls(infos, {name: copies[first] for name, first in first_names.items()})
+
+    def leaves(self, *, copy: bool, library: str | None = None) -> dict[str, Any]:
+        """The tensors by name, in `library` or else each in its own. Tied ones share memory."""
+        own = {}
+        for name, array in self._arrays.items():
+            info = self.infos[name]
+            values = array.copy() if copy else array
+            own[name] = tensors.restore(values, info.dtype, library or info.library)
+        return {name: own[first] for name, first in self.first_names.items()}
+
+    def base_for(self, model: Any) -> Base:
+        """A base in which the tensors that are this snapshot's own memory are not hashed again."""
+        base = Base(model)
+        names = {_place(array): name for name, array in self._arrays.items()}
+        for name, array in base._arrays.items():
+            if array.flags.c_contiguous and _place(array) in names:
+                base._tensor_digests[name] = self.tensor_digest(names[_place(array)])
+        return base
+
+    def checksums(self) -> dict[str, bytes]:
+        return self._for_each_name(checksum)
+
+    def check_unchanged(self, since: str) -> None:
+        """It cannot have changed."""
 
 
-def _checksum(data: NDArray[np.uint8]) -> bytes:
+def checksum(array: NDArray[Any]) -> bytes:
     """It has only to catch an accident, so it runs at the speed of memory: sums of 4 kB pages."""
+    data = bytes_of(array)
     whole = data.size - data.size % _PAGE_BYTES
     sums = data[:whole].view(np.uint64).reshape(-1, _PAGE_BYTES // 8).sum(axis=1)
     return wire.sha256(sums.tobytes(), data[whole:].data)
 
 
-def _bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
+def bytes_of(array: NDArray[Any]) -> NDArray[np.uint8]:
     return array.ravel().view(np.uint8)
+
+
+def _read(model: Any) -> tuple[dict[str, TensorInfo], dict[str, str], dict[str, NDArray[Any]]]:
+    """Each tensor's description and first name, and the values under each first name."""
+    leaves = {} if model is None else tree.flatten(model, by_field=True)[0]
+    infos = {name: tensors.describe(name, leaf) for name, leaf in leaves.items()}
+    first_names = tensors.first_names(leaves)
+    arrays = {
+        name: tensors.as_array(name, leaves[name], infos[name])
+        for name, first in first_names.items()
+        if name == first
+    }
+    return infos, first_names, arrays
+
+
+def _chunk_digests(array: NDArray[Any]) -> bytes:
+    return hashing.chunk_digests([bytes_of(array).data])
+
+
+def _place(array: NDArray[Any]) -> tuple[int, int]:
+    return array.ctypes.data, array.nbytes

@@ -1,13 +1,15 @@
 """From sums of words back to one tensor at a time.
 
 This runs on the aggregator, once the masks are off, and sees only what the protocol means it to
-learn. A tensor's mean comes from the first sum, or from the second if it outgrew its range: its
+learn. A tensor's mean comes from the first sum, or from the second if its range was wrong: its
 words in the first may then be random or have wrapped, and are never read. Each mean comes with a
 bound on its error. A total that honest nodes could not have sent is an error.
 """
 
 import math
 from collections.abc import Callable, Sequence
+from dataclasses import replace
+from functools import partial
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,19 +17,20 @@ from numpy.typing import NDArray
 
 from .._base.errors import PeerError, RangeError
 from .._base.limits import MAX_INTEGER
-from .._native import changes, vectors
+from .._native import vectors
 from .._native.base import Buffer
 from .._native.vectors import FLOATS, STORAGE
 from .._schemes.vector import CHECK_WORDS, HEAD
 from . import sizes
 from .base import Base
+from .coding import Coding, Entry, Form, tied_entry
+from .dither import HALF_FLOATS, mean_dither_bound
 from .encoding import TensorEncoding, run_of
 from .layout import Layout
-from .tensors import as_float64
+from .statistics import has_negative, is_named_variance, raise_to_zero, rounded_below_zero
+from .tensors import as_float64, cast, largest_finite, wide_dtype
 
 DIVISION_ERROR = 2.0**-51  # relative; see secagg_decode
-# What PyTorch, Keras, Flax and Adam call a variance, which noise must not take below zero.
-_VARIANCES = ("running_var", "moving_variance", "variance", "var", "exp_avg_sq")
 
 
 class WordSums:
@@ -36,7 +39,8 @@ class WordSums:
     Attributes:
         weight: the total weight.
         scales: the sum of the nodes' sizes, for each tensor that has one.
-        outgrown: the scales of those tensors that must be summed again.
+        to_sum_again: the scales of those tensors that outgrew their range or, from format 3, whose
+            range was far too large.
     """
 
     def __init__(self, layout: Layout, read: Callable[[int, int], Buffer]) -> None:
@@ -50,14 +54,22 @@ class WordSums:
         self.scales = dict(zip(layout.sized, map(sizes.as_scale, summed), strict=True))
         if max(self.scales.values(), default=0) > sizes.MAX_RANGE:
             raise PeerError("the sizes add up to an impossible total: a node broke the protocol")
-        self.outgrown = {
-            name: scale for name, scale in self.scales.items() if self._is_outgrown(name, scale)
+        self.to_sum_again = {
+            name: scale
+            for name, scale in self.scales.items()
+            if self._is_outgrown(name, scale) or (layout.version >= 3 and self.is_stale(name))
         }
+
+    def is_stale(self, name: str) -> bool:
+        step, range_ = self.layout.encodings[name].step, self.layout.declared[name].range
+        if step is None or name not in self.scales:
+            return False
+        return sizes.is_stale(self.scales[name], range_, step, self.layout.nodes)
 
     def _is_outgrown(self, name: str, scale: float) -> bool:
         encoding = self.layout.encodings[name]
         if encoding.word_bits and not encoding.step:
-            return False  # An integer tensor's words, if it has any, are exact at every scale.
+            return False  # Exact words, if the tensor has any, hold it at every scale.
         return scale > self.layout.declared[name].range
 
     def words(self, name: str) -> Buffer:
@@ -66,91 +78,156 @@ class WordSums:
 
 
 class Decoded(NamedTuple):
+    """A tensor's mean, flat and in its `STORAGE` dtype. One that stays at its base has no words."""
+
     values: NDArray[Any]
-    bound: float  # on the error, before the cast
-    peak: float  # the greatest magnitude
+    bound: float  # on the error of rounding, before the cast
+    peak: float = 0.0  # the greatest magnitude
+    dither: float = 0.0  # a bound on what the nodes' dithers add
+    coding: Coding | None = None
+    words: Buffer = b""
 
 
 class Decoder:
-    """`sums` are the round's first and, if it was completed, its second."""
+    """`sums` are the round's first and, if it was completed, its second.
+
+    Call `mean` for a tensor before any other method: it finds out whether that is a variance.
+
+    Attributes:
+        measured: the sum of the nodes' sizes, for each tensor that has one.
+    """
 
     def __init__(self, sums: Sequence[WordSums], base: Base, nodes: int) -> None:
-        self._sums, self._base, self._nodes = sums, base, nodes
+        self._sums, self._base, self.nodes = sums, base, nodes
         self.layout, self.weight = sums[0].layout, sums[0].weight
-        self.scales = sums[0].scales
+        self.measured = sums[0].scales
+        self._non_negative: set[str] = set()
         has_second_sum = len(sums) > 1
-        self.skipped = () if has_second_sum else tuple(sums[0].outgrown)
+        self.skipped = () if has_second_sum else tuple(sums[0].to_sum_again)
         if sums[-1].weight != self.weight:
             raise PeerError("the second sum has another total weight: a node broke the protocol")
 
+    def next_scales(self) -> dict[str, float]:
+        layout = self.layout
+        return {
+            name: sizes.next_scale(scale, layout.declared[name].range, layout.bits or 0)
+            for name, scale in self.measured.items()
+        }
+
     def mean(self, name: str) -> Decoded:
-        """Flat, in the tensor's `STORAGE` dtype."""
         sums, encoding = self._source(name)
-        base = self._flat_base(name)
-        if sums is None:
-            count, dtype = math.prod(encoding.shape), STORAGE[encoding.dtype]
-            unchanged = np.zeros(count, dtype) if base is None else base.copy()
-            return Decoded(unchanged, math.inf if name in self.skipped else 0.0, 0.0)
-        if self._is_change(encoding):
-            decoded = self._mean_from_changes(sums, name, base)
-        else:
-            decoded = self._mean_from_values(sums, name)
-        if self.layout.noise and _is_variance(name, encoding.dtype, base):
-            negative = as_float64(decoded.values, encoding.dtype) < 0
-            decoded.values[negative] = 0
-        return decoded
-
-    def sum(self, name: str) -> tuple[NDArray[Any], str]:
-        """Flat, and its dtype: float64 or int64; in Python integers where int64 is too narrow."""
-        sums, encoding = self._source(name)
-        base, divisor = self._flat_base(name), self._divisor(encoding)
+        base, dtype = self.flat_base(name), encoding.dtype
         count = math.prod(encoding.shape)
-        if encoding.dtype not in FLOATS:
-            return self._integer_sum(sums, name, base, count, divisor), "int64"
-        total = np.zeros(count)
-        if sums is not None and self._is_change(encoding):
-            words, step = sums.words(name), _step_of(encoding)
-            total = changes.decode(words, run_of(encoding), "float64", None, step)[0]
-        elif sums is not None:
-            words, bits = sums.words(name), encoding.fraction_bits
-            total = vectors.decode(words, run_of(encoding), "float64", bits, 1)[0]
-        if base is not None:
-            with np.errstate(over="ignore"):
-                total += divisor * as_float64(base, encoding.dtype)
-        return total, "float64"
-
-    def check_base(self) -> None:
-        self._base.check_unchanged("the round was opened")
-
-    def _mean_from_changes(self, sums: WordSums, name: str, base: NDArray[Any] | None) -> Decoded:
-        encoding = sums.layout.encodings[name]
-        step, divisor = _step_of(encoding), self._divisor(encoding)
-        values, peak = changes.decode(
-            sums.words(name), run_of(encoding), encoding.dtype, base, step / divisor
-        )
-        # Each node is off by under a step. In narrow words, the scheme may add its slack.
-        steps_off = self._nodes
-        if encoding.step is not None:
-            steps_off += sums.layout.slack
-        bound = steps_off * step / divisor
-        # The doubles round too, in proportion to the largest numbers that they hold.
-        bound += 4 * DIVISION_ERROR * (bound + peak + self._largest_change(sums, name, base))
-        return Decoded(values, bound, peak)
-
-    def _mean_from_values(self, sums: WordSums, name: str) -> Decoded:
-        encoding = sums.layout.encodings[name]
-        words, divisor = sums.words(name), self._divisor(encoding)
+        if sums is None:
+            unchanged = np.zeros(count, STORAGE[dtype]) if base is None else base.copy()
+            return Decoded(unchanged, math.inf if name in self.skipped else 0.0)
+        values, words = np.empty(count, STORAGE[dtype]), sums.words(name)
+        coding = self._coding(encoding)
         try:
-            values, peak = vectors.decode(
-                words, run_of(encoding), encoding.dtype, encoding.fraction_bits, divisor
-            )
+            peak = coding.decode(values, words, dtype, base)
         except RangeError:
             raise PeerError(
                 f"the mean of {name!r} does not fit its dtype: a node broke the protocol"
             ) from None
-        # Each node rounds once, by half a step at most.
-        rounding = math.ldexp(self._nodes / divisor, -encoding.fraction_bits - 1)
-        return Decoded(values, rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR, peak)
+        if coding.form is Form.MEAN:
+            # Each node rounds once, by half a step at most.
+            rounding = math.ldexp(self.nodes / coding.divisor, -coding.fraction_bits - 1)
+            bound = rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR
+            return Decoded(values, bound, peak, 0.0, coding, words)
+        bound, dither = self._change_bound(sums, name, peak), self._dither_bound(name, words, peak)
+        if self.layout.noise:  # Noise has no bound, so only a name can tell a variance.
+            if is_named_variance(name) and not (base is not None and has_negative(base)):
+                self._non_negative.add(name)
+        elif depth := rounded_below_zero(name, dtype, values, base, bound + dither):
+            self._non_negative.add(name)
+            bound += depth  # in case that it is no variance after all
+        if name in self._non_negative:
+            raise_to_zero(values)
+        return Decoded(values, bound, peak, dither, coding, words)
+
+    def entry(self, name: str) -> Entry | None:
+        """What a patch needs to give `mean`'s values. None if the tensor stays at its base."""
+        encoding = self.layout.encodings[name]
+        sums, source = self._source(encoding.tied_to or name)
+        if sums is None:
+            return None
+        if encoding.tied_to is not None:
+            return tied_entry(name, encoding.dtype, encoding.shape, encoding.tied_to)
+        coding = replace(self._coding(source), non_negative=name in self._non_negative)
+        return Entry(name, encoding.dtype, encoding.shape, coding, partial(sums.words, name))
+
+    def change(self, name: str) -> tuple[NDArray[Any], str]:
+        """The mean less the base, flat, and its dtype: float32 where that holds the tensor's."""
+        sums, encoding = self._source(name)
+        wide = wide_dtype(encoding.dtype)
+        change, base = np.zeros(math.prod(encoding.shape), wide), self.flat_base(name)
+        if sums is None:
+            return change, wide
+        coding = self._coding(encoding)
+        coding.decode(change, sums.words(name), wide, None)
+        if coding.form is Form.MEAN and base is not None:
+            change -= base
+        if name in self._non_negative:
+            lowest = 0 if base is None else -cast(base, encoding.dtype, wide)
+            np.fmax(change, lowest, out=change)
+        return change, wide
+
+    def sum(self, name: str) -> tuple[NDArray[Any], str]:
+        """Flat, and its dtype: float64 or int64; in Python integers where int64 is too narrow."""
+        sums, encoding = self._source(name)
+        base, divisor = self.flat_base(name), self._divisor(encoding)
+        count = math.prod(encoding.shape)
+        if encoding.dtype not in FLOATS:
+            return self._integer_sum(sums, name, base, count, divisor), "int64"
+        total = np.zeros(count)
+        if sums is not None:
+            self._coding(encoding, divisor=1).decode(total, sums.words(name), "float64", None)
+        if base is not None:
+            with np.errstate(over="ignore"):
+                total += divisor * as_float64(base, encoding.dtype)
+        if name in self._non_negative:
+            raise_to_zero(total)
+        return total, "float64"
+
+    def is_stale(self, name: str) -> bool:
+        """Whether the mean comes from words whose range was far too large."""
+        first = self._sums[0]
+        return name not in first.to_sum_again and first.is_stale(name)
+
+    def flat_base(self, name: str) -> NDArray[Any] | None:
+        base = self._base.get(name)
+        return None if base is None else base.ravel()
+
+    def check_base(self) -> None:
+        self._base.check_unchanged("the round was opened")
+
+    def _coding(self, encoding: TensorEncoding, divisor: int | None = None) -> Coding:
+        divisor, width = divisor or self._divisor(encoding), encoding.word_bits // 8
+        if self.layout.changes is not None and encoding.dtype in FLOATS:
+            return Coding(Form.CHANGE, width, _step_of(encoding) / divisor)
+        return Coding(Form.MEAN, width, fraction_bits=encoding.fraction_bits, divisor=divisor)
+
+    def _change_bound(self, sums: WordSums, name: str, peak: float) -> float:
+        encoding = sums.layout.encodings[name]
+        # Each node is off by under a step. In narrow words, the scheme may add its slack.
+        steps_off = self.nodes
+        if encoding.step is not None:
+            steps_off += sums.layout.slack
+        bound = steps_off * _step_of(encoding) / self._divisor(encoding)
+        # The doubles round too, in proportion to the largest numbers that they hold.
+        return bound + 4 * DIVISION_ERROR * (bound + peak + self._largest_change(sums, name))
+
+    def _dither_bound(self, name: str, words: Buffer, peak: float) -> float:
+        encoding, base = self.layout.encodings[name], self.flat_base(name)
+        if not self.layout.bits or encoding.dtype not in HALF_FLOATS:
+            return 0.0
+        if name in self.measured:
+            scale = self.measured[name] / self._divisor(encoding)
+            return mean_dither_bound(encoding.dtype, peak, scale)
+        if not any(words):  # No node moved it, so none dithered it.
+            return 0.0
+        old_peak = 0.0 if base is None else largest_finite(base, encoding.dtype)
+        return mean_dither_bound(encoding.dtype, max(peak, old_peak), None)
 
     def _integer_sum(
         self, sums: WordSums | None, name: str, base: NDArray[Any] | None, count: int, divisor: int
@@ -171,26 +248,19 @@ class Decoder:
     def _source(self, name: str) -> tuple[WordSums | None, TensorEncoding]:
         """The sum that holds a tensor's words, if any does, and their encoding."""
         first, last = self._sums[0], self._sums[-1]
-        sums = last if name in first.outgrown else first
+        sums = last if name in first.to_sum_again else first
         encoding = sums.layout.encodings[name]
-        unchanged = self.scales.get(name) == 0  # exactly, whatever the scheme's slack
+        unchanged = self.measured.get(name) == 0  # exactly, whatever the scheme's slack
         if encoding.word_bits == 0 or unchanged or name in self.skipped:
             return None, encoding
         return sums, encoding
 
-    def _is_change(self, encoding: TensorEncoding) -> bool:
-        return self.layout.changes is not None and encoding.dtype in FLOATS
-
     def _divisor(self, encoding: TensorEncoding) -> int:
-        return self.weight if encoding.weighted else self._nodes
+        return self.weight if encoding.weighted else self.nodes
 
-    def _flat_base(self, name: str) -> NDArray[Any] | None:
-        base = self._base.get(name)
-        return None if base is None else base.ravel()
-
-    def _largest_change(self, sums: WordSums, name: str, base: NDArray[Any] | None) -> float:
+    def _largest_change(self, sums: WordSums, name: str) -> float:
         """A bound on the mean of the nodes' changes, or on the part that the base may cancel."""
-        encoding = sums.layout.encodings[name]
+        encoding, base = sums.layout.encodings[name], self.flat_base(name)
         if plan := self.layout.noise_plan:
             return plan.max_norm
         if encoding.step is not None:
@@ -205,11 +275,3 @@ class Decoder:
 def _step_of(encoding: TensorEncoding) -> float:
     """What one unit of a word stands for."""
     return encoding.step or math.ldexp(1.0, -encoding.fraction_bits)
-
-
-def _is_variance(name: str, dtype: str, base: NDArray[Any] | None) -> bool:
-    """Whether it is named like a variance, and its base has no negative value to say otherwise."""
-    last_part = name.replace("/", ".").rpartition(".")[2]
-    if last_part not in _VARIANCES:
-        return False
-    return base is None or not (as_float64(base, dtype) < 0).any()

@@ -6,7 +6,8 @@ of three encodings:
 - Fixed words hold `weight * value`. A value that could make the sum wrap is an error.
 - Sized words hold `weight * change` in steps, rounded at random, after each tensor's blurred size.
   A node whose tensor is over its range sends random words, and raises no error: an error, or a
-  clipped tensor, would tell the server which node has the largest change.
+  clipped tensor, would tell the server which node has the largest change. A 16-bit float also
+  gets the secret noise of `dither.py`.
 - Noisy words hold the change, clipped to a fixed L2 norm, plus this node's part of the noise. No
   value is refused there, since a refusal would depend on the data without any noise.
 """
@@ -26,10 +27,11 @@ from .._native.vectors import FLOATS, OutOfRange, Source
 from .._schemes.vector import HEAD
 from . import sizes
 from .base import Base
+from .dither import dithered
 from .encoding import admitted, summands
 from .layout import Layout
 from .noise import NoisePlan
-from .tensors import as_float64
+from .tensors import as_float64, widened
 from .update import Update, not_finite, range_error
 from .words import Encoded, Piece, PlainWords, flat
 
@@ -62,7 +64,11 @@ def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, flo
 
 
 def sized_words(
-    layout: Layout, update: Update, base: Base, own_sizes: Mapping[str, int]
+    layout: Layout,
+    update: Update,
+    base: Base,
+    largest: Mapping[str, float],
+    own_sizes: Mapping[str, int],
 ) -> PlainWords:
     size_words = b"".join(wire.uint(own_sizes[name], sizes.SIZE_BYTES) for name in layout.sized)
     pieces: list[tuple[str, Piece]] = [
@@ -76,10 +82,13 @@ def sized_words(
         elif encoding.step is not None:
             # A node that left this tensor out, or clipped it, would let the server single it out.
             random = sizes.exceeds(own_sizes[name], layout.declared[name].range)
-            factor = update.weight_of(layout, name) / encoding.step
-            pieces += _stepped(layout, update, base, name, factor, random)
+            weight, dither = update.weight_of(layout, name), 0.0
+            if update.is_dithered(layout, name):
+                # The size has room for all of it, unless release 0.2 drew that size.
+                dither = min(largest[name], sizes.room_in(own_sizes[name], largest[name], weight))
+            pieces += _stepped(layout, update, base, name, weight / encoding.step, random, dither)
         elif encoding.dtype in FLOATS:
-            pieces.append((name, _small_change(layout, update, base, name)))
+            pieces.append((name, _exact_change(layout, update, base, name)))
         else:
             pieces.append((name, _source(layout, update, name)))
     return PlainWords(layout, pieces)
@@ -92,7 +101,7 @@ def noisy_words(
     factor = _clipping_factor(layout, plan, update, base)
     pieces: list[tuple[str, Piece]] = [("", _head(update))]
     for name in layout.offsets:
-        pieces += _stepped(layout, update, base, name, factor, random=False)
+        pieces += _stepped(layout, update, base, name, factor, random=False, dither=0.0)
     return PlainWords(layout, pieces, plan.variance(honest))
 
 
@@ -136,7 +145,7 @@ def _source(layout: Layout, update: Update, name: str) -> Source:
     encoding = layout.encodings[name]
     return Source(
         update.arrays[name],
-        encoding.dtype,
+        update.dtype_of(layout, name),
         encoding.word_bits // 8,
         encoding.fraction_bits,
         update.weight_of(layout, name),
@@ -146,35 +155,44 @@ def _source(layout: Layout, update: Update, name: str) -> Source:
 
 
 def _stepped(
-    layout: Layout, update: Update, base: Base, name: str, factor: float, random: bool
+    layout: Layout,
+    update: Update,
+    base: Base,
+    name: str,
+    factor: float,
+    random: bool,
+    dither: float,
 ) -> list[tuple[str, Piece]]:
     """A tensor's change times `factor`, and the zeros that pad it to a whole run.
 
     The padding is random when the words are, or a scheme that packs them would show a carry.
     """
     values, run = update.arrays[name], layout.run(name)
-    dtype = layout.encodings[name].dtype
-    change = Change(values, base.get(name), dtype, run.word_bytes, factor, random)
+    dtype = update.dtype_of(layout, name)
+    change = Change(values, base.get(name), dtype, run.word_bytes, factor, random, dither)
     padding = np.zeros(run.count - values.size, values.dtype)
-    return [(name, change), (name, change._replace(values=padding, base=None))]
+    return [(name, change), (name, change._replace(values=padding, base=None, dither=0.0))]
 
 
-def _small_change(layout: Layout, update: Update, base: Base, name: str) -> Encoded:
-    """The change of a tensor too small to have a size, in wide words.
+def _exact_change(layout: Layout, update: Update, base: Base, name: str) -> Encoded:
+    """The change of a small tensor or of a normalisation layer's statistic, in wide words.
 
     A difference of two doubles is not always a double, but it is always the sum of two. Each of
     those is encoded, and their words are added.
     """
     source, start = _source(layout, update, name), base.get(name)
-    values = as_float64(source.values.ravel(), source.dtype)
-    if start is None:
-        terms = [values]
-    else:
-        # Bits are compared, so that an infinity or a NaN that stayed as it was is no change.
-        bits = f"u{start.itemsize}"
-        moved = source.values.ravel().view(bits) != start.ravel().view(bits)
-        old_values = as_float64(start.ravel(), source.dtype)
-        terms = _two_sum(np.where(moved, values, 0), np.where(moved, -old_values, 0))
+    new = source.values.ravel()
+    old = np.zeros_like(new) if start is None else widened(start.ravel(), new)
+    values, old_values = as_float64(new, source.dtype), as_float64(old, source.dtype)
+    # Bits are compared, so that an infinity or a NaN that stayed as it was is no change.
+    bits = f"u{new.itemsize}"
+    stayed = (new.view(bits) == old.view(bits)) & ~np.isfinite(values)
+    values[stayed] = old_values[stayed] = 0
+    if update.is_dithered(layout, name):
+        with np.errstate(invalid="ignore"):  # A change that is not finite is refused below.
+            largest = float(np.abs(values - old_values).max(initial=0))
+        values = np.where(stayed, 0, dithered(values, source.dtype, largest))
+    terms = _two_sum(values, -old_values)
     words = bytearray(source.word_bytes * values.size)
     for term in terms:
         # One more summand leaves room for the second term, which is 2^-53 of the first at most.
@@ -216,8 +234,8 @@ def _measure(
         values, start = update.arrays[name], base.get(name)
         for first in range(0, values.size, _MEASURED_AT_ONCE):
             last = min(first + _MEASURED_AT_ONCE, values.size)
-            old = None if start is None else flat(start, first, last)
-            part = Change(flat(values, first, last), old, layout.encodings[name].dtype)
+            old = None if start is None else widened(flat(start, first, last), values)
+            part = Change(flat(values, first, last), old, update.dtype_of(layout, name))
             batch.append((name, part))
             held += last - first
             if held >= _MEASURED_AT_ONCE:

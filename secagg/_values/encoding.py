@@ -10,6 +10,7 @@ from .._native.vectors import FLOATS, MAX_FRACTION_BITS, STORAGE, Run
 from .tensors import PRECISION
 
 SMALL_TENSOR = 4096  # norms, biases and counters: few values, but of any magnitude
+WIDE_BITS, WIDE_FRACTION_BITS = 128, 64
 PRODUCT_BITS = 30  # in 64-bit words, abs(weight * value) stays under 2^30
 
 
@@ -51,9 +52,9 @@ def choose(
 ) -> TensorEncoding:
     wide = math.prod(shape) <= SMALL_TENSOR or STORAGE[dtype].itemsize == 8
     if dtype not in FLOATS:
-        word_bits, fraction_bits, clip = 128 if wide else 64, 0, None
+        word_bits, fraction_bits, clip = WIDE_BITS if wide else 64, 0, None
     elif wide:
-        word_bits, fraction_bits, clip = 128, 64, None
+        word_bits, fraction_bits, clip = WIDE_BITS, WIDE_FRACTION_BITS, None
     elif clip is None or max_weight is None:
         word_bits, fraction_bits, clip = 64, 63 - PRODUCT_BITS - (nodes - 1).bit_length(), None
     else:

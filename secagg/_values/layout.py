@@ -12,7 +12,7 @@ from .._base.limits import MAX_INTEGER, MAX_TENSORS, MAX_VALUES
 from .._native.vectors import FLOATS, MAX_DIMENSIONS, Run
 from .._schemes.vector import HEAD, NARROW_ALIGNMENT, Vector
 from . import sizes
-from .encoding import TensorEncoding, choose, run_of
+from .encoding import WIDE_BITS, WIDE_FRACTION_BITS, TensorEncoding, choose, run_of
 from .noise import Noise, NoisePlan
 from .tree import AUX_PREFIX
 
@@ -27,6 +27,7 @@ class Declared(NamedTuple):
     clip: float | None = None
     range: float = 0.0
     tied_to: str | None = None
+    is_exact: bool = False  # in a sized round of format 3: it gets exact words, whatever its size
 
 
 class Changes(NamedTuple):
@@ -36,6 +37,7 @@ class Changes(NamedTuple):
     noise: Noise | None = None
     slack: int = 0  # the scheme's, for this cohort
     honest: int = 0  # with noise: the fewest nodes that add theirs
+    version: int = 2  # the request's format
 
 
 class Layout:
@@ -60,7 +62,8 @@ class Layout:
         if len(self.declared) < len(declared):
             raise UsageError(f"two tensors share a name; those of aux vars start with {AUX_PREFIX}")
         self.nodes, self.changes = nodes, changes
-        self.bits, self.noise, self.slack, _ = changes or Changes()
+        self.bits, self.noise, self.slack, *_ = changes or Changes()
+        self.version = 1 if changes is None else changes.version
         self.weight_limit = MAX_INTEGER // nodes
         if max_weight is not None:
             max_weight = whole("max_weight", max_weight, 1, self.weight_limit)
@@ -82,7 +85,7 @@ class Layout:
     def second_sum(self, ranges: Mapping[str, float], nodes: int, slack: int) -> "Layout":
         """The layout in which `nodes` nodes send these tensors again."""
         again = [self.declared[name]._replace(range=range_) for name, range_ in ranges.items()]
-        changes = Changes(self.bits, slack=slack)
+        changes = Changes(self.bits, slack=slack, version=self.version)
         return Layout(again, self.max_weight, nodes, changes, is_second_sum=True)
 
     def run(self, name: str) -> Run:
@@ -101,7 +104,7 @@ class Layout:
         return encoding.step is not None and encoding.word_bits <= 8 * NARROW_ALIGNMENT
 
     def _encoding(self, tensor: Declared) -> TensorEncoding:
-        name, dtype, shape, weighted, clip, range_, tied_to = tensor
+        name, dtype, shape, weighted, clip, range_, tied_to, is_exact = tensor
         fixed = choose(
             name,
             dtype,
@@ -125,6 +128,8 @@ class Layout:
             return wordless
         if dtype not in FLOATS:
             return fixed
+        if is_exact:
+            return replace(fixed, word_bits=WIDE_BITS, fraction_bits=WIDE_FRACTION_BITS)
         return replace(wordless, word_bits=self.bits, step=range_ / self._levels)
 
     def _place(self) -> Vector:

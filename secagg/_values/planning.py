@@ -6,11 +6,12 @@ from typing import Any
 from .._base.checks import instance, name_list, quoted, real
 from .._base.errors import UsageError
 from .._native.vectors import FLOATS
-from . import sizes, tensors, tree
+from . import advice, sizes, tensors, tree
 from .base import Base
 from .layout import Changes, Declared, Layout
 from .noise import Noise
 from .result import ResultForm
+from .statistics import normalisation_statistics
 from .tree import AUX_PREFIX
 
 
@@ -32,11 +33,10 @@ def asked_changes(bits: Any, noise: Any, default_bits: int | None, **others: Any
         if unwanted := sorted(given - {"clip"}):
             raise UsageError(f"{unwanted[0]}= belongs to a sized round; also pass bits=16")
         return None
-    if not hasattr(bits, "__index__") or bits not in sizes.BITS:
-        raise UsageError(f"bits must be 8, 16 or 32, not {bits!r}")
+    bits = sizes.checked_bits(bits)
     if "clip" in given:
         raise UsageError("a sized round finds each tensor's range itself; leave clip= out")
-    return Changes(int(bits))
+    return Changes(bits)
 
 
 def plan(
@@ -65,6 +65,10 @@ def plan(
         raise UsageError(f"clip names {quoted(unknown)}, but there is no such tensor")
     ranges = _ranges(scales, names)
     ties = _ties(leaves, base) if changes else {}
+    statistics = set()
+    if changes and changes.bits:
+        statistics = normalisation_statistics(dict(infos), base.get)
+    exact = statistics if changes and changes.version >= 3 else set()
     weighted = {*leaves, *_weighted_aux(aux, aux_weighted)}
     declared = [
         Declared(
@@ -74,11 +78,14 @@ def plan(
             clips.get(name),
             ranges.get(name, 0.0),
             ties.get(name),
+            name in exact,
         )
         for name, info in infos
     ]
     layout = Layout(declared, max_weight, nodes, changes)
     _check_base(base, leaves, layout)
+    advice.warn_if_sums_split(layout)
+    advice.warn_if_statistics_are_rounded(layout, statistics - exact)
     return layout, ResultForm(outline, aux_outline, {name: info.library for name, info in infos})
 
 
@@ -104,7 +111,7 @@ def _ties(leaves: Mapping[str, Any], base: Base) -> dict[str, str]:
 
 
 def _check_base(base: Base, names: Iterable[str], layout: Layout) -> None:
-    if base.digest:
+    if base.is_given:
         missing = [name for name in names if name not in base]
         mismatch = f"it lacks {quoted(missing)}" if missing else base.mismatch(layout.declared)
         if mismatch:

@@ -1,25 +1,20 @@
 """What the aggregator learns from a round."""
 
-import warnings
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Any
 
-import numpy as np
 from numpy.typing import NDArray
 
-from .._base.checks import quoted
 from .._base.errors import UsageError
 from .._native.vectors import FLOATS
 from . import tensors, tree
+from .advice import Advice
+from .coding import Entry
 from .decoder import Decoded, Decoder
 from .layout import Layout
-
-TensorSink = Callable[[str, Any], object]
-
-_COARSE = 0.01  # an error bound over this share of a tensor's typical value earns a warning
-_SAMPLE = 4096
+from .patch import TensorSink
 
 
 @dataclass(frozen=True)
@@ -51,7 +46,8 @@ class Result:
         error_bounds: for each float tensor of `mean`, by name, how far it can be from the exact
             weighted mean before the cast to its dtype. Sized and noisy rounds list aux vars too.
             The bounds leave out the noise, and the scaling that goes with it.
-        scales: after a sized round, what to pass to the next one as `scales=`.
+        scales: after a sized round, what to pass to the next one as `scales=`. Each is this
+            round's scale, or a fading memory of a larger one.
         skipped: after `finish(partial=True)`, the tensors that were left at their base.
         upload_bytes: what one node sent, over all exchanges of the round.
     """
@@ -60,6 +56,7 @@ class Result:
         self,
         decoder: Decoder,
         template: ResultForm,
+        round: int,
         nodes: tuple[str, ...],
         upload_bytes: int,
         each: TensorSink | None,
@@ -72,12 +69,12 @@ class Result:
             raise UsageError(
                 "the weights add up to 0, so there is no mean; some node needs a weight above 0"
             )
-        self.scales: dict[str, float] = decoder.scales
+        self.scales: dict[str, float] = decoder.next_scales()
         self.skipped = tuple(name for name in self._encodings if self._own(name) in decoder.skipped)
         self.metrics: dict[str, float | list[float]] = {}
         self.error_bounds: dict[str, float] = {}
         decoder.check_base()
-        coarse: list[str] = []
+        advice = Advice(decoder, round)
         shared: dict[str, Decoded | None] = {
             one.tied_to: None for one in self._encodings.values() if one.tied_to
         }
@@ -88,9 +85,9 @@ class Result:
             if own in shared:
                 shared[own] = decoded
             if self._encodings[name].dtype in FLOATS and bounded:
-                self.error_bounds[name] = decoded.bound
-                if self._is_coarse(name, decoded):
-                    coarse.append(name)
+                self.error_bounds[name] = decoded.bound + decoded.dither
+                if name == own:
+                    advice.look_at(name, decoded)
             return self._restore(name, decoded.values, self._encodings[name].dtype)
 
         self.mean: Any = None
@@ -103,8 +100,7 @@ class Result:
         self.aux: Any = template.aux and tree.rebuild(
             template.aux, lambda name: mean(name, bounded=bounded)
         )
-        if coarse:
-            _warn_of(coarse, decoder.layout)
+        advice.give()
 
     @property
     def error_bound(self) -> float:
@@ -123,13 +119,26 @@ class Result:
             lambda name: self._restore(name, *self._decoder.sum(self._own(name))),
         )
 
+    @cached_property
+    def change(self) -> Any:
+        """The mean less the base, before any cast to the model's dtype. Without a base, the mean.
+
+        It is float32, or float64 for tensors of float64 or of integers. A server's optimizer
+        should step from this. Like `sum`, it is decoded on first use.
+        """
+        self._decoder.check_base()
+        return tree.rebuild(
+            self._template.values,
+            lambda name: self._restore(name, *self._decoder.change(self._own(name))),
+        )
+
     def __repr__(self) -> str:
         return f"Result(nodes={len(self.nodes)}, error_bound={self.error_bound:.3g})"
 
     def __getstate__(self) -> dict[str, Any]:
-        """A copy holds the means and the sum, but no way to the masked words."""
+        """A copy holds the means, the sum and the change, but no way to the masked words."""
         public = {name: value for name, value in vars(self).items() if not name.startswith("_")}
-        return public | {"sum": self.sum}
+        return public | {"sum": self.sum, "change": self.change}
 
     def _own(self, name: str) -> str:
         return self._encodings[name].tied_to or name
@@ -138,31 +147,13 @@ class Result:
         shaped = values.reshape(self._encodings[name].shape)
         return tensors.restore(shaped, dtype, self._template.libraries[name])
 
-    def _is_coarse(self, name: str, decoded: Decoded) -> bool:
-        """Whether fixed words were too coarse for the typical value that is not zero."""
-        encoding = self._encodings[name]
-        if not encoding.fraction_bits or not decoded.values.size:
-            return False
-        if not decoded.peak:
-            return encoding.word_bits < 128  # small tensors of true zeros are too common
-        if encoding.word_bits == 128:
-            return decoded.bound > _COARSE * decoded.peak
-        stride = decoded.values.size // _SAMPLE | 1
-        sample = np.abs(tensors.as_float64(decoded.values[::stride], encoding.dtype))
-        typical = float(np.median(sample[sample > 0])) if sample.any() else decoded.peak
-        return decoded.bound > _COARSE * typical
+
+def entries_of(result: Result) -> list[Entry]:
+    """What takes the round's base to `result.mean`, in the words of the sum."""
+    entries = (result._decoder.entry(name) for name in _leaf_names(result._template.values))
+    return [entry for entry in entries if entry is not None]
 
 
 def _leaf_names(outline: tree.Outline) -> list[str]:
     kind, content, *_ = outline
     return [content] if kind == "leaf" else [n for _, child in content for n in _leaf_names(child)]
-
-
-def _warn_of(coarse: list[str], layout: Layout) -> None:
-    way_out = "scale those values up" if layout.bits else "open the round with bits=16"
-    warnings.warn(
-        f"the error bound is large beside the mean of {quoted(coarse, 3)}, so small values there "
-        f"came back inexact or as zero (see error_bounds); unless they are truly zero, {way_out}",
-        RuntimeWarning,
-        stacklevel=4,
-    )

@@ -11,6 +11,7 @@ A size is a whole number of units of 2^-256, so that sizes add and compare exact
 import math
 import secrets
 from fractions import Fraction
+from typing import Any
 
 from .._base.errors import UsageError
 
@@ -22,6 +23,18 @@ _UNITS = 1 << 256  # in a size of 1
 MAX_SIZE = 2.0**230
 MIN_RANGE, MAX_RANGE = 1 / _UNITS, 2.0**250
 MARGIN = 2  # a tensor's scale may grow this much from one round to the next without a second sum
+# A large change is remembered, since under SGD the next one soon follows. It fades by this factor
+# a round. It never stands for more than so many times the latest scale: that would cost precision.
+_FADING = 0.9
+_MOST_REMEMBERED = {8: 2, 16: 16, 32: 16}
+_STALE = 16  # a range that is so many times its scale is worth summing again, if it is also coarse
+_STEPS_A_NODE = 32  # with fewer in a scale, rounding is over a twentieth of a typical mean change
+
+
+def checked_bits(bits: Any) -> int:
+    if not hasattr(bits, "__index__") or bits not in BITS:
+        raise UsageError(f"bits must be 8, 16 or 32, not {bits!r}")
+    return int(bits)
 
 
 def blurred_size(largest: float, weight: int) -> int:
@@ -33,6 +46,14 @@ def blurred_size(largest: float, weight: int) -> int:
     size = math.ceil(Fraction(largest) * weight * _UNITS)
     eighth = (size + 7) // 8  # rounded up
     return size + secrets.randbelow(max(eighth, 1))
+
+
+def room_in(size: int, largest: float, weight: int) -> float:
+    """How much may be added to a change of `largest`, without passing its size. Rounded down."""
+    if not weight:
+        return 0.0
+    room = Fraction(size, _UNITS * weight) - Fraction(largest)
+    return float(room) if float(room) <= room else math.nextafter(float(room), 0)
 
 
 def exceeds(size: int, range_: float) -> bool:
@@ -50,6 +71,22 @@ def range_for(scale: float) -> float:
     if scale == 0:
         return 0.0
     return min(max(MARGIN * scale, MIN_RANGE), MAX_RANGE)
+
+
+def scale_for(range_: float) -> float:
+    """Undoes `range_for`."""
+    return range_ / MARGIN
+
+
+def next_scale(measured: float, range_: float, bits: int) -> float:
+    """What the next round is to expect of a tensor. It follows from the request and the sum."""
+    remembered = min(_FADING * scale_for(range_), _MOST_REMEMBERED[bits] * measured)
+    return max(measured, remembered)
+
+
+def is_stale(scale: float, range_: float, step: float, nodes: int) -> bool:
+    """Whether a range was so much too large that the sum is mostly rounding."""
+    return 0 < scale < min(range_ / _STALE, _STEPS_A_NODE * nodes * step)
 
 
 def levels(bits: int, nodes: int, slack: int) -> int:

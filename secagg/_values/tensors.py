@@ -18,6 +18,7 @@ _NUMBERS = {bool: "bool", int: "int64", numbers.Real: "float64"}
 _NUMPY_NAMES = {STORAGE[name]: name for name in DTYPES if name != "bfloat16"}
 _ARRAY_PROTOCOLS = ("__array__", "__array_interface__", "__dlpack__")
 _VALUES_AT_ONCE = 1 << 18
+_SAMPLE = 4096
 
 # Each float's binary digits, and the exponent of its smallest step.
 PRECISION = {
@@ -213,6 +214,40 @@ def as_float64(values: NDArray[Any], dtype: str) -> NDArray[np.float64]:
         values = np.asarray(values.astype(np.uint32) << np.uint32(16)).view(np.float32)
     with np.errstate(invalid="ignore"):
         return values.astype(np.float64)
+
+
+def cast(values: NDArray[Any], dtype: str, to: str) -> NDArray[Any]:
+    """Floats from one `STORAGE` dtype to another, each rounded once."""
+    if dtype == to:
+        return values
+    exact = as_float64(values, dtype)
+    with np.errstate(over="ignore", invalid="ignore"):
+        if to != "bfloat16":
+            return exact.astype(STORAGE[to])
+        # A plain cast would round to float32 first.
+        digits, least_exponent = PRECISION[to]
+        step = np.maximum(np.frexp(exact)[1] - digits, least_exponent)
+        single = np.asarray(np.ldexp(np.rint(np.ldexp(exact, -step)), step), np.float32)
+    return np.asarray(single.view(np.uint32) >> np.uint32(16), np.uint16)
+
+
+def wide_dtype(dtype: str) -> str:
+    """The dtype in which a tensor's mean change is given."""
+    return "float32" if dtype in ("float16", "bfloat16", "float32") else "float64"
+
+
+def widened(base: NDArray[Any], like: NDArray[Any]) -> NDArray[Any]:
+    """A base in the dtype of a node's values, which may be float32 where the base has 16 bits."""
+    if base.dtype == like.dtype:
+        return base
+    if base.dtype == STORAGE["bfloat16"]:
+        return np.asarray(np.left_shift(base, 16, dtype=np.uint32)).view(np.float32)
+    return base.astype(np.float32)
+
+
+def sample(values: NDArray[Any]) -> NDArray[Any]:
+    """A few thousand of some flat values. The stride is odd, as a tensor's rows mostly are not."""
+    return values[:: values.size // _SAMPLE | 1]
 
 
 def largest_finite(values: NDArray[Any], dtype: str) -> float:

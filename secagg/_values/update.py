@@ -18,6 +18,7 @@ from .._base.checks import quoted, whole
 from .._base.errors import RangeError, UsageError
 from .._native.vectors import FLOATS, Source
 from . import tensors, tree
+from .dither import HALF_FLOATS
 from .layout import Layout
 
 log = logging.getLogger("secagg")
@@ -39,6 +40,13 @@ class Update(NamedTuple):
     def weight_of(self, layout: Layout, name: str) -> int:
         return self.weight if layout.encodings[name].weighted else 1
 
+    def dtype_of(self, layout: Layout, name: str) -> str:
+        """The layout's, unless the node sends float32 in place of a 16-bit dtype."""
+        return "float32" if self.arrays[name].dtype == np.float32 else layout.encodings[name].dtype
+
+    def is_dithered(self, layout: Layout, name: str) -> bool:
+        return bool(layout.bits) and self.dtype_of(layout, name) in HALF_FLOATS
+
 
 def checked_update(layout: Layout, values: Any, aux: Any, weight: Any) -> Update:
     # Under noise every node counts once. A weight would multiply its sensitivity.
@@ -48,7 +56,11 @@ def checked_update(layout: Layout, values: Any, aux: Any, weight: Any) -> Update
         encoding, info = layout.encodings[name], tensors.describe(name, leaf)
         if type(leaf) is int and encoding.dtype == "float64":
             info = info._replace(dtype="float64")
-        if (info.dtype, info.shape) != (encoding.dtype, encoding.shape):
+        # Mixed precision: a change is exact whatever the dtypes of its two ends.
+        is_wider = (
+            bool(layout.changes) and encoding.dtype in HALF_FLOATS and info.dtype == "float32"
+        )
+        if info.shape != encoding.shape or not (info.dtype == encoding.dtype or is_wider):
             raise UsageError(
                 f"tensor {name!r} is {info.dtype} of shape {info.shape}, but the round's layout "
                 f"has {encoding.dtype} of shape {encoding.shape}; convert it, or check the model"

@@ -15,6 +15,7 @@ from .._native.changes import Change
 from .._native.vectors import Mask, OutOfRange, Run, Source
 from .._schemes.vector import WINDOW_BYTES
 from .layout import Layout
+from .tensors import widened
 from .update import range_error
 
 
@@ -102,7 +103,7 @@ def _cut(piece: Piece, first: int, last: int) -> Piece:
     if isinstance(piece, Encoded):
         return piece._replace(words=piece.words[first * piece.word_bytes : last * piece.word_bytes])
     if isinstance(piece, Change):
-        base = None if piece.base is None else flat(piece.base, first, last)
+        base = None if piece.base is None else widened(flat(piece.base, first, last), piece.values)
         return piece._replace(values=flat(piece.values, first, last), base=base)
     if last - first == piece.values.size:
         return piece  # libsecagg reads a whole one in place, whatever its strides

@@ -11,10 +11,9 @@ from ..._codec.parcel import Parcel, checked, field, json_field
 from ..._node.disclosure import FAILED
 from ..._node.site_folder import SiteFolder
 from ..._parties.site_steps import (
+    Arrival,
     JoinedRound,
-    join,
     must_sort_keys,
-    one_at_a_time,
     refusal_for,
     reply_to,
 )
@@ -55,8 +54,9 @@ class SecaggMod:
                 received = checked(from_content(message.content))
                 if field(received, "step") != PROTECT:
                     return as_reply(message, _step(site, received, context, simulated=simulated))
-                stack.enter_context(one_at_a_time(site, received))
-                joined = self._join(site, received, message, context)
+                arrival = Arrival(site, received)
+                stack.enter_context(arrival.one_at_a_time())
+                joined = self._join(site, arrival, received, message, context)
             except Exception as error:
                 return as_reply(message, refusal_for(error))
             if not isinstance(joined, JoinedRound):  # The message is a repeat.
@@ -69,7 +69,12 @@ class SecaggMod:
             return as_reply(message, reply)
 
     def _join(
-        self, site: SiteFolder, received: Parcel, message: Message, context: Context
+        self,
+        site: SiteFolder,
+        arrival: Arrival,
+        received: Parcel,
+        message: Message,
+        context: Context,
     ) -> JoinedRound | Parcel | NoReply:
         """Check the round, and leave in the message only what its digest covers."""
         if field(received, "weighted_by_key") != self._weighted_by_key.encode():
@@ -90,7 +95,7 @@ class SecaggMod:
             for record in message.content.values():
                 if not isinstance(record, ArrayRecord):  # Every version binds the arrays' order.
                     sort_keys(record)
-        return join(site, received, shown, model)
+        return arrival.join(shown, model, trains=trains)
 
     def _protect(self, joined: JoinedRound, message: Message, reply: Message) -> Parcel | NoReply:
         if reply.has_error():

@@ -263,6 +263,7 @@ class SecaggStrategy(Strategy):
             [message.metadata.dst_node_id for message in messages],
             tag=tag,
             model=model,
+            trains=trains,
             shown=shown_by(first, self._run_config, trains=trains),
             metrics=self._metrics[tag],
             scales=self._scales.before(model) if model and self._server.is_sized else None,
@@ -274,7 +275,7 @@ class SecaggStrategy(Strategy):
 
     def _finish(self, sent: _Sent, replies: Iterable[Message]) -> Outcome:
         exchange = partial(self._exchange, sent.grid, sent.message)
-        outcome = self._server.finish(sent.round, parcels_of(replies), exchange)
+        outcome = self._server.finish(sent.round, parcels_of(replies), exchange, lambda nodes: ())
         log(INFO, "%s", outcome.summary)
         return outcome
 

@@ -159,7 +159,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
 
         try:
             explain = partial(exchange, self, timeout=_EXPLAIN_SECONDS)
-            outcome = self._server.finish(opened, uploads(), carry, explain)
+            outcome = self._server.finish(opened, uploads(), carry, lambda sites: (), explain)
         except (DropoutError, StalledError) as error:
             self._check_delivered(task_name, bound)
             raise DropoutError(str(error), error.pending) from None

@@ -18,7 +18,7 @@ from ..._codec.parcel import Parcel, checked, field
 from ..._node.disclosure import FAILED
 from ..._node.site_folder import SiteFolder
 from ..._parties.open_round import EXPLAIN
-from ..._parties.site_steps import JoinedRound, join, must_sort_keys, refusal_for, reply_to
+from ..._parties.site_steps import Arrival, JoinedRound, must_sort_keys, refusal_for, reply_to
 from ..._parties.steps import KEY, NoReply
 from ._private_log import private_log
 from ._tasks import STEP_TASK, own_folder, params_of, shown_by, sort_keys
@@ -127,7 +127,7 @@ def _join(
 ) -> None:
     if must_sort_keys(site, received):
         sort_keys(shareable)
-    joined = join(site, received, shown_by(task_name, shareable), params_of(shareable))
+    joined = Arrival(site, received).join(shown_by(task_name, shareable), params_of(shareable))
     fl_ctx.set_prop(_JOINED, (joined, "base" in received), private=True, sticky=False)
     fl_ctx.set_prop(_REFUSAL, NoReply(FAILED), private=True, sticky=True)
 
