@@ -23,11 +23,11 @@ class OwnSizes:
     @classmethod
     def measure(cls, layout: Layout, update: Update, base: Base) -> "OwnSizes":
         largest = encoder.largest_changes(layout, update, base)
-        blurred = {}
-        for name, change in largest.items():
-            # A dither adds at most the largest change once more.
-            reach = 2 * change if update.is_dithered(layout, name) else change
-            blurred[name] = sizes.blurred_size(reach, update.weight_of(layout, name))
+        dithers = encoder.largest_dithers(layout, update, largest)
+        blurred = {
+            name: sizes.blurred_size(change + dithers.get(name, 0), update.weight_of(layout, name))
+            for name, change in largest.items()
+        }
         return cls(update.weight, largest, blurred)
 
     def to_bytes(self) -> bytes:

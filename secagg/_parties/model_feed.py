@@ -10,7 +10,7 @@ from collections.abc import Hashable
 from typing import Any
 
 from .._values.base import Snapshot
-from .._values.coding import Entry
+from .._values.coding import PatchEntry
 from .._values.patch import write_patch
 from .._values.patch_making import exact_entries, whole_entries
 from .._values.result import Result, entries_of
@@ -28,7 +28,7 @@ class ModelFeed:
         self._previous: Snapshot | None = None
         self._current: Snapshot | None = None
         self._patch: bytes | None = None
-        self._known: dict[str, Entry] = {}
+        self._known: dict[str, PatchEntry] = {}
         self._held: dict[Hashable, bytes] = {}
         self._has_advised = False
 
@@ -75,7 +75,7 @@ class ModelFeed:
     def forget(self, site: Hashable) -> None:
         self._held.pop(site, None)
 
-    def _advise(self, entries: list[Entry]) -> None:
+    def _advise(self, entries: list[PatchEntry]) -> None:
         if self._bits is None or self._has_advised:
             return
         sizes = [(math.prod(entry.shape), entry.coding.word_bytes) for entry in entries]

@@ -51,7 +51,7 @@ class Coding:
         return peak
 
 
-class Entry(NamedTuple):
+class PatchEntry(NamedTuple):
     """One tensor of a patch. Its words are fetched only when they are needed."""
 
     name: str
@@ -61,5 +61,5 @@ class Entry(NamedTuple):
     words: Callable[[], Buffer]
 
 
-def tied_entry(name: str, dtype: str, shape: tuple[int, ...], first: str) -> Entry:
-    return Entry(name, dtype, shape, Coding(Form.TIED, tied_to=first), bytes)
+def tied_entry(name: str, dtype: str, shape: tuple[int, ...], first: str) -> PatchEntry:
+    return PatchEntry(name, dtype, shape, Coding(Form.TIED, tied_to=first), bytes)

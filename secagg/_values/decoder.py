@@ -23,7 +23,7 @@ from .._native.vectors import FLOATS, STORAGE
 from .._schemes.vector import CHECK_WORDS, HEAD
 from . import sizes
 from .base import Base
-from .coding import Coding, Entry, Form, tied_entry
+from .coding import Coding, PatchEntry, Form, tied_entry
 from .dither import HALF_FLOATS, mean_dither_bound
 from .encoding import TensorEncoding, run_of
 from .layout import Layout
@@ -145,7 +145,7 @@ class Decoder:
             raise_to_zero(values)
         return Decoded(values, bound, peak, dither, coding, words)
 
-    def entry(self, name: str) -> Entry | None:
+    def entry(self, name: str) -> PatchEntry | None:
         """What a patch needs to give `mean`'s values. None if the tensor stays at its base."""
         encoding = self.layout.encodings[name]
         sums, source = self._source(encoding.tied_to or name)
@@ -154,7 +154,7 @@ class Decoder:
         if encoding.tied_to is not None:
             return tied_entry(name, encoding.dtype, encoding.shape, encoding.tied_to)
         coding = replace(self._coding(source), non_negative=name in self._non_negative)
-        return Entry(name, encoding.dtype, encoding.shape, coding, partial(sums.words, name))
+        return PatchEntry(name, encoding.dtype, encoding.shape, coding, partial(sums.words, name))
 
     def change(self, name: str) -> tuple[NDArray[Any], str]:
         """The mean less the base, flat, and its dtype: float32 where that holds the tensor's."""

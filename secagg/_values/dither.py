@@ -9,6 +9,7 @@ change. So a value that no node changed still rounds back to itself, and a froze
 libsecagg dithers narrow words. This module dithers exact ones, and bounds the effect on a mean.
 """
 
+import math
 import os
 from typing import Any
 
@@ -37,13 +38,18 @@ def mean_dither_bound(dtype: str, peak: float, scale: float | None) -> float:
     """The most that the nodes' dithers add to a mean, whose greatest magnitude is `peak`.
 
     `scale` is the sum of the sizes over the total weight. Each size is at least twice its node's
-    largest change. A small tensor has none, and nothing tells how far its nodes' values cancel in
+    largest dither. A small tensor has none, and nothing tells how far its nodes' values cancel in
     the mean. Its bound holds if they are on average within `_MOST_CANCELLING` times the peak.
     """
+    if scale is None:
+        return most_half_gap(dtype, _MOST_CANCELLING * peak)
+    return min(most_half_gap(dtype, peak + 2 * scale), scale / 2)
+
+
+def most_half_gap(dtype: str, magnitude: float) -> float:
+    """A bound on the dither of any value up to that magnitude."""
     digits, least_exponent = PRECISION[dtype]
-    magnitude = _MOST_CANCELLING * peak if scale is None else peak + 2 * scale
-    half_gap: float = magnitude * 2.0**-digits + 2.0 ** (least_exponent - 1)
-    return half_gap if scale is None else min(half_gap, scale / 2)
+    return math.ldexp(magnitude, -digits) + math.ldexp(1.0, least_exponent - 1)
 
 
 def _smaller_gaps(values: NDArray[np.float64], dtype: str) -> NDArray[np.float64]:

@@ -27,7 +27,7 @@ from .._native.vectors import FLOATS, OutOfRange, Source
 from .._schemes.vector import HEAD
 from . import sizes
 from .base import Base
-from .dither import dithered
+from .dither import dithered, most_half_gap
 from .encoding import admitted, summands
 from .layout import Layout
 from .noise import NoisePlan
@@ -61,6 +61,18 @@ def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, flo
                 "scale down the values"
             )
     return found
+
+
+def largest_dithers(
+    layout: Layout, update: Update, largest: Mapping[str, float]
+) -> dict[str, float]:
+    """For each tensor with a size that gets a dither, the most that this adds to a change."""
+    names = [name for name in layout.sized if update.is_dithered(layout, name)]
+    peaks = _measure(changes.largest, layout, update, Base(None), names)
+    return {
+        name: min(largest[name], most_half_gap(update.dtype_of(layout, name), max(peaks[name])))
+        for name in names
+    }
 
 
 def sized_words(

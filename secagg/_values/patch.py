@@ -24,7 +24,7 @@ from .._native.base import Buffer
 from .._native.vectors import FLOATS, MAX_FRACTION_BITS, STORAGE
 from . import tensors, tree
 from .base import Base, Snapshot
-from .coding import Coding, Entry, Form
+from .coding import Coding, PatchEntry, Form
 from .shapes import read_shape, shape_field
 from .tensors import TensorInfo
 from .words import flat
@@ -79,7 +79,7 @@ def apply_patch(patch: Buffer | BinaryIO, *, base: Any, each: TensorSink | None 
     return None
 
 
-def write_patch(base_digest: bytes, entries: Sequence[Entry], into: Writable | None) -> bytes:
+def write_patch(base_digest: bytes, entries: Sequence[PatchEntry], into: Writable | None) -> bytes:
     """Return the patch, or write it `into` a file and return no bytes."""
     listing = b"".join(
         (wire.blob(base_digest), wire.uint(len(entries), 4), *map(_entry_fields, entries))
@@ -210,7 +210,7 @@ class Patch:
         self.listed[name] = listed
 
 
-def _with_checksum(start: bytes, entries: Sequence[Entry]) -> Iterator[Buffer]:
+def _with_checksum(start: bytes, entries: Sequence[PatchEntry]) -> Iterator[Buffer]:
     state = blake3(start)
     yield start
     for entry in entries:
@@ -221,7 +221,7 @@ def _with_checksum(start: bytes, entries: Sequence[Entry]) -> Iterator[Buffer]:
     yield state.digest()
 
 
-def _entry_fields(entry: Entry) -> bytes:
+def _entry_fields(entry: PatchEntry) -> bytes:
     coding, fields = entry.coding, b""
     if coding.form is Form.CHANGE:
         fields = _CHANGE.pack(coding.word_bytes, coding.factor, coding.non_negative)

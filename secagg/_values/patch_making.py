@@ -17,7 +17,7 @@ from .._base.errors import UsageError
 from .._native.vectors import FLOATS, STORAGE
 from . import sizes, tensors, tree
 from .base import Base, Snapshot, bytes_of
-from .coding import Coding, Entry, Form, tied_entry
+from .coding import Coding, PatchEntry, Form, tied_entry
 from .dither import HALF_FLOATS
 from .patch import write_patch
 from .statistics import has_negative
@@ -63,7 +63,7 @@ def rounded(model: Any, base: Any, bits: int) -> Any:
     return tree.rebuild(tree.flatten(base, by_field=True)[1], leaf)
 
 
-def whole_entries(model: Snapshot) -> list[Entry]:
+def whole_entries(model: Snapshot) -> list[PatchEntry]:
     return [
         _raw(name, info, model.array(name))
         if model.first_names[name] == name
@@ -73,8 +73,8 @@ def whole_entries(model: Snapshot) -> list[Entry]:
 
 
 def exact_entries(
-    model: Snapshot, base: Snapshot, bits: int | None, known: Mapping[str, Entry]
-) -> list[Entry]:
+    model: Snapshot, base: Snapshot, bits: int | None, known: Mapping[str, PatchEntry]
+) -> list[PatchEntry]:
     """Entries that give `model` bit for bit. It has the tensors and the ties of `base`.
 
     `known` entries, such as those of the last round's sum, are tried first.
@@ -94,8 +94,8 @@ def exact_entries(
 
 
 def _narrower(
-    raw: Entry, model: Snapshot, base: Snapshot, bits: int | None, known: Entry | None
-) -> Iterator[Entry]:
+    raw: PatchEntry, model: Snapshot, base: Snapshot, bits: int | None, known: PatchEntry | None
+) -> Iterator[PatchEntry]:
     """The entries that are smaller than the raw one, and may give the same values."""
     width = raw.coding.word_bytes  # 0 for a tied tensor
     if known is not None and known[:3] == raw[:3] and 0 < known.coding.word_bytes < width:
@@ -109,7 +109,7 @@ def _narrower(
         yield change.entry(bits, step / 2)
 
 
-def _rounded_entries(model: Any, base: Base, bits: int) -> Iterator[Entry]:
+def _rounded_entries(model: Any, base: Base, bits: int) -> Iterator[PatchEntry]:
     bits, target = sizes.checked_bits(bits), Base(model)
     _check_alike(target, base)
     statistics, listed = base.statistics(), set()
@@ -125,7 +125,7 @@ def _rounded_entries(model: Any, base: Base, bits: int) -> Iterator[Entry]:
 
 def _rounded_entry(
     name: str, model: Base, base: Base, bits: int, *, is_exact: bool
-) -> Entry | None:
+) -> PatchEntry | None:
     """None if the tensor stays as it is."""
     info, old = base.infos[name], base.array(name)
     values = tensors.cast(model.array(name), model.infos[name].dtype, info.dtype)
@@ -156,12 +156,12 @@ class _Change:
             exponent -= 1
         return math.ldexp(1.0, exponent) if fraction and exponent > _LEAST_EXPONENT else None
 
-    def entry(self, bits: int, step: float) -> Entry:
+    def entry(self, bits: int, step: float) -> PatchEntry:
         words, most = np.empty(self._old.size, f"<i{bits // 8}"), 2 ** (bits - 1) - 1
         for where, part in self._parts():
             words[where] = np.clip(np.rint(part / step), -most, most)
         coding = Coding(Form.CHANGE, bits // 8, step, non_negative=not has_negative(self._new))
-        return Entry(self._name, *self._info[:2], coding, lambda: bytes_of(words).data)
+        return PatchEntry(self._name, *self._info[:2], coding, lambda: bytes_of(words).data)
 
     def _parts(self) -> Iterator[tuple[slice, NDArray[np.float64]]]:
         for start in range(0, self._old.size, _VALUES_AT_ONCE):
@@ -176,12 +176,12 @@ class _Change:
             yield where, change
 
 
-def _raw(name: str, info: TensorInfo, values: NDArray[Any]) -> Entry:
+def _raw(name: str, info: TensorInfo, values: NDArray[Any]) -> PatchEntry:
     coding = Coding(Form.VALUES, values.itemsize)
-    return Entry(name, info.dtype, info.shape, coding, lambda: bytes_of(values).data)
+    return PatchEntry(name, info.dtype, info.shape, coding, lambda: bytes_of(values).data)
 
 
-def _applied(entry: Entry, base: Base) -> NDArray[Any]:
+def _applied(entry: PatchEntry, base: Base) -> NDArray[Any]:
     values = np.empty(math.prod(entry.shape), STORAGE[entry.dtype])
     entry.coding.decode(values, entry.words(), entry.dtype, base.array(entry.name).ravel())
     return values

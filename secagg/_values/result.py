@@ -11,7 +11,7 @@ from .._base.errors import UsageError
 from .._native.vectors import FLOATS
 from . import tensors, tree
 from .advice import Advice
-from .coding import Entry
+from .coding import PatchEntry
 from .decoder import Decoded, Decoder
 from .layout import Layout
 from .patch import TensorSink
@@ -47,7 +47,7 @@ class Result:
             weighted mean before the cast to its dtype. Sized and noisy rounds list aux vars too.
             The bounds leave out the noise, and the scaling that goes with it.
         scales: after a sized round, what to pass to the next one as `scales=`. Each is this
-            round's scale, or a fading memory of a larger one.
+            round's scale, with more room if it grew or if a recent one was larger.
         skipped: after `finish(partial=True)`, the tensors that were left at their base.
         upload_bytes: what one node sent, over all exchanges of the round.
     """
@@ -148,7 +148,7 @@ class Result:
         return tensors.restore(shaped, dtype, self._template.libraries[name])
 
 
-def entries_of(result: Result) -> list[Entry]:
+def entries_of(result: Result) -> list[PatchEntry]:
     """What takes the round's base to `result.mean`, in the words of the sum."""
     entries = (result._decoder.entry(name) for name in _leaf_names(result._template.values))
     return [entry for entry in entries if entry is not None]

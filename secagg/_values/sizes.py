@@ -23,11 +23,10 @@ _UNITS = 1 << 256  # in a size of 1
 MAX_SIZE = 2.0**230
 MIN_RANGE, MAX_RANGE = 1 / _UNITS, 2.0**250
 MARGIN = 2  # a tensor's scale may grow this much from one round to the next without a second sum
-# A large change is remembered, since under SGD the next one soon follows. It fades by this factor
-# a round. It never stands for more than so many times the latest scale: that would cost precision.
-_FADING = 0.9
-_MOST_REMEMBERED = {8: 2, 16: 16, 32: 16}
-_STALE = 16  # a range that is so many times its scale is worth summing again, if it is also coarse
+_FADING = 0.98  # a round, for the memory of a large scale
+# The memory never stands for more than so many times the latest scale, as that costs precision.
+_MOST_REMEMBERED = {8: 3, 16: 6, 32: 6}
+_STALE = 32  # a range that is so many times its scale is worth summing again, if it is also coarse
 _STEPS_A_NODE = 32  # with fewer in a scale, rounding is over a twentieth of a typical mean change
 
 
@@ -79,9 +78,15 @@ def scale_for(range_: float) -> float:
 
 
 def next_scale(measured: float, range_: float, bits: int) -> float:
-    """What the next round is to expect of a tensor. It follows from the request and the sum."""
-    remembered = min(_FADING * scale_for(range_), _MOST_REMEMBERED[bits] * measured)
-    return max(measured, remembered)
+    """What the next round is to expect of a tensor. It follows from the request and the sum.
+
+    Under SGD the largest change has a heavy tail. So a scale that grew may grow as much again, and
+    a large one is remembered for a while.
+    """
+    expected = scale_for(range_)
+    if measured > expected > 0:
+        return min(measured * min(measured / expected, MARGIN), MAX_RANGE)
+    return max(measured, min(_FADING * expected, _MOST_REMEMBERED[bits] * measured))
 
 
 def is_stale(scale: float, range_: float, step: float, nodes: int) -> bool:

@@ -16,6 +16,7 @@ from functools import partial
 from typing import NamedTuple
 
 import numpy as np
+from blake3 import blake3
 from own_loop import Federation
 from stored_rounds import BY_NAME, MODEL, ROUND, ROUNDS, V1, WHOLE_ROUNDS, identity
 
@@ -32,7 +33,9 @@ from secagg import (
     Terms,
     UsageError,
     _inspect,
+    apply_patch,
     jl,
+    make_patch,
 )
 from secagg._codec.kinds import Kind
 from secagg._native import gmac
@@ -41,7 +44,9 @@ from secagg._node.site_config import SiteConfig
 from secagg._node.site_folder import SiteFolder
 from secagg._parties import envelope
 from secagg._parties.coordinator import member_from
-from secagg._parties.site_steps import join, reply_to
+from secagg._parties.held_model import HeldModel
+from secagg._parties.model_feed import ModelFeed
+from secagg._parties.site_steps import Arrival, reply_to
 from secagg._parties.steps import NoReply, Shown, bound_model
 from secagg._protocol.header import HEADER_BYTES, Header
 from secagg._protocol.identity import sign
@@ -218,7 +223,7 @@ def messages(scratch):
 
 
 def sized(scratch):
-    """Requests of format 2, terms, second sums and their collector, and streams."""
+    """Requests of formats 2 and 3, terms, second sums and their collector, and streams."""
     stored, hub, values = BY_NAME["lom"], identity("hub"), np.ones(257, np.float32)
     like = {"w": values, "tied": values, "steps": np.array(3)}
     nodes = [stored.new_node(name, scratch) for name in stored.survivors]
@@ -269,6 +274,9 @@ def sized(scratch):
 
     requests = (
         stored.hub.open_round(2, like=like, bits=16, scales={"w": 3.0}).request,
+        stored.hub.open_round(
+            2, like={"var": values}, bits=16, scales={"var": 3.0}, format_version=3
+        ).request,
         stored.hub.open_round(2, like=values, noise=Noise(1.0, 2.0, 9)).request,
     )
     roster = [identity(name).public for name in "abcdef"]
@@ -280,6 +288,30 @@ def sized(scratch):
         checksummed(lambda file: finish(file, replies[0]), saved.read_bytes()),
         checksummed(parse_terms, terms.to_bytes()),
     ]
+
+
+def patches(scratch):
+    """Patches in every form, as a user applies them and as a site does."""
+    values = np.arange(257, dtype=np.float32)
+    base = {"w": values, "tied": values, "b": np.ones(2), "steps": np.array(3)}
+    moved = base | {"w": values / 2, "tied": values / 2, "b": np.zeros(2), "steps": np.array(4)}
+    stored, held, feed = BY_NAME["lom"], HeldModel(scratch, "0" * 32), ModelFeed(None)
+    held.keep(feed.publish(base))
+    collector = stored.hub.open_round(1, like=base, base=base, bits=8, scales={"w": 1e3})
+    for name in stored.survivors:
+        collector.add(
+            stored.new_node(name, scratch).join(collector.request, base=base).protect(moved)
+        )
+
+    def apply(body):
+        patch = body + blake3(body).digest()
+        with suppress(PeerError):
+            _inspect.describe_bytes(patch)
+        succeeds(PeerError, held.receive, bytes(32), patch)
+        return succeeds(PeerError, partial(apply_patch, patch, base=base))
+
+    valid = collector.patch(), make_patch(moved, base=base), feed.whole()
+    return [Door(apply, patch[:-CHECKSUM_BYTES]) for patch in valid]
 
 
 def tables(scratch):
@@ -370,15 +402,19 @@ def parcels(scratch):
         "ask": stored.read("a.signature-ask"),
     }
     shown = Shown(in_order={}, unordered={})
-    bound = bound_model(sent, shown, {})
+    bound = bound_model(sent, shown, b"")
     sent["request"] = stored.hub.open_round(1, like=1.0, model=bound).request
-    join(site, sent, shown, {})
+
+    def join(received):
+        Arrival(site, received).join(shown, {})
+
+    join(sent)
     hub_key = jl.Key.load(V1 / "jl-keys/0.key")
     first, second = ((V1 / f"jl-keys/{index}.message").read_bytes() for index in (1, 2))
 
     def receive(name, data):
         succeeds(PeerError, reply_to, site, sent | {name: data})
-        return succeeds(PeerError, join, site, sent | {name: data}, shown, {})
+        return succeeds(PeerError, join, sent | {name: data})
 
     def greet(data):
         return not isinstance(member_from(hello | {"ticket": data}), NoReply)
@@ -419,5 +455,16 @@ def sites(scratch):
 
 TARGETS = {
     each.__name__: each
-    for each in (files, requests, messages, sized, tables, training, studies, parcels, sites)
+    for each in (
+        files,
+        requests,
+        messages,
+        sized,
+        patches,
+        tables,
+        training,
+        studies,
+        parcels,
+        sites,
+    )
 }

@@ -15,6 +15,7 @@ from secagg import DropoutError, Identity, PeerError, Server, Terms, UsageError
 from secagg._codec.kinds import Kind
 from secagg._node import site_runs
 from secagg._parties import envelope
+from secagg._parties.model_feed import ModelFeed
 
 MODEL = {"w": np.zeros(300, np.float32)}
 Layer = namedtuple("Layer", "weight bias")
@@ -121,10 +122,11 @@ def test_a_site_that_is_shown_something_else_refuses(federation, part):
             yield name, federation.handle(name, message)
 
     config = {"x": 1, "y": 2}
+    feed = ModelFeed(None)
     others = {
-        "config": envelope.task_parts(MODEL, {"x": 1, "y": 0}),
-        "order": envelope.task_parts(MODEL, {"y": 2, "x": 1}),
-        "values": envelope.task_parts({"w": MODEL["w"] + 1}, config),
+        "config": {"task": envelope.task_of(MODEL, {"x": 1, "y": 0})},
+        "order": {"task": envelope.task_of(MODEL, {"y": 2, "x": 1})},
+        "values": {"model": feed.publish({"w": MODEL["w"] + 1}).digest, "patch": feed.whole()},
     }
     for bits in (None, 16):
         with pytest.raises(DropoutError, match=r"b: .*not the one that the request names"):

@@ -18,11 +18,12 @@ def test_a_tied_tensor_is_read_once_and_has_the_digest_of_a_copy(arange, monkeyp
     shared, other = arange(6).reshape(2, 3), arange(4)
     untied = Base({"in": shared, "out": shared + 0, "turned": shared.T + 0, "other": other})
 
-    bytes_of, read = base_module._bytes_of, []
-    monkeypatch.setattr(base_module, "_bytes_of", lambda a: read.append(a.shape) or bytes_of(a))
+    bytes_of, read = base_module.bytes_of, []
+    monkeypatch.setattr(base_module, "bytes_of", lambda a: read.append(a.shape) or bytes_of(a))
     tied = Base({"in": shared, "out": shared[:], "turned": shared.T, "other": other})
-    assert read == [(2, 3), (3, 2), (4,)] * 2  # for the digest, and for the checksum
-    assert tied.digest == untied.digest
+    digests = tied.digest_in(2), tied.digest_in(3)
+    assert sorted(read) == sorted([(2, 3), (3, 2), (4,)] * 3)  # for each digest, and the checksum
+    assert digests == (untied.digest_in(2), untied.digest_in(3))
     assert tied.same("in", "out")
     assert np.array_equal(tied.get("out"), shared)
 
