@@ -25,7 +25,7 @@ from .._plans.data import to_device
 from .._plans.plan import TrainingPlan, training_loss
 from .clipping import ClippedSum, Gradient
 from .generators import Generators
-from .snapshot import Snapshot
+from .snapshot import PlanSnapshot
 from .vectorized import COPIES, Template, VectorizedGradients
 
 log = logging.getLogger("secagg.training")
@@ -71,7 +71,7 @@ class RowGradients:
     ) -> ClippedSum:
         """Of the dataset's rows with these indices. Raises only what `check_abort` raises."""
         total = ClippedSum.of_no_rows(self.parameters)
-        snapshot = Snapshot(self.plan, follows_step=True)
+        snapshot = PlanSnapshot(self.plan, follows_step=True)
         slots = self._vectorized.slots
         with secretly_seeded(self.device):
             for start in range(0, len(rows), slots):
@@ -88,7 +88,7 @@ class RowGradients:
         self._last_error = None
         return total
 
-    def _of_chunk(self, indices: Sequence[int], snapshot: Snapshot) -> Iterator[StackedRows]:
+    def _of_chunk(self, indices: Sequence[int], snapshot: PlanSnapshot) -> Iterator[StackedRows]:
         """Yields each row's gradient at most once. A row's slot is its place in `indices`."""
         groups: dict[Template, dict[int, Any]] = {}  # batches of one row, by slot
         in_groups: dict[int, Any] = {}  # those rows, until they have a gradient
@@ -110,7 +110,7 @@ class RowGradients:
         for row in in_groups.values():
             yield from self._by_autograd(row, snapshot)
 
-    def _load(self, index: int, snapshot: Snapshot) -> tuple[Any, Any] | None:
+    def _load(self, index: int, snapshot: PlanSnapshot) -> tuple[Any, Any] | None:
         """The row and, if it may be vectorized, a batch of it alone. None if that fails."""
         if self._loading_runs_code:
             self.generators.reseed()
@@ -124,7 +124,7 @@ class RowGradients:
             if self._loading_runs_code:
                 snapshot.restore()
 
-    def _by_autograd(self, row: Any, snapshot: Snapshot) -> Iterator[StackedRows]:
+    def _by_autograd(self, row: Any, snapshot: PlanSnapshot) -> Iterator[StackedRows]:
         """Yields the row's gradient with the fewest copies that the step takes, or nothing."""
         self.generators.reseed()
         for copies in COPIES:

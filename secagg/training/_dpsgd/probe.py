@@ -22,7 +22,7 @@ from .._plans.data import map_leaves
 from .._plans.plan import build_plan
 from .clipping import Gradient
 from .gradients import RowGradients
-from .snapshot import Snapshot, model_tensors_among
+from .snapshot import PlanSnapshot, model_tensors_among
 from .statistics import StatisticError
 from .vectorized import COPIES
 
@@ -35,7 +35,7 @@ def probe(rows: RowGradients) -> None:
     Raises:
         PlanError: The step cannot run on one row, keeps state, or only compares rows.
     """
-    snapshot = Snapshot(rows.plan, follows_step=True)
+    snapshot = PlanSnapshot(rows.plan, follows_step=True)
     try:
         with secretly_seeded(rows.device):
             rows.generators.reseed()
@@ -65,7 +65,7 @@ def _first_row(rows: RowGradients) -> Any:
 
 
 def _check_on_made_up_rows(
-    rows: RowGradients, made_up: list[Any], copies: int, snapshot: Snapshot
+    rows: RowGradients, made_up: list[Any], copies: int, snapshot: PlanSnapshot
 ) -> bool:
     """Returns whether the step ran on any of them, with that many copies in its batch."""
     usable, gradients = [], []
@@ -103,7 +103,7 @@ def _gradient(rows: RowGradients, batch_rows: list[Any]) -> Gradient:
         return rows.gradient_of(rows.batch_of(copy.deepcopy(batch_rows)))[0]
 
 
-def _attempt(rows: RowGradients, batch_rows: list[Any], snapshot: Snapshot) -> Gradient | None:
+def _attempt(rows: RowGradients, batch_rows: list[Any], snapshot: PlanSnapshot) -> Gradient | None:
     """None if the step fails. Raises if it changes one of the model's tensors."""
     try:
         gradient = _gradient(rows, batch_rows)
@@ -121,7 +121,9 @@ def _attempt(rows: RowGradients, batch_rows: list[Any], snapshot: Snapshot) -> G
     return gradient
 
 
-def _check_state(rows: RowGradients, usable: list[Any], copies: int, snapshot: Snapshot) -> None:
+def _check_state(
+    rows: RowGradients, usable: list[Any], copies: int, snapshot: PlanSnapshot
+) -> None:
     """The same row must give the same gradient after others have passed."""
     try:
         first = _gradient(rows, [usable[0]] * copies)
@@ -187,7 +189,7 @@ def _check_on_a_real_row(rows: RowGradients, row: Any) -> None:
         if getattr(plan, name, None) is None:
             setattr(plan, name, value)
     fresh = RowGradients(plan, rows.loader)
-    snapshot = Snapshot(plan, follows_step=True)
+    snapshot = PlanSnapshot(plan, follows_step=True)
     for copies in COPIES:
         if _attempt(fresh, [row] * copies, snapshot) is not None:
             _check_state(fresh, [row], copies, snapshot)

@@ -10,7 +10,7 @@ from .._failures import PlanError
 from .._fitting.optimizer import checked_optimizer, checked_scheduler, needs_closure
 from .._plans.plan import TrainingPlan, batch_norms, tagged
 from .._wire.args import JointPrivacy, Privacy
-from .snapshot import Snapshot
+from .snapshot import PlanSnapshot
 
 log = logging.getLogger("secagg.training")
 
@@ -31,7 +31,7 @@ def check_private_model(plan: TrainingPlan, privacy: Privacy) -> None:
                 f"joint DP-SGD trains one model for all nodes, and {quoted(own, 3)} would stay on "
                 "each; leave out the plan's local and persistent, or use DifferentialPrivacy"
             )
-    snapshot = Snapshot(plan)
+    snapshot = PlanSnapshot(plan)
     try:
         checked_scheduler(plan, private_optimizer(plan), updates=1)
     except PlanError:

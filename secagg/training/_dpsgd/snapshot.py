@@ -22,7 +22,7 @@ STEP_METHODS = ("training_step", "forward", "__call__")
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # attributes of a tensor
 
 
-class Snapshot:
+class PlanSnapshot:
     """Covers attributes, and the tensors, arrays, containers and plan's own objects in them.
 
     With `follows_step` it also covers the globals, closures and class attributes that the

@@ -19,7 +19,7 @@ from torch import nn
 from ..._base.checks import quoted
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan
-from .snapshot import Snapshot, model_tensors_among
+from .snapshot import PlanSnapshot, model_tensors_among
 
 log = logging.getLogger("secagg.training")
 
@@ -82,7 +82,7 @@ def withholding_statistics(
     """
     holders = {"self": plan, **dict(plan.model.named_modules(prefix="self.model"))}
     before = {name: dict(vars(holder)) for name, holder in holders.items()}
-    snapshot = Snapshot(plan, covers_helpers=hides_failures)
+    snapshot = PlanSnapshot(plan, covers_helpers=hides_failures)
     row_counts: set[int] = set()
     try:
         yield row_counts

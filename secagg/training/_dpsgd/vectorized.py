@@ -27,7 +27,7 @@ from .._plans.data import map_tensors
 from .._plans.plan import TrainingPlan, training_loss
 from .clipping import Gradient
 from .generators import Generators
-from .snapshot import Snapshot, gradient_hooks
+from .snapshot import PlanSnapshot, gradient_hooks
 
 log = logging.getLogger("secagg.training")
 
@@ -77,7 +77,7 @@ class VectorizedGradients:
         self._device = next(iter(parameters.values())).device
         self._templates: dict[BatchLayout, Template | None] = {}
 
-    def template_for(self, batch: Any, snapshot: Snapshot) -> Template | None:
+    def template_for(self, batch: Any, snapshot: PlanSnapshot) -> Template | None:
         """For a batch of one row. None if rows of its layout must go through plain autograd."""
         layout = _layout(batch)
         if layout is None or self.slots == 1:
@@ -86,7 +86,7 @@ class VectorizedGradients:
             self._templates[layout] = self._find_template(batch, snapshot)
         return self._templates[layout]
 
-    def _find_template(self, batch: Any, snapshot: Snapshot) -> Template | None:
+    def _find_template(self, batch: Any, snapshot: PlanSnapshot) -> Template | None:
         if self.slots * sum(each.numel() for each in _tensors_of(batch)) > MOST_VALUES_AT_ONCE:
             return None
         for copies in COPIES:
@@ -97,7 +97,7 @@ class VectorizedGradients:
                         return template
         return None
 
-    def _passes_trial(self, template: Template, snapshot: Snapshot) -> bool:
+    def _passes_trial(self, template: Template, snapshot: PlanSnapshot) -> bool:
         before = self._generators.fingerprint()
         try:
             self._run(self._trial_parameters, template, [template.filler] * 2)
@@ -110,7 +110,7 @@ class VectorizedGradients:
         return self._generators.fingerprint() == before
 
     def gradients(
-        self, template: Template, batches: dict[int, Any], snapshot: Snapshot
+        self, template: Template, batches: dict[int, Any], snapshot: PlanSnapshot
     ) -> Iterator[tuple[list[int], Gradient, torch.Tensor]]:
         """Yields some of the slots in `batches`, with their rows' gradients and losses.
 

@@ -6,7 +6,7 @@ from typing import Any
 from torch.utils.data import DataLoader
 
 from ..._node.disclosure import FailureIs, MetricsAre
-from .._dpsgd.snapshot import Snapshot
+from .._dpsgd.snapshot import PlanSnapshot
 from .._failures import AbortError, PlanError
 from .._plans.plan import TrainingPlan
 from .._scoring.validation import evaluate
@@ -43,7 +43,7 @@ class Report:
             self._unscored("the node has no held-out rows")
             return
         # Some layers adapt while they are scored, and would carry held-out rows into the model.
-        snapshot = Snapshot(plan) if privacy else None
+        snapshot = PlanSnapshot(plan) if privacy else None
         try:
             must_score = self._disclosure.metrics is MetricsAre.SPOILED_IF_MISSING
             scores, rows = evaluate(
