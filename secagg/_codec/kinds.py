@@ -61,7 +61,7 @@ class Kind(Enum):
     TRAINING_STATE = _Entry(b"SATRNSTA")
     KEPT_UPDATE = _Entry(b"SATRNKPT", (2,))
     SUM_REQUEST = _Entry(b"SATRNSUM", (2,))
-    EXPERIMENT_CHECKPOINT = _Entry(b"SAEXPCKP", (1, 2))
+    EXPERIMENT_CHECKPOINT = _Entry(b"SAEXPCKP", (1, 2, 3))
     STUDY_TASK = _Entry(b"SASTUTSK", (2,))
     STUDY_REPLY = _Entry(b"SASTUREP", (2,))
     SERVER_MESSAGE = _Entry(b"SASRVMSG", (3,))

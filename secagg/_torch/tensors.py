@@ -8,6 +8,7 @@ import safetensors.torch
 import torch
 
 from .._base.errors import UsageError
+from .._values.base import Snapshot
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -47,6 +48,10 @@ def tensors(name: str, value: object) -> dict[str, torch.Tensor]:
     return dict(value)
 
 
+def shapes(given: Tensors) -> dict[str, torch.Size]:
+    return {name: each.shape for name, each in given.items()}
+
+
 def layout_mismatch(given: Tensors, expected: Tensors) -> str | None:
     """The first difference in names, shapes or dtypes, in words."""
     if missing := expected.keys() - given.keys():
@@ -65,6 +70,20 @@ def cast_like(tensor: torch.Tensor, like: torch.Tensor) -> torch.Tensor:
     return (tensor if like.is_floating_point() else tensor.round()).to(like.dtype)
 
 
+def wide_dtype(tensor: torch.Tensor) -> torch.dtype:
+    """float32, or the tensor's own dtype if that is wider. Integers get float64."""
+    if not (tensor.is_floating_point() or tensor.is_complex()):
+        return torch.float64
+    return torch.promote_types(tensor.dtype, torch.float32)
+
+
+def difference(later: torch.Tensor, earlier: torch.Tensor) -> torch.Tensor:
+    """In float64. It is 0 where nothing moved, as in a mask of infinities or a buffer of NaNs."""
+    later, earlier = later.double(), earlier.double()
+    is_same = (later == earlier) | (later.isnan() & earlier.isnan())
+    return torch.where(is_same, 0.0, later - earlier)
+
+
 def prefixed(prefix: str, tensors: Tensors) -> dict[str, torch.Tensor]:
     return {prefix + name: tensor for name, tensor in tensors.items()}
 
@@ -80,6 +99,19 @@ def detached(tensors: Tensors) -> dict[str, torch.Tensor]:
         name: tensor.detach().to("cpu", copy=True, memory_format=torch.contiguous_format)
         for name, tensor in tensors.items()
     }
+
+
+def on_cpu(tensors: Tensors) -> dict[str, torch.Tensor]:
+    """As `detached`, but a tensor that is contiguous and on the CPU is not copied."""
+    return {name: tensor.detach().cpu().contiguous() for name, tensor in tensors.items()}
+
+
+def views_of(model: Snapshot) -> dict[str, torch.Tensor]:
+    """Its tensors, which nobody may write to.
+
+    A digest covers neither the order of names nor the array library, so both are fixed here.
+    """
+    return dict(sorted(model.leaves(copy=False, library="torch:cpu").items()))
 
 
 def pack_tensors(tensors: Tensors) -> bytes:

@@ -17,6 +17,7 @@ from .._codec.container import decoding, pack_file, unpack_file
 from .._codec.kinds import Kind
 from .._torch.tensors import layout_mismatch, pack_tensors, tensors, unpack_tensors
 from ._history import RunHistory
+from ._round import REMAINDER
 from ._settings import LATER_SETTINGS
 
 CHECKPOINT, BEST, LAST = "checkpoint.bin", "best.safetensors", "last.safetensors"
@@ -69,7 +70,10 @@ class Checkpoint:
         # A reader of version 1 would pass over these, and go on with another run.
         is_later = self.settings.keys() & LATER_SETTINGS or self.scales or self.optimizer_state
         version = 2 if is_later or not all("best" in row for row in self.rows) else 1
-        if version == 2:
+        # Release 0.2 would send SCAFFOLD's remainders to the sites as control variates.
+        if any(name.startswith(REMAINDER) for name in self.strategy_state):
+            version = 3
+        if version >= 2:
             blobs.append(pack_tensors(self.optimizer_state))
         parts = pack_file(Kind.EXPERIMENT_CHECKPOINT, fields, *blobs, version=version)
         write_file(folder / CHECKPOINT, *parts, overwrite=True)

@@ -169,6 +169,8 @@ class Experiment:
             ) as bar,
         ):
             run, first = RoundLoop(options, plan, scorer, state, network), len(state.rows)
+            if 0 < first <= rounds:
+                network.resume_from(plan.first_model.with_values(state.parameters))
             if first <= rounds and isinstance(self._sites, RemoteSites):
                 functions = run.rehearse(max(first, 1))
                 hellos = network.connect(first)
@@ -228,10 +230,10 @@ class Experiment:
         )
 
     def _network(self) -> AbstractContextManager[Network]:
-        terms = self._options.terms
+        terms, bits = self._options.terms, self._options.bits
         if isinstance(self._sites, RemoteSites):
-            return nullcontext(Network(self._sites, terms))
-        return SimulatedNetwork(self._sites, terms, self._out and self._out / "nodes")
+            return nullcontext(Network(self._sites, terms, bits))
+        return SimulatedNetwork(self._sites, terms, bits, self._out and self._out / "nodes")
 
     def _settings(self, plan: ServerPlan, maximize: bool) -> dict[str, str]:
         options, terms, args = self._options, self._options.terms, self._options.args

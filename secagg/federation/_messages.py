@@ -9,8 +9,9 @@ from typing import Any
 from .. import PublicIdentity, Session
 from .._base.checks import instance, name_list, real, text, whole
 from .._base.errors import PeerError, UsageError
-from .._codec.container import decoding, pack, unpack
+from .._codec.container import decoding, pack, unpack, unpack_views
 from .._codec.kinds import Kind
+from .._native.base import Buffer
 from .._node.site_runs import is_ticket
 from .._parties.attendance import Member
 from .._parties.steps import NoReply, printable
@@ -28,7 +29,7 @@ class SiteTask:
     step: str
     session: Session | None
     tickets: Mapping[str, str]
-    payload: bytes = b""
+    payload: Buffer = b""
 
     def to_bytes(self) -> bytes:
         session = b"" if self.session is None else self.session.to_bytes()
@@ -38,11 +39,12 @@ class SiteTask:
     @classmethod
     def from_bytes(cls, message: bytes) -> "SiteTask":
         with decoding("the study's message", PeerError):
-            fields, (session, payload) = unpack(Kind.STUDY_TASK, message)
+            fields, (session, payload) = unpack_views(Kind.STUDY_TASK, message)
             if fields["step"] not in (HELLO, WORK):
                 raise UsageError("it asks for an unknown step")
             tickets = {name: _ticket(each) for name, each in fields["tickets"].items()}
-            return cls(fields["step"], _session(session) if session else None, tickets, payload)
+            parsed = _session(bytes(session)) if session else None
+            return cls(fields["step"], parsed, tickets, payload)
 
 
 @dataclass(frozen=True)

@@ -12,8 +12,11 @@ from .._aggregator.driver import Collecting
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, identify
 from .._parties.attendance import Attendance
+from .._parties.model_feed import ModelFeed
 from .._parties.steps import SILENT, NoReply
+from .._torch.tensors import Tensors
 from ..training import TrainingCollector, TrainingReply, TrainingRequest
+from ..training._api import RECEIVE_MODEL, StudyCollector
 from ._clock import Costs, Timing
 from ._functions import NodeFunction, name_of
 from ._messages import (
@@ -46,6 +49,7 @@ class StoppedError(NoReplyError):
 
     def __init__(self, reply: TrainingReply, *, for_good: bool) -> None:
         self.where = f", at step {reply.step}" if reply.step else ""
+        self.lacks_model = reply.step == RECEIVE_MODEL
         super().__init__(NoReply(f"it stopped{self.where}: {reply.reason}", for_good))
 
 
@@ -61,10 +65,13 @@ class Network:
         has_stopped_site: whether any site has yet replied that it refused or failed.
     """
 
-    def __init__(self, sites: RemoteSites, terms: Terms, *, is_plain: bool = False) -> None:
+    def __init__(
+        self, sites: RemoteSites, terms: Terms, bits: int | None, *, is_plain: bool = False
+    ) -> None:
         self.costs = Costs()
         self.has_stopped_site = False
         self._is_plain = is_plain
+        self._feed = ModelFeed(bits)
         self._started = time.perf_counter()
         self._start_session(sites, terms)
 
@@ -80,6 +87,9 @@ class Network:
         self._attendance.greet(number, self._sites.addresses(), self._greeted)
         self._attendance.cohort(self._sites.names)
         return self._attendance.present
+
+    def resume_from(self, model: Tensors) -> None:
+        """The run goes on from this model. Real sites begin a new session, and hold none."""
 
     def begin_round(self, number: int) -> None:
         self.costs, self._started = Costs(), time.perf_counter()
@@ -111,19 +121,22 @@ class Network:
             cohort = self._attendance.cohort(selected)
         hellos = {name: self._attendance.present[name] for name in cohort}
         tickets = {name: hello.ticket for name, hello in hellos.items()}
-        # Only a site with rules spoils its metrics, and one of release 0.2 cannot read the layout.
-        has_rules = any(hello.sums is not None for hello in hellos.values())
-        if has_rules and all(hello.newest >= 3 for hello in hellos.values()):
+        # A site of release 0.2 reads neither a patch nor the layout of metrics that can be spoiled.
+        reads_format_3 = all(hello.newest >= 3 for hello in hellos.values())
+        # Only a site with rules spoils its metrics.
+        if reads_format_3 and any(hello.sums is not None for hello in hellos.values()):
             request = replace(request, spoilable_metrics=True)
         if self._aggregator is None:  # Plain rounds fail where secure ones do.
             options |= {"threshold": self._terms.threshold, "min_nodes": self._terms.min_nodes}
         else:
             options["tickets"] = bound_tickets(tickets)
+        options |= {"cohort": cohort, "state_ids": state_ids}
         with self.aggregating():
-            collector = TrainingCollector(
-                request, self._aggregator, cohort=cohort, state_ids=state_ids, **options
-            )
-        return OpenRequest(collector, tickets)
+            if reads_format_3 and request.parameters:
+                return OpenRequest(
+                    StudyCollector(request, self._aggregator, self._feed, **options), tickets
+                )
+            return OpenRequest(TrainingCollector(request, self._aggregator, **options), tickets)
 
     def function_name(self, function: NodeFunction, tag: str) -> str:
         return remote_name(function, tag)
@@ -143,7 +156,9 @@ class Network:
         def exchange(messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | PeerError]]:
             names = [name for name in messages if name not in skip]
             with self._not_aggregating():
-                for name, reply in self._exchange(names, messages, tickets):
+                for name, reply in self._exchange_with_models(names, messages, tickets):
+                    if isinstance(reply, StoppedError):
+                        self.has_stopped_site = True
                     if isinstance(reply, PeerError):
                         self._failed(name, reply)
                     with self.aggregating():  # `drive` adds the reply up while this waits.
@@ -198,6 +213,21 @@ class Network:
                 answers[address] = no_reply(error)
         return answers
 
+    def _exchange_with_models(
+        self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
+    ) -> Iterator[tuple[str, bytes | PeerError]]:
+        """As `_exchange`, but a site that lacks the model is asked once more, with all of it."""
+        lacking = []
+        for name, reply in self._exchange(names, messages, tickets):
+            if isinstance(reply, StoppedError) and reply.lacks_model:
+                log.info("site %r lacks the model, and is sent the whole of it", name)
+                self._feed.forget(name)
+                lacking.append(name)
+            else:
+                yield name, reply
+        if lacking:  # `messages` makes each request when it is asked for it.
+            yield from self._exchange(lacking, messages, tickets)
+
     def _exchange(
         self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
     ) -> Iterator[tuple[str, bytes | PeerError]]:
@@ -230,7 +260,6 @@ class Network:
             return payload
         reply = TrainingReply.from_bytes(payload)
         if not reply.ok:
-            self.has_stopped_site = True
             is_refusal = reply.outcome == "refused"
             raise StoppedError(reply, for_good=is_refusal if for_good is None else for_good)
         # Without the reply's few fields, whose length varies with the clock.

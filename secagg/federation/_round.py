@@ -7,10 +7,13 @@ import torch
 
 from .._base.checks import instance, text
 from .._base.errors import UsageError
-from .._torch.tensors import Tensors, detached, tensors
+from .._torch.tensors import Tensors, cast_like, detached, shapes, tensors, under, wide_dtype
+from .._values.patch_making import rounded
 from ..training import TrainingRequest, TrainingResult
 from ._context import RoundContext
 from ._functions import NodeFunction, name_of
+
+REMAINDER = "secagg/remainder/"  # in a strategy's state: its unrounded model less the global one
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)
@@ -50,6 +53,7 @@ class Round:
         cohort: tuple[str, ...],
         trainable: tuple[str, ...],
         state: dict[str, torch.Tensor],
+        bits: int | None = None,
     ) -> None:
         self.number = context.round
         self.nodes = context.nodes
@@ -60,6 +64,7 @@ class Round:
         self.trainable = trainable
         self.state = state
         self._steps, self._request = steps, request
+        self._bits, self._remainders = bits, under(REMAINDER, state)
         self._has_trained = False
         self._tags: set[str] = set()
 
@@ -114,6 +119,36 @@ class Round:
         """As `mean`, but the plain sum, in float64."""
         sums = self._gather(function, tag, like, send, False, as_mean=False)
         return {name: torch.as_tensor(total).double() for name, total in sums.items()}
+
+    def rounded(self, model: Tensors) -> dict[str, torch.Tensor]:
+        """The model to return for `model`, which may be in wider dtypes than `previous`.
+
+        Under `bits` its trainable tensors move by whole words of that width, so that they reach
+        the sites as a small patch. What that or a 16-bit dtype rounds off is kept in `state`, and
+        is added in the next round, so that small steps add up. Other tensors are only cast.
+
+        Raises:
+            UsageError: the names or shapes are not those of `previous`.
+        """
+        given, base = tensors("model", model), self._request.parameters
+        if shapes(given) != shapes(base):
+            raise UsageError("round.rounded needs the names and shapes of round.previous")
+        result = {}
+        for name, before in base.items():
+            if name in self.trainable and (self._bits or before.dtype != wide_dtype(before)):
+                result[name] = self._round_off(name, given[name], before)
+            else:
+                result[name] = cast_like(given[name], before)
+        return result
+
+    def _round_off(self, name: str, wanted: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
+        exact = wanted.detach().to("cpu", torch.float64) + self._remainders.get(name, 0.0)
+        near: torch.Tensor = cast_like(exact, before)
+        if self._bits:
+            near = rounded({name: exact}, {name: before}, self._bits)[name]
+        remainder = (exact - near).nan_to_num(0.0, 0.0, 0.0)  # An infinite entry leaves none.
+        self.state[REMAINDER + name] = remainder.to(wide_dtype(before))
+        return near
 
     def _gather(
         self,

@@ -187,7 +187,13 @@ class RoundLoop:
     ) -> Round:
         state = detached(self._state.strategy_state)
         return Round(
-            context, steps, request, cohort=cohort, trainable=self._plan.trainable, state=state
+            context,
+            steps,
+            request,
+            cohort=cohort,
+            trainable=self._plan.trainable,
+            state=state,
+            bits=self._options.bits,
         )
 
     def _checked(self, model: object) -> dict[str, torch.Tensor]:

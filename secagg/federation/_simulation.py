@@ -17,8 +17,9 @@ from .._codec.kinds import Kind, identify
 from .._node.site_folder import SiteFolder
 from .._protocol.graph import whole_groups
 from .._torch.seeds import derive_seed
+from .._torch.tensors import Tensors
 from ..training import MetricsStream, TrainingPlan
-from ..training._api import aggregation_seconds
+from ..training._api import aggregation_seconds, publish
 from ._clock import VALIDATION_COST, NodeProfile, Timing
 from ._functions import BUILT_IN, NodeFunction
 from ._network import Network, StoppedError, in_words
@@ -51,19 +52,23 @@ class Simulation:
 
 
 class SimulatedNetwork(Network):
-    """Use it in a `with` block, which removes the sites' keys and node files.
+    """Use it in a `with` block, which removes the sites' keys, node files and models.
 
     A site's failure is the user's own mistake here, so it is raised and is no dropout.
     """
 
-    def __init__(self, simulation: Simulation, terms: Terms, states: Path | None) -> None:
+    def __init__(
+        self, simulation: Simulation, terms: Terms, bits: int | None, states: Path | None
+    ) -> None:
         self._simulation, self._functions = simulation, dict(BUILT_IN)
         self._round, self._dropped = 0, frozenset[str]()
         self._kind: Kind | None = None
         self._validation_errors: dict[str, BaseException | None] = {}
         with ExitStack() as self._session_files, ExitStack() as files:
-            self._states = states or files.enter_context(scratch_folder())
-            super().__init__(*self._new_sites(terms), is_plain=simulation.is_plain)
+            # The sites' models outlast their sessions, but not the run.
+            self._models = files.enter_context(scratch_folder())
+            self._states = states or self._models
+            super().__init__(*self._new_sites(terms), bits, is_plain=simulation.is_plain)
             self._files, self._session_files = files.pop_all(), self._session_files.pop_all()
 
     def __enter__(self) -> "SimulatedNetwork":
@@ -72,6 +77,17 @@ class SimulatedNetwork(Network):
     def __exit__(self, *exception: object) -> None:
         with self._files:
             self._session_files.close()
+
+    def resume_from(self, model: Tensors) -> None:
+        """These sites stand for ones that have scored the model, so they are handed it.
+
+        A download would add to the simulated time, on which a selection may depend. The run would
+        then differ from an unbroken one.
+        """
+        snapshot = publish(self._feed, model)
+        for name, worker in self._workers.items():
+            worker.node.hold(snapshot)
+            self._feed.delivered(name)
 
     def begin_round(self, number: int) -> None:
         if number and number % ROUNDS_PER_SESSION == 0:
@@ -121,6 +137,7 @@ class SimulatedNetwork(Network):
                 states=self._states / _folder(name),
                 functions=self._functions,
                 plain=simulation.is_plain,
+                models=self._models / _folder(name),
                 plans=[simulation.plan],
                 metrics=stream and stream.sender(name),
                 device=simulation.device,

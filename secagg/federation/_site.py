@@ -13,7 +13,8 @@ from .._base.files import PathLike
 from .._node.site_folder import SiteFolder
 from .._parties.site_steps import refusal_for
 from .._parties.steps import NEWEST
-from ..training import MetricsSender, TrainingNode, TrainingPlan
+from ..training import MetricsSender, TrainingPlan
+from ..training._api import StudyNode
 from ._functions import NodeFunction, functions_by_name
 from ._messages import HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
 
@@ -72,7 +73,7 @@ class StudySite:
 class SiteWorker:
     """Finds the node file that a message belongs to, and hands the work to a training node.
 
-    `options` go to `TrainingNode`. Only a `plain` one, in an experiment's own process, sends
+    `options` go to `StudyNode`. Only a `plain` one, in an experiment's own process, sends
     anything in the clear.
     """
 
@@ -136,5 +137,5 @@ class SiteWorker:
             self._folder.keep_private("".join(traceback.format_exception(error)))
         return work_reply(reply, for_good=record.refused_for_good)
 
-    def _new_node(self, **options: Any) -> TrainingNode:
-        return TrainingNode(self._folder.name, self._data, **self._options, **options)
+    def _new_node(self, **options: Any) -> StudyNode:
+        return StudyNode(self._folder.name, self._data, **self._options, **options)

@@ -8,7 +8,7 @@ import torch
 
 from .. import Noise
 from .._base.errors import UsageError
-from .._torch.tensors import Tensors, detached
+from .._torch.tensors import Tensors, detached, shapes, wide_dtype
 from ..training import JointPrivacy, TrainingRequest, TrainingResult
 from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint
@@ -31,7 +31,7 @@ class SiteSteps:
         noise: Noise | None,
     ) -> None:
         self.trained: TrainingResult | None = None
-        self.scales: dict[str, dict[str, float]] = {}
+        self.scales = dict(state.scales)  # A sum that this round leaves out keeps its own.
         self.optimizer_state = state.optimizer_state
         self._network, self._cohort, self._state, self._plan = network, cohort, state, plan
         self._bits, self._noise = bits, noise
@@ -55,10 +55,10 @@ class SiteSteps:
         )
         trained = network.run(opened.collector, opened.tickets, network.dropouts())
         if is_joint:
-            stepped, self.optimizer_state = self._plan.step(
+            stepped, change, self.optimizer_state = self._plan.step(
                 request.parameters, trained.gradient, args, self.optimizer_state
             )
-            trained = replace(trained, parameters=stepped)
+            trained = replace(trained, parameters=stepped, change=change)
         self._keep(TRAINING, trained.scales)
         self.trained = trained
         return trained
@@ -71,7 +71,7 @@ class SiteSteps:
         tag = f"again/{asked.tag}" if name in self._functions else None
         self._functions.add(name)
         # Statistics stay exact: only a mean of whole models is worth rounding to `bits`.
-        like_model = asked.like is None or _shapes(asked.like) == _shapes(self._state.parameters)
+        like_model = asked.like is None or shapes(asked.like) == shapes(self._state.parameters)
         with self._network.aggregating():
             collector = self._opened.collector.open_sum(
                 name,
@@ -107,8 +107,10 @@ class Rehearsal:
         scores = [
             f"{model}/{name}" for model in ("global", "local") for name in request.args.metrics
         ]
+        model = self._model if request.upload_update else {}
         return TrainingResult(
-            parameters=detached(self._model) if request.upload_update else {},
+            parameters=detached(model),
+            change={n: torch.zeros_like(each, dtype=wide_dtype(each)) for n, each in model.items()},
             aux=detached(request.aux),
             metrics=dict.fromkeys([*scores, "train/loss"], 1.0),
             samples=len(self._cohort),
@@ -120,10 +122,6 @@ class Rehearsal:
         self.functions.append(remote_name(asked.function, asked.tag))
         like = self._model if asked.like is None else asked.like
         return {name: torch.ones_like(each) for name, each in like.items()}
-
-
-def _shapes(given: Tensors) -> dict[str, torch.Size]:
-    return {name: each.shape for name, each in given.items()}
 
 
 def _noise_refuses() -> UsageError:

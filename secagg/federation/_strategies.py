@@ -1,17 +1,21 @@
 """Ways to make the next global model from sums alone."""
 
+import warnings
 from collections.abc import Callable
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 
 import torch
 
-from .._base.checks import real
+from .._base.checks import instance, real
 from .._torch.tensors import Tensors, cast_like
-from ..training import NodeUpdate
+from .._values.advice import ErasedChangeWarning
+from .._values.statistics import is_named_variance
+from ..training import NodeUpdate, TrainingResult
 from ..training._api import first_controls
 from ._functions import built_in, change, number
 from ._percentile import secure_percentiles
 from ._round import Round
+from ._settings import LATER_FIELD
 
 Strategy = Callable[[Round], Tensors]
 
@@ -30,25 +34,30 @@ class FedAvg:
 class FedAvgM:
     """FedAvg with server momentum. Buffers take the plain mean, so no variance turns negative.
 
+    With `nesterov` it is `torch.optim.SGD(nesterov=True)`, which is DiLoCo's outer step.
+
     Raises:
         UsageError: a setting is out of its range.
     """
 
     learning_rate: float = 1.0
     momentum: float = 0.9
+    nesterov: bool = field(default=False, metadata={LATER_FIELD: True})
 
     def __post_init__(self) -> None:
         real("learning_rate", self.learning_rate, above=True)
         real("momentum", self.momentum, 0, 1)
+        instance("nesterov", self.nesterov, bool)
 
     def __call__(self, round: Round) -> Tensors:
-        model = round.train().parameters
+        trained = _train_for_optimizer(round)
+        model = trained.parameters
         for name in round.trainable:
-            previous = round.previous[name].double()
-            velocity = self.momentum * round.state.get(name, 0.0) + previous - model[name]
-            round.state[name] = velocity
-            model[name] = cast_like(previous - self.learning_rate * velocity, model[name])
-        return model
+            gradient = -trained.change[name].double()
+            velocity = round.state[name] = self.momentum * round.state.get(name, 0.0) + gradient
+            direction = gradient + self.momentum * velocity if self.nesterov else velocity
+            model[name] = round.previous[name].double() - self.learning_rate * direction
+        return round.rounded(model)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -74,17 +83,17 @@ class FedAdam:
         real("tau", self.tau, above=True)
 
     def __call__(self, round: Round) -> Tensors:
-        model, state = round.train().parameters, round.state
+        trained = _train_for_optimizer(round)
+        model, state = trained.parameters, round.state
         for name in round.trainable:
-            previous = round.previous[name].double()
-            moved = model[name].double() - previous
+            moved = trained.change[name].double()
             first = self.beta1 * state.get(f"first/{name}", 0.0) + (1 - self.beta1) * moved
             second = state.get(f"second/{name}", torch.full_like(moved, self.tau**2))
             second = second + (1 - self.beta2) * self._pull(second, moved.square())
             state[f"first/{name}"], state[f"second/{name}"] = first, second
             step = self.learning_rate * first / (second.sqrt() + self.tau)
-            model[name] = cast_like(previous + step, model[name])
-        return model
+            model[name] = round.previous[name].double() + step
+        return round.rounded(model)
 
     def _pull(self, second: torch.Tensor, square: torch.Tensor) -> torch.Tensor:
         return square - second
@@ -112,17 +121,23 @@ class Scaffold:
         real("learning_rate", self.learning_rate, above=True)
 
     def __call__(self, round: Round) -> Tensors:
-        controls = round.state
-        if not controls:
-            controls.update(first_controls(round.previous, round.trainable))
-        result = round.train(aux=controls)
-        for name, moved in result.aux.items():
-            controls[name] = controls[name] + len(result.nodes) / len(round.nodes) * moved
-        model = result.parameters
+        zeros = first_controls(round.previous, round.trainable)
+        controls = {name: round.state.get(name, zero) for name, zero in zeros.items()}
+        trained = _train_for_optimizer(round, aux=controls)
+        for name, moved in trained.aux.items():
+            round.state[name] = controls[name] + len(trained.nodes) / len(round.nodes) * moved
+        model = trained.parameters
         for name in round.trainable:
-            step = round.previous[name].double().lerp(model[name].double(), self.learning_rate)
-            model[name] = cast_like(step, model[name])
-        return model
+            step = self.learning_rate * trained.change[name].double()
+            model[name] = round.previous[name].double() + step
+        return round.rounded(model)
+
+
+def _train_for_optimizer(round: Round, aux: Tensors | None = None) -> TrainingResult:
+    """An optimizer steps from the change before any cast, so no cast can erase that."""
+    with warnings.catch_warnings():
+        warnings.simplefilter("ignore", ErasedChangeWarning)
+        return round.train(aux=aux)
 
 
 @dataclass(frozen=True, kw_only=True)
@@ -171,7 +186,12 @@ class RegSimAgg:
         sent["nodes"] = torch.tensor(len(round.cohort))
         like = {name: each.to(_wide(each)) for name, each in round.previous.items()}
         mean = round.mean(_weighted_change, like=like, send=sent, weighted=False)
-        return {n: cast_like(each.double() + mean[n], each) for n, each in round.previous.items()}
+        model = {name: each.double() + mean[name] for name, each in round.previous.items()}
+        # The sum is of changes, so only here does it show that rounding took a variance below 0.
+        for name in filter(is_named_variance, model):
+            if name not in round.trainable and not (round.previous[name] < 0).any():
+                model[name] = model[name].clamp(min=0)
+        return round.rounded(model)
 
 
 @built_in("regsimagg/centre")

@@ -6,23 +6,35 @@ to predict. These classes do that for it, so that a study calls none of a plan's
 
 from collections.abc import Mapping
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 
 from .._base.checks import instance
 from .._base.errors import UsageError
 from .._torch.seeds import seeded
-from .._torch.tensors import Parameters, Tensors, detached
+from .._torch.tensors import Parameters, Tensors, detached, difference, wide_dtype
 from ._fitting.corrections import zero_controls_like
 from ._fitting.optimizer import apply_gradient
 from ._plans.plan import TrainingPlan, build_plan, call_hook, has_hook, shared_trainable
 from ._scoring.scores import metric_direction
 from ._scoring.validation import predict_rows
+from ._server.study import StudyCollector as StudyCollector
+from ._server.study import publish as publish
 from ._site.attempt import NodeRecord
 from ._site.kept import NodeFunction as NodeFunction
+from ._site.node import StudyNode as StudyNode
 from ._site.round import AGGREGATION_STAGES
+from ._site.round import RECEIVE_MODEL as RECEIVE_MODEL
 from ._wire.args import TrainingArgs
+
+_REMAINDER = "remainder/"
+
+
+class JointlyStepped(NamedTuple):
+    model: dict[str, torch.Tensor]
+    change: dict[str, torch.Tensor]  # before the cast to the model's dtypes
+    optimizer_state: dict[str, torch.Tensor]
 
 
 class ServerPlan:
@@ -50,11 +62,25 @@ class ServerPlan:
 
     def step(
         self, model: Tensors, gradient: Tensors, args: TrainingArgs, optimizer_state: Tensors
-    ) -> tuple[dict[str, torch.Tensor], dict[str, torch.Tensor]]:
-        """One step of joint DP-SGD with the plan's optimizer. Returns the new model and state."""
-        self._plan.load_shared_parameters(model)
-        state = apply_gradient(self._plan, gradient, args, kept=detached(optimizer_state))
-        return self._plan.shared_parameters(), state
+    ) -> JointlyStepped:
+        """One step of joint DP-SGD with the plan's optimizer.
+
+        A 16-bit parameter takes it in float32, and what the cast rounds off is kept for the next
+        step. Otherwise steps of under half a unit in the last place would never add up.
+        """
+        plan, kept = self._plan, detached(optimizer_state)
+        plan.load_shared_parameters(model)
+        narrow = {n: p for n, p in shared_trainable(plan).items() if p.dtype != wide_dtype(p)}
+        for name, parameter in narrow.items():
+            parameter.data = parameter.data.float() + kept.pop(_REMAINDER + name, 0.0)
+        before = plan.shared_parameters()
+        state = apply_gradient(plan, gradient, args, kept=kept)
+        after = plan.shared_parameters()
+        change = {n: difference(after[n], each).to(wide_dtype(each)) for n, each in before.items()}
+        for name, parameter in narrow.items():
+            parameter.grad, parameter.data = None, parameter.data.to(model[name].dtype)
+            state[_REMAINDER + name] = difference(after[name], parameter.data).float()
+        return JointlyStepped(plan.shared_parameters(), change, state)
 
 
 class TrainedPlan:

@@ -8,7 +8,7 @@ from typing import Protocol
 
 import torch
 
-from ..._torch.tensors import Tensors, layout_mismatch, prefixed, under
+from ..._torch.tensors import Tensors, layout_mismatch, prefixed, under, wide_dtype
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan, shared_trainable
 
@@ -21,10 +21,7 @@ def zero_controls(plan: TrainingPlan) -> dict[str, torch.Tensor]:
 
 
 def zero_controls_like(parameters: Tensors) -> dict[str, torch.Tensor]:
-    zeros = {
-        name: torch.zeros(each.shape, dtype=torch.promote_types(each.dtype, torch.float32))
-        for name, each in parameters.items()
-    }
+    zeros = {n: torch.zeros(each.shape, dtype=wide_dtype(each)) for n, each in parameters.items()}
     return prefixed(SCAFFOLD, zeros)
 
 

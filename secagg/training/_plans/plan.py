@@ -19,6 +19,7 @@ from ..._torch.tensors import (
     Tensors,
     detached,
     layout_mismatch,
+    on_cpu,
     pack_tensors,
     unpack_tensors,
 )
@@ -237,6 +238,13 @@ def shared_trainable(plan: TrainingPlan) -> dict[str, nn.Parameter]:
         for name, parameter in plan.model.named_parameters()
         if parameter.requires_grad and name in shared
     }
+
+
+def borrowed_parameters(plan: TrainingPlan) -> dict[str, torch.Tensor]:
+    """As `shared_parameters` but, where it can be, in the model's own memory."""
+    if has_hook(plan, "shared_parameters"):
+        return plan.shared_parameters()
+    return on_cpu(_shared(plan))
 
 
 def first_names(plan: TrainingPlan) -> dict[str, str]:

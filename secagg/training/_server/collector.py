@@ -6,10 +6,10 @@ from typing import Any
 
 import torch
 
-from ... import Aggregator, Noise
+from ... import Aggregator, Noise, Result
 from ..._base.checks import instance, text
 from ..._base.errors import PeerError, UsageError
-from ..._torch.tensors import Parameters, Tensors, cast_like, tensors, under
+from ..._torch.tensors import Parameters, Tensors, cast_like, tensors, under, wide_dtype
 from ..._values.tree import AUX_PREFIX
 from .._site.state import is_common
 from .._wire.args import JointPrivacy
@@ -25,8 +25,9 @@ from .._wire.messages import (
     plain_id,
 )
 from .._wire.packing import Packing
+from .change import as_float64, change_from_sum, warn_if_erased
 from .replies import ReplyCollector
-from .sums import Binding, Sum, mode_of, open_sum
+from .sums import Binding, Sum, Totals, mode_of, open_sum
 
 MAX_SUM_NAME = 64
 
@@ -36,6 +37,8 @@ class TrainingResult:
     """Means over the nodes: `parameters` by their samples, `aux` plain, `metrics` by rows.
 
     Attributes:
+        change: `parameters` less the request's, before the cast to their dtypes. It is float32, or
+            float64 for tensors of float64 or of integers. A server's optimizer steps from this.
         samples: the training rows of all nodes; 0 where each node counts the same, under `Noise`.
         nodes: the nodes that counted.
         state_ids: for the next round's collector.
@@ -66,6 +69,7 @@ class TrainingResult:
     gradient: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
     metrics_spoiled: bool = False
+    change: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
 
 
 @dataclass(frozen=True, eq=False)
@@ -91,7 +95,7 @@ class SumCollector(ReplyCollector):
     def finish(self, *, partial: bool = False) -> SumResult:
         """Return the result. `partial` is as in `Collector.finish`."""
         totals = self._sum.finish(partial)
-        sums = {name: _as_float64(each) for name, each in totals.sum.items()}
+        sums = {name: as_float64(each) for name, each in totals.sum.items()}
         return SumResult(
             mean=self._packing.unpack(totals.mean, self._like),
             sum=self._packing.unpack(sums, self._like),
@@ -138,14 +142,13 @@ class TrainingCollector(ReplyCollector):
         self._replies: dict[str, TrainingReply] = {}
         self._counted: tuple[str, ...] | None = None
         request = self._completed(request)
-        opened = open_sum(
-            aggregator,
+        opened = self._open(
             request.round,
             upload_like(request),
             tag=TRAIN_TAG if request.train else "validate",
             cohort=cohort,
             binding=Binding(binding(request, tickets)),
-            base=request.packing.base(uploaded_model(request)),
+            base=self._base(request.packing, uploaded_model(request)),
             options=options if request.train else {**options, "bits": None, "scales": None},
         )
         self._request = replace(request, secagg=opened.request)
@@ -190,6 +193,7 @@ class TrainingCollector(ReplyCollector):
             parameters=model.with_values(parameters)
             if isinstance(model, Parameters)
             else parameters,
+            change=self._change(totals, parameters, gradient) if model else {},
             aux=under(OPTIMIZER, aux),
             metrics=scores.means,
             samples=samples,
@@ -254,17 +258,35 @@ class TrainingCollector(ReplyCollector):
             packing=packing,
             send=tensors("send", send or {}),
         )
-        opened = open_sum(
-            self._aggregator,
+        opened = self._open(
             request.round,
             Upload(packing.pack(layout, layout), 1),
             tag=request.sum_tag,
             cohort=self._counted,
             binding=Binding(request.binding(self._tickets), request.after),
-            base=packing.base(layout),
+            base=self._base(packing, layout),
             options=options,
         )
         return SumCollector(opened, request, layout)
+
+    def _open(self, round: int, like: Upload, options: Mapping[str, Any], **details: Any) -> Sum:
+        return open_sum(self._aggregator, round, like, options=options, **details)
+
+    def _base(self, packing: Packing, model: Tensors) -> Any:
+        return packing.base(model)
+
+    def _change(self, totals: Totals, mean: Tensors, gradient: Tensors) -> dict[str, torch.Tensor]:
+        packing, model = self._request.packing, self._request.parameters
+        if packing.mode == "joint":
+            rate = self._request.args.learning_rate or 0.0
+            steps = {n: (-rate * each).to(wide_dtype(model[n])) for n, each in gradient.items()}
+            return packing.unpack_change(steps, model, mean)
+        if packing.mode != "exact":
+            assert isinstance(totals, Result)
+            return packing.unpack_change(totals.change, model, mean)
+        change = packing.unpack_change(change_from_sum(totals, packing, model), model, mean)
+        warn_if_erased(change, mean, model)
+        return change
 
     def _count(self, reply: TrainingReply) -> str:
         if self._request.packing.mode == "joint" and reply.rows is None:
@@ -284,7 +306,9 @@ class TrainingCollector(ReplyCollector):
         states = ids if is_secure and any(map(is_common, ids.values())) else {}
         report = request.report or packing != Packing() or bool(states)
         report |= request.train and mode == "sized"
-        return replace(request, packing=packing, states=states, report=report, secagg=None)
+        return replace(
+            request, packing=packing, states=states, report=report, secagg=None, model_digest=None
+        )
 
 
 def _noise(
@@ -315,8 +339,3 @@ def _noise(
 def _stepped(model: Tensors, gradient: Tensors, learning_rate: float) -> dict[str, torch.Tensor]:
     steps = {name: model[name].double() - learning_rate * each for name, each in gradient.items()}
     return {name: cast_like(each, model[name]) for name, each in steps.items()}
-
-
-def _as_float64(total: Any) -> torch.Tensor:
-    """Sums too wide for int64 come as Python integers in a NumPy array."""
-    return total.double() if torch.is_tensor(total) else torch.as_tensor(total.astype("float64"))

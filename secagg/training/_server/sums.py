@@ -1,12 +1,12 @@
 """One sum over the nodes, protected or plain, behind one interface."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
 from typing import Any, Protocol
 
 import torch
 
-from ... import Aggregator
+from ... import Aggregator, Result
 from ..._base.checks import fraction, instance, whole
 from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._node.task import bound_after, request_id
@@ -24,6 +24,8 @@ class Totals(Protocol):
     def mean(self) -> Any: ...
     @property
     def sum(self) -> Any: ...
+    @property
+    def error_bounds(self) -> Mapping[str, float]: ...
     @property
     def aux(self) -> Any: ...
     @property
@@ -79,8 +81,9 @@ def open_sum(
     tag: str,
     cohort: Iterable[str] | None,
     binding: Binding,
-    base: Tensors | None,
+    base: Any,
     options: Mapping[str, Any],
+    on_result: Callable[[Result], None] | None = None,
 ) -> Sum:
     given = {name: value for name, value in options.items() if value is not None}
     if aggregator is None:
@@ -103,6 +106,7 @@ def open_sum(
     return SecureSum(
         aggregator,
         round,
+        on_result,
         like=like.values,
         aux_like=like.aux or None,
         cohort=cohort,
@@ -112,7 +116,14 @@ def open_sum(
 
 
 class SecureSum:
-    def __init__(self, aggregator: Aggregator, round: int, **options: Any) -> None:
+    def __init__(
+        self,
+        aggregator: Aggregator,
+        round: int,
+        on_result: Callable[[Result], None] | None,
+        **options: Any,
+    ) -> None:
+        self._on_result = on_result
         self._collector = aggregator.open_round(round, **options)
         self.request: bytes | None = bytes(self._collector.request)
         self.id: str | None = request_id(self._collector.request)
@@ -135,7 +146,10 @@ class SecureSum:
         return self._collector.follow_ups()
 
     def finish(self, partial: bool) -> Totals:
-        return self._collector.finish(partial=partial)
+        result = self._collector.finish(partial=partial)
+        if self._on_result is not None:
+            self._on_result(result)
+        return result
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -147,6 +161,7 @@ class PlainTotals:
     nodes: tuple[str, ...]
     scales: Mapping[str, float] = field(default_factory=dict)
     skipped: tuple[str, ...] = ()
+    error_bounds: Mapping[str, float] = field(default_factory=dict)
 
 
 class PlainSum:

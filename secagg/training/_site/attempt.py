@@ -14,7 +14,6 @@ from ..._base.errors import RuleError
 from ..._node.disclosure import FAILED, FailureIs
 from ..._node.task import Task
 from ..._parties.responder import Answered, Contribution, Step
-from ..._torch.tensors import Tensors
 from .._failures import AbortError, OneRefusalError, RefusalError, is_for_good, public_reason
 from .._fitting.loop import Runner
 from .._wire.messages import MAX_REASON, ReplyOutcome, TrainingReply, Upload
@@ -94,9 +93,7 @@ class Attempt:
         """Call first for a secure request. The rest of its run then waits for the reply."""
         self.cleanup.enter_context(self._gate.responder().one_at_a_time())
 
-    def join(
-        self, request: bytes, task: Task, model: Any, base: Tensors | None, *, is_trial: bool
-    ) -> None:
+    def join(self, request: bytes, task: Task, model: Any, base: Any, *, is_trial: bool) -> None:
         """Admit the request. For one that the node has answered, the attempt is then over."""
         step = self._gate.admit(request, task, model, base)
         if not isinstance(step, Answered):
@@ -105,6 +102,12 @@ class Attempt:
             raise OneRefusalError("the node has already protected an update for this round")
         else:
             self._reply = step.reply()
+
+    def turn_down(self, reason: str) -> None:
+        """End before anything is admitted, for a reason that is no fault of either party."""
+        self._reply = self._reply_with(
+            outcome="failed", step=self._stage, reason=reason, state_id=self.state_id
+        )
 
     def begin(self) -> None:
         """Rows are read from here on. Under rules a failure then costs the round, and counts."""

@@ -9,7 +9,6 @@ from ..._node.disclosure import Disclosure, disclosure_of
 from ..._node.guard import check_plain, check_ranges
 from ..._node.task import Task
 from ..._parties.responder import Answered, Responder, SpentError, Step
-from ..._torch.tensors import Tensors
 from .._failures import OneRefusalError, RefusalError
 from .._wire.messages import TrainingRequest
 
@@ -60,9 +59,7 @@ class Gate:
             raise RefusalError("the node has no secagg party; send a plain request")
         return Responder(self.secagg)
 
-    def admit(
-        self, request: bytes, task: Task, model: Any, base: Tensors | None
-    ) -> Step | Answered:
+    def admit(self, request: bytes, task: Task, model: Any, base: Any) -> Step | Answered:
         try:
             step = self.responder().admit(request, task, model=model, base=base)
         except RuleError as error:

@@ -5,22 +5,25 @@ from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Any
 
 import torch
 
 from ... import Node
 from ..._base.errors import StorageError
-from ..._base.files import read_file, write_file
-from ..._codec.container import decoding, pack_file, unpack_file
-from ..._codec.kinds import Kind
+from ..._base.files import read_file
+from ..._codec.container import decoding, unpack_file
+from ..._codec.kinds import TELLING_BYTES, Kind, identify
+from ..._parties.array_file import read_arrays, write_arrays
+from ..._parties.held_model import HeldModel
 from ..._parties.run_files import RunFiles, run_of
-from ..._torch.tensors import Tensors, pack_tensors, unpack_tensors
+from ..._torch.tensors import Tensors, on_cpu, prefixed, under, unpack_tensors, views_of
+from ..._values.base import Snapshot
 from .._failures import OneRefusalError
 from .._wire.packing import Packing
 
 _REQUEST_ID = re.compile(r"[0-9a-f]{64}")
-_PLAIN_RUN = "0" * 32
-_TENSORS = ("values", "model", "aux")
+_TENSORS = ("values", "model", "aux", "held")
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -48,7 +51,8 @@ class Kept:
     """The `values` that a node worked out for one request, and the `model` that it had received.
 
     `plan` is empty unless the request trained. `is_private` says that DP-SGD made the values.
-    `frozen` names the small tensors that the plan does not train.
+    `frozen` names the small tensors that the plan does not train. If the node holds the
+    model anyway, `held` is that copy, and the file only names it.
     """
 
     round: int
@@ -62,13 +66,20 @@ class Kept:
     metrics: Mapping[str, float] = field(default_factory=dict)
     is_private: bool = False
     frozen: Sequence[str] = ()
+    held: Snapshot | None = None
+
+
+def run_name(party: Node | None) -> str:
+    """A node with no party has one run."""
+    return "0" * 32 if party is None else run_of(party)
 
 
 class KeptStore:
-    """One run's kept updates, in one file for each request. A node with no party has one run."""
+    """One run's kept updates, in one file for each request."""
 
-    def __init__(self, folder: Path, party: Node | None) -> None:
-        self._files = RunFiles(folder, _PLAIN_RUN if party is None else run_of(party), ".kept")
+    def __init__(self, folder: Path, party: Node | None, held: HeldModel | None) -> None:
+        self._held = held
+        self._files = RunFiles(folder, run_name(party), ".kept")
 
     def save(self, request_id: str, kept: Kept) -> None:
         fields = {name: each for name, each in vars(kept).items() if name not in _TENSORS}
@@ -80,13 +91,12 @@ class KeptStore:
             for name, each in kept.values.items()
             if name not in kept.model or not torch.equal(each, kept.model[name])
         }
-        blobs = map(pack_tensors, (changed, kept.model, kept.aux))
-        write_file(
-            self._files.path(request_id),
-            *pack_file(Kind.KEPT_UPDATE, fields, *blobs),
-            private=True,
-            overwrite=True,
-        )
+        stored = prefixed("values/", changed) | prefixed("aux/", kept.aux)
+        if kept.held is None:
+            stored |= prefixed("model/", kept.model)
+        else:
+            fields["model_digest"] = kept.held.digest.hex()
+        write_arrays(self._files.path(request_id), on_cpu(stored), fields)
 
     def load(self, request_id: str) -> Kept:
         if (path := self._find(request_id)) is None:
@@ -95,11 +105,13 @@ class KeptStore:
                 "sums=, or has gone on to another request"
             )
         with decoding(str(path), StorageError):
-            fields, blobs = unpack_file(Kind.KEPT_UPDATE, read_file(path))
-            changed, model, aux = map(unpack_tensors, blobs)
+            fields, changed, model, aux = _read(path)
+            if "model_digest" in fields and self._held is not None:
+                fields["held"] = self._held.load(bytes.fromhex(fields.pop("model_digest")))
+                model = views_of(fields["held"])
             fields["packing"] = Packing(**fields["packing"])
             fields["metrics"] = {name: float(each) for name, each in fields["metrics"].items()}
-            return Kept(**fields, values=model | changed, model=model, aux=aux)
+            return Kept(**fields, values={**model, **changed}, model=model, aux=aux)
 
     def clear(self) -> None:
         self._files.keep_only(())
@@ -114,3 +126,16 @@ class KeptStore:
         # Release 0.2 named the file after the request alone.
         paths = (self._files.path(request_id), self._files.folder / f"{request_id}.kept")
         return next((path for path in paths if path.exists()), None)
+
+
+def _read(path: Path) -> tuple[dict[str, Any], Tensors, Tensors, Tensors]:
+    """The fields, the values that differ from the model, the model, and the aux vars."""
+    with path.open("rb") as file:
+        found = identify(file.read(TELLING_BYTES))
+    if found is not None and found[0] is Kind.KEPT_UPDATE:  # Release 0.2 wrote it.
+        fields, blobs = unpack_file(Kind.KEPT_UPDATE, read_file(path))
+        changed, model, aux = map(unpack_tensors, blobs)
+        return fields, changed, model, aux
+    arrays, fields = read_arrays(path)
+    stored = views_of(arrays)
+    return fields, under("values/", stored), under("model/", stored), under("aux/", stored)

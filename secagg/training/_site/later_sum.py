@@ -2,6 +2,7 @@
 
 from collections.abc import Collection
 
+from ..._native.base import Buffer
 from ..._node.task import Task
 from ..._parties.responder import Recalled
 from ..._torch.tensors import detached, layout_mismatch, tensors
@@ -61,7 +62,8 @@ class NodeSum:
             plain_means=(),
             local_noise=kept.is_private,
         )
-        model, base = request.binding(self._own.gate.tickets), request.packing.base(self._model)
+        model = request.binding(self._own.gate.tickets)
+        base = request.packing.base_in(kept.held, self._model)
         self.attempt.join(request.secagg, task, model, base, is_trial=False)
         if (joined := self.attempt.joined) is None:  # It was answered before.
             return
@@ -95,12 +97,16 @@ class NodeSum:
         request, step = self._request, self.attempt.step
         if step is not None and step.joined.bits is not None:
             kept = Kept(
-                round=request.round, values=self._values, model=self._model, packing=request.packing
+                round=request.round,
+                values=self._values,
+                model=self._model,
+                held=self._kept.held if self._model else None,
+                packing=request.packing,
             )
             self._own.kept.save(step.id, kept)
 
 
-def answer(own: Resources, ask: bytes) -> bytes:
+def answer(own: Resources, ask: Buffer) -> bytes:
     """A second sum needs the values again, and finds them on disk."""
 
     def recall(request_id: str, names: Collection[str]) -> Recalled:
@@ -108,7 +114,7 @@ def answer(own: Resources, ask: bytes) -> bytes:
         if not kept.is_uploaded:
             return Recalled({}, kept.aux or None, None)
         values = kept.packing.pack(kept.values, kept.model)
-        return Recalled(values, kept.aux or None, kept.packing.base(kept.model))
+        return Recalled(values, kept.aux or None, kept.packing.base_in(kept.held, kept.model))
 
     own.gate.check_channel(secure=True)
     return own.gate.responder().answer(ask, recall)

@@ -4,6 +4,7 @@ import logging
 import threading
 from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from pathlib import Path
 from typing import Any, get_args
 
 import torch
@@ -13,8 +14,11 @@ from ..._base.checks import instance, real, text, whole
 from ..._base.errors import PeerError, UsageError
 from ..._base.files import PathLike, as_path, make_folder
 from ..._codec.kinds import Kind, identify
+from ..._native.base import Buffer
 from ..._node.disclosure import MetricsAre
+from ..._parties.held_model import HeldModel
 from ..._torch.tensors import Tensors, detached, tensors
+from ..._values.base import Snapshot
 from .._failures import RefusalError
 from .._fitting.loop import Runner
 from .._plans.plan import TrainingPlan
@@ -23,7 +27,7 @@ from .._streaming.stream import MetricsSender
 from .._wire.messages import SumRequest, TrainingReply, TrainingRequest, Upload
 from .attempt import NodeRecord, failure
 from .gate import Gate, SecaggPolicy
-from .kept import KeptStore, NodeFunction
+from .kept import KeptStore, NodeFunction, run_name
 from .later_sum import NodeSum, answer
 from .resources import Resources
 from .round import NodeRound
@@ -114,7 +118,7 @@ class TrainingNode:
         make_folder(self._folder)
         self._states = StateStore(self._folder)
 
-    def handle(self, message: bytes, abort: threading.Event | None = None) -> bytes:
+    def handle(self, message: Buffer, abort: threading.Event | None = None) -> bytes:
         """Reply to any message of a collector: a request, a later sum or a follow-up.
 
         Whatever goes wrong comes back as a failure reply. A secure message that the node has
@@ -152,7 +156,7 @@ class TrainingNode:
         """
         return TrainingReply.from_bytes(self._run(request, None, is_trial=True))
 
-    def answer(self, ask: bytes) -> bytes:
+    def answer(self, ask: Buffer) -> bytes:
         """As `Node.answer`. The values for a second sum come from the kept update.
 
         Raises:
@@ -163,7 +167,7 @@ class TrainingNode:
 
     def end_round(self) -> None:
         """Delete the kept update, as the next request would."""
-        KeptStore(self._folder, self.secagg).clear()
+        KeptStore(self._folder, self.secagg, None).clear()
 
     def contribute(
         self, secagg_request: bytes | None, values: Tensors, *, weight: int = 1, model: Any = None
@@ -201,7 +205,7 @@ class TrainingNode:
         return self.last_round.parameters
 
     def _run(
-        self, request: TrainingRequest | bytes, abort: threading.Event | None, *, is_trial: bool
+        self, request: TrainingRequest | Buffer, abort: threading.Event | None, *, is_trial: bool
     ) -> bytes:
         if not isinstance(request, TrainingRequest):
             try:
@@ -231,8 +235,11 @@ class TrainingNode:
             tickets=self._tickets,
         )
 
+    def _held_model(self) -> HeldModel | None:
+        return None
+
     def _resources(self, abort: threading.Event | None) -> Resources:
-        gate = self._gate()
+        gate, held = self._gate(), self._held_model()
         may_stream = gate.disclosure.metrics is not MetricsAre.WITHHELD
         return Resources(
             name=self.name,
@@ -244,9 +251,30 @@ class TrainingNode:
             require_approval=self.require_approval,
             sums=self.sums,
             states=self._states,
-            kept=KeptStore(self._folder, self.secagg),
+            held=held,
+            kept=KeptStore(self._folder, self.secagg, held),
             ledger=UnbudgetedLedger(self._folder, self._states),
         )
+
+
+class StudyNode(TrainingNode):
+    """A node that holds its run's last model, so that a request need only bring a patch.
+
+    It holds one for each run in its state folder or, given the folder `models`, one for all there.
+    """
+
+    def __init__(self, name: str, data: Any, *, models: Path | None = None, **options: Any) -> None:
+        super().__init__(name, data, **options)
+        self._models = models
+
+    def hold(self, model: Snapshot) -> None:
+        self._held_model().keep(model)
+
+    def _held_model(self) -> HeldModel:
+        if self._models is not None:
+            make_folder(self._models)
+            return HeldModel(self._models, run_name(None))
+        return HeldModel(self._folder, run_name(self.secagg))
 
 
 def _kind_of(message: object) -> Kind | None:

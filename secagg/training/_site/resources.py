@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 from typing import Any
 
+from ..._parties.held_model import HeldModel
 from .._failures import PlanError, RefusalError
 from .._fitting.loop import Runner
 from .._plans.plan import TrainingPlan
@@ -26,6 +27,7 @@ class Resources:
     require_approval: bool
     sums: Mapping[str, NodeFunction]
     states: StateStore
+    held: HeldModel | None
     kept: KeptStore
     ledger: UnbudgetedLedger
 

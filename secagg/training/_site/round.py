@@ -9,6 +9,7 @@ import logging
 import threading
 from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
+from dataclasses import replace
 from functools import partial
 from typing import Any
 
@@ -18,15 +19,17 @@ from torch.utils.data import DataLoader
 from ..._base.errors import RangeError, RuleError
 from ..._node.accounting import Cost
 from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
+from ..._parties.held_model import LacksModelError
 from ..._schemes.registry import SCHEMES
 from ..._torch.seeds import derive_seed, seeded
-from ..._torch.tensors import layout_mismatch
+from ..._torch.tensors import detached, layout_mismatch, views_of
+from ..._values.base import Snapshot
 from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model
-from .._failures import AbortError, PlanError
+from .._failures import AbortError, PlanError, RefusalError
 from .._fitting.corrections import Correction, FedProx, ScaffoldCorrection
 from .._fitting.loop import train
 from .._fitting.rows import Rows, read_rows, stand_in
-from .._plans.plan import build_plan
+from .._plans.plan import borrowed_parameters, build_plan, has_hook
 from .._wire.args import DifferentialPrivacy, JointPrivacy
 from .._wire.layout import build_upload, is_noised, metrics_tensors, uploaded_model
 from .._wire.messages import TrainingRequest, binding, plain_id
@@ -41,6 +44,7 @@ from .row_counts import likely_counts
 log = logging.getLogger("secagg.training")
 
 AGGREGATION_STAGES = ("join", "precompute", "protect")
+RECEIVE_MODEL = "receive_model"  # A node that stops at this step is to be sent the whole model.
 # No node has so many rows that one of them is sampled more rarely than this.
 _LEAST_SAMPLE_RATE = 2.0**-32
 
@@ -58,6 +62,7 @@ class NodeRound:
         self._hides_failures = self._disclosure.failure is FailureIs.HIDDEN
         self._privacy = request.args.privacy if request.train else None
         self._report = Report(own, request, self.attempt)
+        self._model: Snapshot | None = None  # if the request names it by its digest
         self._rows = Rows(None, None, {})
         self._scaffold: ScaffoldCorrection | None = None
         self._private: PrivateTraining | None = None
@@ -72,6 +77,7 @@ class NodeRound:
     def _stages(self) -> list[Stage]:
         checks: list[Stage] = [
             ("check_policy", self._check_policy),
+            (RECEIVE_MODEL, self._receive_model),
             ("join", self._join),
             ("load_plan", self._load_plan),
             ("load_state", self._load_state),
@@ -106,14 +112,29 @@ class NodeRound:
     def _check_policy(self) -> None:
         self._own.gate.check_channel(secure=self._request.secagg is not None)
         self._own.gate.check_noise(self._request)
+        if self._request.model_digest is not None and self._own.held is None:
+            raise RefusalError("only a study's site holds a model; send the parameters themselves")
+
+    def _receive_model(self) -> None:
+        request, held = self._request, self._own.held
+        if request.secagg is not None:  # Until then, another request could replace the model.
+            self.attempt.wait_for_turn()
+        if request.model_digest is None or held is None:
+            return
+        try:
+            self._model = held.receive(bytes.fromhex(request.model_digest), request.patch)
+        except LacksModelError as error:
+            self.attempt.turn_down(str(error))
+            return
+        self._request = replace(request, parameters=views_of(self._model), patch=b"")
+        self._change_nothing()
 
     def _join(self) -> None:
         request, gate = self._request, self._own.gate
         if request.secagg is not None:
-            self.attempt.wait_for_turn()
             task = task_of(request, self._own.name, gate)
             model = binding(request, gate.tickets)
-            base = request.packing.base(uploaded_model(request))
+            base = request.packing.base_in(self._model, uploaded_model(request))
             self.attempt.join(request.secagg, task, model, base, is_trial=self._is_trial)
         if not self.attempt.is_over:
             check_sum(request, self.attempt.joined)
@@ -135,8 +156,10 @@ class NodeRound:
             self._state.check_fit_for_dp_sgd()
 
     def _merge_parameters(self) -> None:
-        plan = self._plan
-        plan.load_shared_parameters(self._request.parameters)
+        plan, parameters = self._plan, self._request.parameters
+        if self._model is not None and has_hook(plan, "load_shared_parameters"):
+            parameters = detached(parameters)  # A plan's own version may write to them.
+        plan.load_shared_parameters(parameters)
         self._state.load_persistent(plan)
         check_packing(self._request, plan)
         self._frozen = frozen_names(plan)
@@ -264,7 +287,9 @@ class NodeRound:
             first_step=self._state.updates,
             kept=self._state.optimizer,
         )
-        parameters = plan.shared_parameters()
+        # Scoring may change some layers, and only a study never reads the record's parameters.
+        needs_copy = args.validate_local or self._model is None
+        parameters = plan.shared_parameters() if needs_copy else borrowed_parameters(plan)
         if mismatch := layout_mismatch(parameters, self._request.parameters):
             raise PlanError(f"training has changed the model's layout: {mismatch}")
         self._update = self._record.parameters = parameters
@@ -313,11 +338,15 @@ class NodeRound:
         self.attempt.send(upload, {**self._report.fields, "state_id": state_id}, save, spoiled)
 
     def _save(self, state_id: str | None, aux: dict[str, torch.Tensor]) -> None:
-        """Store the new state, and the update if a second sum or a later sum may need it."""
+        """Store the model and the new state, and the update if a further sum may need it."""
         request, own, step = self._request, self._own, self.attempt.step
         is_late = step is not None and step.is_late()
+        is_held = False
         if not is_late:
             own.kept.clear()  # The last round has ended.
+            if self._model is not None and own.held is not None:
+                own.held.keep(self._model)
+                is_held = True
         if not request.train or state_id is None:
             return
         own.states.save(state_id, self._state.tensors, request.plan)
@@ -331,6 +360,7 @@ class NodeRound:
             round=request.round,
             values=self._update,
             model=request.parameters,
+            held=self._model if is_held else None,
             packing=request.packing,
             is_uploaded=request.upload_update,
             aux=aux,

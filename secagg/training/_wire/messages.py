@@ -1,6 +1,7 @@
 """The requests that a node gets and the reply that it returns."""
 
 import math
+import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, get_args
@@ -11,15 +12,17 @@ from ... import Noise
 from ..._base.checks import instance, json_object, real, text, whole
 from ..._base.errors import PeerError, UsageError
 from ..._base.limits import MAX_INTEGER
-from ..._codec.container import decoding, pack, unpack
+from ..._codec.container import decoding, pack, unpack, unpack_views
 from ..._codec.kinds import Kind
 from ..._codec.wire import sha256
+from ..._native.base import Buffer
 from ..._torch.tensors import Tensors, pack_tensors, tensors, unpack_tensors
 from .args import JointPrivacy, TrainingArgs, privacy_from_fields
 from .packing import Packing
 
 TRAIN_TAG = "train"
 MAX_REASON = 2000
+_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 ReplyOutcome = Literal["ok", "refused", "aborted", "failed"]
 
@@ -34,7 +37,9 @@ class TrainingRequest:
     were not, and epsilon; nodes of release 0.1 cannot read such a request.
     With `spoilable_metrics=True`, a node with rules that cannot give a score spoils the round's
     metrics, and its update still counts. Otherwise it fails the whole step. Nodes of release 0.2
-    cannot read such a request. `TrainingCollector` fills in the fields after that one.
+    cannot read such a request. `TrainingCollector` fills in the fields after that one. A study
+    also sets `model_digest`. `patch` then travels in place of `parameters`, and the node makes
+    them from that and the model that it holds.
 
     The plan sees `model_args` with the keys of every mapping sorted, as the digest covers them.
 
@@ -57,6 +62,8 @@ class TrainingRequest:
     states: Mapping[str, str] = field(default_factory=dict, repr=False)
     packing: Packing = field(default_factory=Packing, repr=False)
     secagg: bytes | None = field(default=None, repr=False)
+    model_digest: str | None = field(default=None, repr=False)
+    patch: Buffer = field(default=b"", repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "round", whole("round", self.round))
@@ -72,7 +79,10 @@ class TrainingRequest:
         for node, state_id in self.states.items():
             text(f"the state id of {text('a node', node)!r}", state_id)
         instance("packing", self.packing, Packing)
-        if not self.packing.fits(self.parameters):
+        if self.model_digest is not None and not _DIGEST.fullmatch(self.model_digest):
+            raise UsageError("model_digest must be 64 hexadecimal digits")
+        awaits_model = self.model_digest is not None and not self.parameters
+        if not awaits_model and not self.packing.fits(self.parameters):
             raise UsageError("the request's packing names tensors that its parameters lack")
         object.__setattr__(self, "model_args", json_object("model_args", self.model_args))
         if self.source is not None:
@@ -86,16 +96,17 @@ class TrainingRequest:
         return pack(
             Kind.TRAINING_REQUEST,
             {**_settings(self), "state_id": self.state_id, "secure": self.secagg is not None},
-            pack_tensors(self.parameters),
+            pack_tensors(self.parameters) if self.model_digest is None else self.patch,
             pack_tensors(self.aux),
             self.secagg or b"",
             version=_oldest_version(self),
         )
 
     @classmethod
-    def from_bytes(cls, message: bytes) -> "TrainingRequest":
+    def from_bytes(cls, message: Buffer) -> "TrainingRequest":
         with decoding("the training request", PeerError):
-            values, (parameters, aux, secagg) = unpack(Kind.TRAINING_REQUEST, message)
+            values, (model, aux, secagg) = unpack_views(Kind.TRAINING_REQUEST, message)
+            is_patch = "model_digest" in values
             args, secure = values.pop("args"), values.pop("secure")
             privacy, packing = args.pop("privacy"), Packing(**values.pop("packing", {}))
             return cls(
@@ -103,10 +114,11 @@ class TrainingRequest:
                 args=TrainingArgs(
                     **args, privacy=None if privacy is None else privacy_from_fields(privacy)
                 ),
-                parameters=unpack_tensors(parameters),
-                aux=unpack_tensors(aux),
+                parameters={} if is_patch else unpack_tensors(bytes(model)),
+                patch=model if is_patch else b"",
+                aux=unpack_tensors(bytes(aux)),
                 packing=packing,
-                secagg=secagg if secure else None,
+                secagg=bytes(secagg) if secure else None,
             )
 
 
@@ -127,12 +139,13 @@ def _additions(request: TrainingRequest) -> dict[str, Any]:
         "states": dict(request.states),
         "packing": packing,
         "spoilable_metrics": request.spoilable_metrics,
+        "model_digest": request.model_digest,
     }
     return {name: value for name, value in added.items() if value}
 
 
 def _oldest_version(request: TrainingRequest) -> int:
-    if request.spoilable_metrics:
+    if request.spoilable_metrics or request.model_digest is not None:
         return 3
     return 2 if _additions(request) or isinstance(request.args.privacy, JointPrivacy) else 1
 
@@ -141,10 +154,10 @@ def binding(request: TrainingRequest, tickets: bytes = b"") -> dict[str, Any]:
     """What all nodes of a sum must have seen alike.
 
     The settings count too: with a tiny learning rate for all nodes but one, the sum would
-    show that node's update.
+    show that node's update. A model's digest is among the settings, and stands for its tensors.
     """
     return {
-        "parameters": dict(request.parameters),
+        "parameters": dict(request.parameters) if request.model_digest is None else {},
         "aux": dict(request.aux),
         "settings": pack(Kind.TRAINING_REQUEST, _settings(request)),
         **({"tickets": tickets} if tickets else {}),
@@ -205,7 +218,7 @@ class SumRequest:
         return pack(Kind.SUM_REQUEST, self._settings(), pack_tensors(self.send), self.secagg or b"")
 
     @classmethod
-    def from_bytes(cls, message: bytes) -> "SumRequest":
+    def from_bytes(cls, message: Buffer) -> "SumRequest":
         with decoding("the request for a later sum", PeerError):
             values, (send, secagg) = unpack(Kind.SUM_REQUEST, message)
             packing = Packing(**values.pop("packing"))

@@ -9,7 +9,8 @@ import torch
 
 from ..._base.checks import instance, text
 from ..._base.errors import UsageError
-from ..._torch.tensors import Parameters, Tensors, cast_like
+from ..._torch.tensors import Parameters, Tensors, cast_like, difference, wide_dtype
+from ..._values.base import Base, Snapshot
 
 # "exact" sends values; "sized" and "noised" send changes; "joint" sends a sum of gradients.
 Mode = Literal["exact", "sized", "noised", "joint"]
@@ -73,6 +74,11 @@ class Packing:
         """What the changes are measured from, if changes are sent."""
         return self.pack(model, model) if model and self.mode in ("sized", "noised") else None
 
+    def base_in(self, snapshot: Snapshot | None, model: Tensors) -> Base | Tensors | None:
+        """As `base`. If `model` is views of a `snapshot`, its tensors are not hashed again."""
+        base = self.base(model)
+        return base if base is None or snapshot is None else snapshot.base_for(base)
+
     def pack(self, values: Tensors, model: Tensors) -> dict[str, torch.Tensor]:
         """What a node sends for `values`, given the `model` that it received."""
         apart = {*self.tied, *self.fixed, *self.bundled}
@@ -90,18 +96,24 @@ class Packing:
 
     def unpack(self, total: Tensors, model: Tensors) -> dict[str, torch.Tensor]:
         """The model's tensors from a mean, or a sum, of what `pack` gave."""
-        found = dict(total)
-        for bundle, names in self._bundles(model).items():
-            parts = torch.split(
-                found[bundle], [*(model[name].numel() for name in names), SMALL + 1]
-            )
-            for name, part in zip(names, parts, strict=False):
-                found[name] = part.reshape(model[name].shape).clone()
+        found = self._unbundled(total, model)
         for name in self.extreme:
             if share := float(found[_UNCHANGED + name]):  # of the nodes that sent the filler
                 left_out = (model[name].double() - _FILLER).masked_fill(~_extreme(model[name]), 0)
                 found[name] = cast_like(found[name] + share * left_out, found[name])
         found |= {name: model[name].clone() for name in self.fixed}
+        found |= {name: found[first].clone() for name, first in self.tied.items()}
+        return {name: found[name] for name in model}
+
+    def unpack_change(
+        self, change: Tensors, model: Tensors, mean: Tensors
+    ) -> dict[str, torch.Tensor]:
+        """As `unpack`, for the change from `model`. `mean` is what `unpack` gave."""
+        found = self._unbundled(change, model)
+        for name in self.extreme:  # Fillers stood in those places.
+            moved = difference(mean[name], model[name]).to(found[name].dtype)
+            found[name] = moved.where(_extreme(model[name]), found[name])
+        found |= {n: torch.zeros_like(model[n], dtype=wide_dtype(model[n])) for n in self.fixed}
         found |= {name: found[first].clone() for name, first in self.tied.items()}
         return {name: found[name] for name in model}
 
@@ -113,6 +125,16 @@ class Packing:
 
     def _names(self) -> tuple[str, ...]:
         return (*self.tied, *self.tied.values(), *self.fixed, *self.bundled, *self.extreme)
+
+    def _unbundled(self, packed: Tensors, model: Tensors) -> dict[str, torch.Tensor]:
+        found = dict(packed)
+        for bundle, names in self._bundles(model).items():
+            parts = torch.split(
+                found[bundle], [*(model[name].numel() for name in names), SMALL + 1]
+            )
+            for name, part in zip(names, parts, strict=False):
+                found[name] = part.reshape(model[name].shape).clone()
+        return found
 
     def _bundles(self, model: Tensors) -> dict[str, list[str]]:
         bundles: dict[str, list[str]] = {}

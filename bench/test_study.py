@@ -1,0 +1,213 @@
+"""A whole study: its bytes in both directions, a site's CPU time, and accuracy with patches."""
+
+import json
+import statistics
+import time
+from collections import Counter
+from contextlib import contextmanager
+from pydoc_data.topics import topics
+from typing import ClassVar
+
+import pytest
+import torch
+from rounds import Parties, update
+from torch import nn
+from torch.utils.data import TensorDataset
+
+from secagg import Identity, Terms
+from secagg.federation import Experiment, FedAdam, RemoteSites, StudySite
+from secagg.training import TrainingArgs, TrainingPlan
+
+SITES, VALUES, LAYERS = 10, 4_000_000, 8
+ROWS = torch.zeros(10, 1)
+TRAINING = Counter()  # CPU seconds of the plan's own code
+
+
+@pytest.fixture(autouse=True)
+def one_thread(threads):
+    before = torch.get_num_threads()
+    threads(1)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
+
+
+@contextmanager
+def as_training():
+    start = time.process_time()
+    yield
+    TRAINING["seconds"] += time.process_time() - start
+
+
+class RandomWalk(torch.optim.SGD):
+    """Moves every value, as training would, without a gradient."""
+
+    @torch.no_grad()
+    def step(self):
+        with as_training():
+            for parameter in self.param_groups[0]["params"]:
+                parameter.add_(torch.randn_like(parameter), alpha=1e-3)
+
+
+class Large(TrainingPlan):
+    """Only two things count as training: `init_model`, and the body of the optimizer's step.
+
+    Loading the global model into the plan's, reading the update from it, the loaders and the
+    loop all count as the site's time.
+    """
+
+    def init_model(self):
+        with as_training():
+            layers = (torch.randn(VALUES // LAYERS) / 10 for _ in range(LAYERS))
+            return nn.ParameterList(map(nn.Parameter, layers))
+
+    def init_optimizer(self):
+        return RandomWalk(self.model.parameters())
+
+    def training_data(self, data):
+        return TensorDataset(data)
+
+    def training_step(self, batch):
+        return torch.zeros((), requires_grad=True)
+
+    def testing_step(self, batch):
+        return {"loss": 0.0}
+
+
+class Study:
+    """Sites with terms, rules and files on the disk. Each message meets a new `StudySite`."""
+
+    def __init__(self, folder):
+        identities = [Identity.generate(f"site{number}") for number in range(SITES)]
+        self.folder, self.server = folder, Identity.generate("server")
+        self.terms = Terms([each.public for each in identities], self.server.public)
+        self.seconds = Counter()  # by site, since it was last cleared
+        for identity in identities:
+            name = identity.name
+            identity.save(folder / f"{name}.key")
+            config = {"version": 2, "identity": f"{name}.key", "state": name}
+            config |= {"terms": self.terms.fingerprint, "validation_ratio": 0.2}
+            (folder / f"{name}.json").write_text(json.dumps(config))
+
+    def exchange(self, messages):
+        for name, message in messages.items():
+            start = time.process_time() - TRAINING["seconds"]
+            reply = StudySite(self.folder / f"{name}.json", ROWS, plans=[Large]).handle(message)
+            self.seconds[name] += time.process_time() - TRAINING["seconds"] - start
+            yield name, reply
+
+    def run(self, rounds, before_each_round=lambda: None, **options):
+        def addresses():
+            before_each_round()
+            return [node.name for node in self.terms.nodes]
+
+        sites = RemoteSites(
+            self.exchange, identity=self.server, terms=self.terms, addresses=addresses
+        )
+        args = TrainingArgs(validation_ratio=0.2, metrics="loss")
+        experiment = Experiment(Large, sites, args=args, history_rounds=1, **options)
+        table = experiment.run(rounds, progress=False).table
+        assert (table["nodes"][1:] == SITES).all()
+        assert (table["scored_nodes"] == SITES).all()
+        return table
+
+
+@pytest.mark.parametrize(("bits", "target"), [(16, 4.1), (8, 2.1)])
+@pytest.mark.parametrize("strategy", ["fedavg", "fedadam"])
+def test_a_studys_bytes(report, tmp_path, strategy, bits, target):
+    table = Study(tmp_path).run(3, strategy=strategy, bits=bits)
+    most = (table["download_bytes"] + table["upload_bytes"])[2:].max() / SITES / VALUES
+    report(f"a study, {strategy}, bits={bits}: down plus up", most, "B a value", at_most=target)
+
+
+def test_a_study_sites_time(report, tmp_path):
+    """A round is the request to train and the request to score. `protect` runs between rounds."""
+    study, values = Study(tmp_path), update(VALUES)
+    parties = Parties(tmp_path, SITES)
+    join, protect = parties.protecting(values, **parties.sized(values))
+    rounds, protects = [], []
+
+    def measure():
+        rounds.append(list(study.seconds.values()))
+        study.seconds.clear()
+        for _ in range(SITES):
+            joined, start = join(), time.process_time()
+            protect(joined)
+            protects.append(time.process_time() - start)
+
+    study.run(5, measure, bits=16)
+    measure()
+    site = statistics.median(seconds for round in rounds[-4:] for seconds in round)
+    report("a study's site: CPU time for a round", 1e9 * site / VALUES, "ns a value")
+    report("a study's site / protect", site / statistics.median(protects), at_most=4)
+
+
+CONTEXT, WIDTH, ROUNDS, SEEDS = 32, 48, 20, 5
+
+
+class Transformer(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.letters, self.places = nn.Embedding(128, WIDTH), nn.Embedding(CONTEXT, WIDTH)
+        self.blocks = nn.ModuleList(
+            nn.TransformerEncoderLayer(WIDTH, 2, 2 * WIDTH, 0, batch_first=True, norm_first=True)
+            for _ in range(2)
+        )
+        self.head = nn.Sequential(nn.LayerNorm(WIDTH), nn.Linear(WIDTH, 128))
+
+    def forward(self, text):
+        mask = nn.Transformer.generate_square_subsequent_mask(CONTEXT)
+        hidden = self.letters(text) + self.places.weight
+        for block in self.blocks:
+            hidden = block(hidden, mask, is_causal=True)
+        return self.head(hidden)
+
+
+class NextLetter(TrainingPlan):
+    higher_is_better: ClassVar = {"loss": False}
+
+    def init_model(self):
+        return Transformer()
+
+    def init_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.3)
+
+    def training_data(self, data):
+        return TensorDataset(data)
+
+    def training_step(self, batch):
+        (text,) = batch
+        return nn.functional.cross_entropy(self.model(text[:, :-1]).transpose(1, 2), text[:, 1:])
+
+    def testing_step(self, batch):
+        return {"loss": self.training_step(batch)}
+
+
+@pytest.mark.filterwarnings("ignore:at bits=8")
+def test_a_language_model_under_fedadam(report):
+    """Each site has a tenth of Python's help texts, and so topics of its own."""
+    text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
+    letters = torch.tensor(list(text.encode("ascii", "ignore")))
+    rows = letters.unfold(0, CONTEXT + 1, CONTEXT)
+    data = {f"site{number}": part for number, part in enumerate(rows.chunk(SITES))}
+    args = TrainingArgs(num_updates=4, batch_size=16, validation_ratio=0.05, metrics="loss")
+
+    def losses(**options):
+        for seed in range(SEEDS):
+            strategy = FedAdam(learning_rate=0.02)
+            experiment = Experiment(
+                NextLetter, data, args=args, strategy=strategy, seed=seed, **options
+            )
+            table = experiment.run(ROUNDS, progress=False).table
+            assert table["loss"][ROUNDS] < 0.6 * table["loss"][0]
+            yield table["loss"][ROUNDS]
+
+    plain = list(losses(scheme="plain"))
+    report("language model, FedAdam, plain: held-out loss", statistics.mean(plain), "nats")
+    for bits in 16, 8:
+        gaps = [
+            100 * (own / other - 1) for own, other in zip(losses(bits=bits), plain, strict=True)
+        ]
+        label = f"language model, FedAdam, bits={bits}: loss over plain's"
+        report(f"{label}, mean", statistics.mean(gaps), "%", at_most=0.5)
+        report(f"{label}, worst seed", max(gaps), "%")
