@@ -83,7 +83,7 @@ def test_against_the_cipher(race, report, threads, parties, values, forms):
         )
         report(f"Bare cipher: {name}", nanoseconds(best["cipher"]), "CPU ns")
         report(f"After precompute: {name}", nanoseconds(best["after"]), "CPU ns")
-        target = 1.6 if name == CLIPPED else None
+        target = {SIZED: 1.5, CLIPPED: 1.6}.get(name)
         report(f"Protect / bare cipher: {name}", best["protect"] / best["cipher"], at_most=target)
 
 

@@ -10,6 +10,9 @@
 
 #define PORTABLE secagg_portable_changes
 
+/* How far ahead a tensor is fetched: these loops outrun the CPU's own prefetcher. */
+enum { PREFETCH_BYTES = 2048 };
+
 typedef struct {
     __m256d half[2];
 } eight_doubles;
@@ -27,6 +30,7 @@ SPECIALISED reader read_from(const uint8_t *array, size_t first, secagg_dtype dt
 }
 
 static inline const uint8_t *advance(reader *from) {
+    __builtin_prefetch((const void *)((uintptr_t)from->at + PREFETCH_BYTES));
     from->at += from->step;
     return from->at - from->step;
 }
@@ -71,6 +75,24 @@ SPECIALISED eight_doubles as_doubles(__m256i stored, secagg_dtype dtype) {
                             _mm256_cvtps_pd(_mm256_extractf128_ps(floats, 1))}};
 }
 
+/* Eight values of any float dtype. Converting float32 straight from memory saves a shuffle. */
+SPECIALISED eight_doubles load_as_doubles(const uint8_t *from, secagg_dtype dtype) {
+    if (dtype == SECAGG_FLOAT64) {
+        return (eight_doubles){{load_doubles(from), load_doubles(from + LANE_BYTES)}};
+    }
+    if (dtype != SECAGG_FLOAT32) return as_doubles(load_stored(from, dtype), dtype);
+    return (eight_doubles){{_mm256_cvtps_pd(_mm_castsi128_ps(load_half(from))),
+                            _mm256_cvtps_pd(_mm_castsi128_ps(load_half(from + 16)))}};
+}
+
+/* As next_changes, but quicker: an infinity or a NaN that stayed as it was gives NaN, not 0. */
+SPECIALISED eight_doubles next_differences(reader *values, reader *origins, secagg_dtype dtype) {
+    const eight_doubles to = load_as_doubles(advance(values), dtype);
+    const eight_doubles from = load_as_doubles(advance(origins), dtype);
+    return (eight_doubles){
+        {_mm256_sub_pd(to.half[0], from.half[0]), _mm256_sub_pd(to.half[1], from.half[1])}};
+}
+
 SPECIALISED eight_doubles next_changes(reader *values, reader *origins, secagg_dtype dtype) {
     const uint8_t *value = advance(values), *origin = advance(origins);
     eight_doubles d;
@@ -110,7 +132,30 @@ SPECIALISED uint64_t largest_as(const secagg_change *change, size_t first, size_
                          PORTABLE.largest(change, first + i, count - i));
 }
 
+/* max_pd gives its second operand beside a NaN, which is right for a value that stayed as it was.
+ * The NaNs that count are looked for among the floats. */
+static uint64_t largest_float32(const secagg_change *change, size_t first, size_t count) {
+    reader values = read_from(change->values, first, SECAGG_FLOAT32);
+    reader origins = read_from(change->origin, first, SECAGG_FLOAT32);
+    __m256d peaks[2] = {_mm256_setzero_pd(), _mm256_setzero_pd()};
+    __m256i nans = _mm256_setzero_si256();
+    size_t i = 0;
+    for (; i + FLOATS_PER_STEP <= count; i += FLOATS_PER_STEP) {
+        const __m256i value = load(values.at), origin = load(origins.at);
+        const __m256 is_nan =
+            _mm256_cmp_ps(_mm256_castsi256_ps(value), _mm256_castsi256_ps(origin), _CMP_UNORD_Q);
+        nans = _mm256_or_si256(nans, _mm256_andnot_si256(_mm256_cmpeq_epi32(value, origin),
+                                                         _mm256_castps_si256(is_nan)));
+        const eight_doubles d = next_differences(&values, &origins, SECAGG_FLOAT32);
+        for (size_t h = 0; h < 2; h++) peaks[h] = _mm256_max_pd(magnitude(d.half[h]), peaks[h]);
+    }
+    const uint64_t rest = PORTABLE.largest(change, first + i, count - i);
+    const uint64_t any_nan = mask_if(_mm256_movemask_epi8(nans)) & INT64_MAX;
+    return greatest_lane(_mm256_max_pd(peaks[0], peaks[1]), rest | any_nan);
+}
+
 static uint64_t largest(const secagg_change *change, size_t first, size_t count) {
+    if (change->dtype == SECAGG_FLOAT32) return largest_float32(change, first, count);
     if (!is_float(change->dtype)) return PORTABLE.largest(change, first, count);
     WITH_FLOAT_DTYPE(change->dtype, return largest_as(change, first, count, DTYPE))
 }
@@ -142,10 +187,18 @@ static void add_squares(double sums[SQUARE_LANES], const secagg_change *change, 
     WITH_FLOAT_DTYPE(change->dtype, add_squares_as(sums, change, first, count, DTYPE))
 }
 
-/* floor(x * 2^32) + fraction, for |x| < 2^18. No step rounds. */
+/* floor(x * 2^32) + fraction, for |x| < 2^18. No step rounds. Only the low 51 bits are right: the
+ * others are those of the shifter, which to_integers would take off. */
+static inline __m256i add_fraction_low(__m256d x, __m256i fractions) {
+    const __m256d whole = _mm256_floor_pd(_mm256_mul_pd(x, _mm256_set1_pd(0x1p32)));
+    const __m256d shifted = _mm256_add_pd(whole, _mm256_set1_pd(0x1.8p52));
+    return _mm256_add_epi64(_mm256_castpd_si256(shifted), fractions);
+}
+
+/* The same, with every bit right. */
 static inline __m256i add_fraction(__m256d x, __m256i fractions) {
-    const __m256d scaled = _mm256_floor_pd(_mm256_mul_pd(x, _mm256_set1_pd(0x1p32)));
-    return _mm256_add_epi64(to_integers(scaled), fractions);
+    return _mm256_sub_epi64(add_fraction_low(x, fractions),
+                            _mm256_castpd_si256(_mm256_set1_pd(0x1.8p52)));
 }
 
 /* The high 32 bits of eight numbers. */
@@ -172,10 +225,14 @@ SPECIALISED void round_narrow(uint8_t *words, const uint8_t *draws, eight_double
                               size_t width) {
     __m256i sums[2];
     for (size_t h = 0; h < 2; h++) {
-        const __m256d whole = width == 4 ? nearest(x.half[h]) : _mm256_setzero_pd();
-        sums[h] = add_fraction(_mm256_sub_pd(x.half[h], whole),
-                               _mm256_cvtepu32_epi64(load_half(draws + 16 * h)));
-        sums[h] = _mm256_add_epi64(sums[h], _mm256_slli_epi64(to_integers(whole), 32));
+        const __m256i fractions = _mm256_cvtepu32_epi64(load_half(draws + 16 * h));
+        if (width < 4) {
+            sums[h] = add_fraction_low(x.half[h], fractions);
+        } else {
+            const __m256d whole = nearest(x.half[h]);
+            sums[h] = _mm256_add_epi64(add_fraction(_mm256_sub_pd(x.half[h], whole), fractions),
+                                       _mm256_slli_epi64(to_integers(whole), 32));
+        }
     }
     store_low(words, _mm256_blendv_epi8(high_halves(sums), load(draws), random), width);
 }
@@ -191,10 +248,13 @@ static inline void round_wide(uint8_t *words, const uint8_t *draws, __m256d x, _
     store(words, _mm256_blendv_epi8(rounded, load(draws), random));
 }
 
-/* factor * d, or 0 where that is too large for the change's words. */
+/* The least magnitude that is too large for words of `width` bytes. */
+static inline double word_limit(size_t width) { return double_of((1022 + 8 * width) << 52); }
+
+/* factor * d, or 0 where that is too large for its word. */
 static inline __m256d scaled(__m256d d, double factor, size_t width) {
     const __m256d x = _mm256_mul_pd(_mm256_set1_pd(factor), d);
-    return _mm256_and_pd(is_below(x, (double)((uint64_t)1 << (8 * width - 1))), x);
+    return _mm256_and_pd(is_below(x, word_limit(width)), x);
 }
 
 SPECIALISED void scale_as(eight_doubles *x, secagg_change change, size_t first, size_t steps,
@@ -202,7 +262,7 @@ SPECIALISED void scale_as(eight_doubles *x, secagg_change change, size_t first, 
     reader values = read_from(change.values, first, dtype);
     reader origins = read_from(change.origin, first, dtype);
     for (size_t step = 0; step < steps; step++) {
-        const eight_doubles d = next_changes(&values, &origins, dtype);
+        const eight_doubles d = next_differences(&values, &origins, dtype);
         for (size_t h = 0; h < 2; h++) {
             x[step].half[h] = scaled(d.half[h], change.factor, change.run.word_bytes);
         }
@@ -232,6 +292,7 @@ static inline __m256d whole_below(__m256d bound) {
     return _mm256_floor_pd(_mm256_castsi256_pd(below));
 }
 
+/* As scaled_with_dither in the portable loops. */
 SPECIALISED void scale_with_dither(eight_doubles *x, dither added, secagg_change change,
                                    size_t first, size_t steps, secagg_dtype dtype) {
     reader values = read_from(change.values, first, dtype);
@@ -242,7 +303,7 @@ SPECIALISED void scale_with_dither(eight_doubles *x, dither added, secagg_change
         const __m256i same = _mm256_cmpeq_epi32(value, load_stored(origins.at, dtype));
         const __m256i exponents = half_gap_exponents(value, format_of(dtype));
         const __m256i draws = load(added.draws + step * LANE_BYTES);
-        const eight_doubles d = next_changes(&values, &origins, dtype);
+        const eight_doubles d = next_differences(&values, &origins, dtype);
 #pragma GCC unroll 2
         for (size_t h = 0; h < 2; h++) {
             const __m256i gap = _mm256_slli_epi64(_mm256_cvtepu32_epi64(half_of(exponents, h)), 52);
@@ -276,7 +337,7 @@ static void round_words(uint8_t *words, const uint8_t *draws, dither added,
                         const secagg_change *change, size_t first, size_t count) {
     const size_t width = change->run.word_bytes;
     const __m256i random = _mm256_set1_epi64x((long long)mask_if(change->random));
-    eight_doubles x[16];
+    eight_doubles x[8];
     while (count >= FLOATS_PER_STEP) {
         const size_t steps = smaller(count / FLOATS_PER_STEP, sizeof x / sizeof *x);
         if (!added.draws) {
@@ -302,7 +363,7 @@ static void round_words(uint8_t *words, const uint8_t *draws, dither added,
 
 /* Four signed words of up to 8 bytes. The widest are joined from halves, with one rounding. */
 static inline __m256d words_as_doubles(const uint8_t *from, size_t width) {
-    if (width == 1) return _mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_set1_epi32((int)load32(from))));
+    if (width == 1) return _mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_cvtsi32_si128((int)load32(from))));
     if (width == 2) {
         return _mm256_cvtepi32_pd(_mm_cvtepi16_epi32(_mm_cvtsi64_si128((long long)load64(from))));
     }
@@ -349,9 +410,7 @@ SPECIALISED double restore_as(uint8_t *values, const uint8_t *words, const secag
     size_t i = first;
     for (; width <= 8 && i + FLOATS_PER_STEP <= end; i += FLOATS_PER_STEP) {
         const uint8_t *from = advance(&origins);
-        const eight_doubles origin =
-            bytes == 8 ? (eight_doubles){{load_doubles(from), load_doubles(from + LANE_BYTES)}}
-                       : as_doubles(load_stored(from, dtype), dtype);
+        const eight_doubles origin = load_as_doubles(from, dtype);
         eight_doubles sizes;
         __m256i signs[2], moved[2];
 #pragma GCC unroll 2
@@ -379,8 +438,42 @@ SPECIALISED double restore_as(uint8_t *values, const uint8_t *words, const secag
     return fmin(double_of(greatest_lane(peaks, bits_of(rest))), DBL_MAX);
 }
 
+/* The usual case, for a factor that is not 0. It clamps nothing, so it leaves the rest to the
+ * general loop at the first result that is not finite. */
+SPECIALISED double restore_float32(uint8_t *values, const uint8_t *words,
+                                   const secagg_change *change, size_t first, size_t count,
+                                   size_t width) {
+    const __m256d factor = _mm256_set1_pd(change->factor), zero = _mm256_setzero_pd();
+    const __m256i exponent = _mm256_set1_epi32(0x7f800000);
+    reader origins = read_from(change->origin, first, SECAGG_FLOAT32);
+    __m256d peaks = zero;
+    size_t i = first;
+    for (; i + FLOATS_PER_STEP <= first + count; i += FLOATS_PER_STEP) {
+        const eight_doubles origin = load_as_doubles(advance(&origins), SECAGG_FLOAT32);
+        __m256d sums[2];
+        for (size_t h = 0; h < 2; h++) {
+            const __m256d word = words_as_doubles(words + (i + 4 * h) * width, width);
+            /* 0 - word * factor is +0 for a word of 0, and subtracting that keeps even a -0. */
+            sums[h] = _mm256_sub_pd(origin.half[h], _mm256_fnmadd_pd(word, factor, zero));
+        }
+        const __m256i bits =
+            _mm256_castps_si256(_mm256_set_m128(_mm256_cvtpd_ps(sums[1]), _mm256_cvtpd_ps(sums[0])));
+        const __m256i not_finite = _mm256_cmpeq_epi32(_mm256_and_si256(bits, exponent), exponent);
+        if (_mm256_movemask_epi8(not_finite)) break;
+        peaks = _mm256_max_pd(peaks, _mm256_max_pd(magnitude(sums[0]), magnitude(sums[1])));
+        store(values + 4 * i, bits);
+    }
+    const double rest = restore_as(values, words, change, i, first + count - i, SECAGG_FLOAT32);
+    return double_of(greatest_lane(peaks, bits_of(rest)));
+}
+
 static double restore(uint8_t *values, const uint8_t *words, const secagg_change *change,
                       size_t first, size_t count) {
+    if (change->dtype == SECAGG_FLOAT32 && change->factor != 0) {
+        const size_t width = change->run.word_bytes;
+        if (width == 1) return restore_float32(values, words, change, first, count, 1);
+        if (width == 2) return restore_float32(values, words, change, first, count, 2);
+    }
     WITH_FLOAT_DTYPE(change->dtype, return restore_as(values, words, change, first, count, DTYPE))
 }
 

@@ -97,7 +97,7 @@ def test_dithered_words_match_the_model(dtype, width):
     half = 2.0 ** (8 * width - 1)
     listed = [
         Change(values, base, dtype, width, factor, dither=cap)
-        for factor in (0.3 * half, -100 * half, 2.0**12, 2.0**140, math.inf)
+        for factor in (0.3 * half, -100 * half, 2.0**12, 2.0**12 + 2.0**-33, 2.0**140, math.inf)
         for cap in (math.inf, 3e-4)
     ]
     listed += [
@@ -243,6 +243,18 @@ def test_decoding_matches_the_model(dtype, width, count):
                 numbers, dtype, np.zeros_like(base) if origin is None else origin, factor
             )
             assert (values.tobytes(), peak) == (expected[0].tobytes(), expected[1])
+
+
+@pytest.mark.parametrize("width", [1, 2])
+@pytest.mark.parametrize("late", [1.0, np.finfo(np.float32).max, -np.inf, np.nan])
+def test_float32_decoding_matches_the_model_before_and_after_an_extreme_value(width, late):
+    base = np.repeat(np.float32([0.0, -0.0, 1e-45, -0.3, 7e30, late, -0.0, 2.5]), 5)
+    numbers = [0, 1, -1, 127, -128] * 8
+    words = np.array(numbers, f"<i{width}").tobytes()
+    for factor in (0.0, -0.0, 1e-3, -1e-3, 5e-324, 1e-45, 1e31):
+        values, peak = changes.decode(words, Run(width, base.size), "float32", base, factor)
+        expected = model.decode(numbers, "float32", base, factor)
+        assert (values.tobytes(), peak) == (expected[0].tobytes(), expected[1])
 
 
 @pytest.mark.parametrize(("dtype", "bits"), [("float16", 11), ("bfloat16", 8), ("float32", 24)])
