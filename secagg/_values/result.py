@@ -47,7 +47,7 @@ class Result:
             weighted mean before the cast to its dtype. Sized and noisy rounds list aux vars too.
             The bounds leave out the noise, and the scaling that goes with it.
         scales: after a sized round, what to pass to the next one as `scales=`. Each is this
-            round's scale, with more room if it grew or if a recent one was larger.
+            round's scale, or a fading memory of a larger one.
         skipped: after `finish(partial=True)`, the tensors that were left at their base.
         upload_bytes: what one node sent, over all exchanges of the round.
     """

@@ -80,13 +80,10 @@ def scale_for(range_: float) -> float:
 def next_scale(measured: float, range_: float, bits: int) -> float:
     """What the next round is to expect of a tensor. It follows from the request and the sum.
 
-    Under SGD the largest change has a heavy tail. So a scale that grew may grow as much again, and
-    a large one is remembered for a while.
+    Under SGD the largest change has a heavy tail, so a large scale is remembered for a while.
     """
-    expected = scale_for(range_)
-    if measured > expected > 0:
-        return min(measured * min(measured / expected, MARGIN), MAX_RANGE)
-    return max(measured, min(_FADING * expected, _MOST_REMEMBERED[bits] * measured))
+    remembered = min(_FADING * scale_for(range_), _MOST_REMEMBERED[bits] * measured)
+    return max(measured, remembered)
 
 
 def is_stale(scale: float, range_: float, step: float, nodes: int) -> bool:
