@@ -363,7 +363,9 @@ static void round_words(uint8_t *words, const uint8_t *draws, dither added,
 
 /* Four signed words of up to 8 bytes. The widest are joined from halves, with one rounding. */
 static inline __m256d words_as_doubles(const uint8_t *from, size_t width) {
-    if (width == 1) return _mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_cvtsi32_si128((int)load32(from))));
+    if (width == 1) {
+        return _mm256_cvtepi32_pd(_mm_cvtepi8_epi32(_mm_cvtsi32_si128((int)load32(from))));
+    }
     if (width == 2) {
         return _mm256_cvtepi32_pd(_mm_cvtepi16_epi32(_mm_cvtsi64_si128((long long)load64(from))));
     }
