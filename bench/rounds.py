@@ -33,7 +33,7 @@ class Parties:
         return self._nodes[name]
 
     def open_round(self, like, **options):
-        return self.hub.open_round(next(self._rounds), like=like, **options)
+        return self.hub.open_round(next(self._rounds), like=like, format_version=3, **options)
 
     def protecting(self, values, **options):
         """A (setup, call) pair for `race`, which times one node's `protect` in a new round."""

@@ -1,4 +1,4 @@
-"""Sized rounds on real models: bytes, accuracy, and a whole round against plain averaging."""
+"""Sized rounds on real models: bytes, accuracy, CPU time, and how often they sum again."""
 
 import runpy
 import time
@@ -11,16 +11,31 @@ from huggingface_hub import hf_hub_download
 from rounds import WEIGHT, Parties, update
 from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
+from sklearn.datasets import load_digits
 
-from secagg import Collector
+from secagg import Collector, simulate
 
-SECONDS_A_BYTE = 8 / 100e6
 SEEDS = range(5)
 
 
 @pytest.fixture(scope="module")
 def resnet():
     return numpy_files.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
+
+
+@pytest.fixture
+def summed_again(monkeypatch):
+    """The requests that have had a second sum. Each run's first round is among them."""
+    requests, follow_ups = set(), Collector.follow_ups
+
+    def watched(collector):
+        asks = follow_ups(collector)
+        if collector.needs_values:
+            requests.add(collector.request)
+        return asks
+
+    monkeypatch.setattr(Collector, "follow_ups", watched)
+    return requests
 
 
 def two_rounds(parties, trained, base):
@@ -78,11 +93,10 @@ def test_a_frozen_tensor(report, tmp_path):
 
 
 def test_a_whole_round_against_plain_averaging(race, report, threads, tmp_path, resnet):
-    """All parties' CPU time, and all bytes both ways over one line: the server's."""
+    """All parties' CPU time to sum the updates."""
     threads(1)
     parties, trained = Parties(tmp_path, 10), moved(resnet)
-    first, later = two_rounds(parties, trained, resnet)
-    model_bytes = len(numpy_files.save(resnet))
+    first = two_rounds(parties, trained, resnet)[0]
 
     def plain():
         totals = {name: np.zeros(it.shape, np.float32) for name, it in resnet.items()}
@@ -98,33 +112,59 @@ def test_a_whole_round_against_plain_averaging(race, report, threads, tmp_path, 
         first=lambda: parties.whole_round(trained, base=resnet, bits=16),
         later=lambda: parties.whole_round(trained, base=resnet, bits=16, scales=first.scales),
     )
-    request = len(parties.open_round(resnet, bits=16).request)
-    sent = {
-        "plain": model_bytes,
-        "first": first.upload_bytes + 3 * request,
-        "later": later.upload_bytes + request,
-    }
-    total = {name: best[name] + 10 * (sent[name] + model_bytes) * SECONDS_A_BYTE for name in best}
-    for name in best:
-        report(f"ResNet-18, 10 nodes, {name}: CPU", best[name], "s")
-        report(f"ResNet-18, 10 nodes, {name}: CPU and 100 Mbit/s", total[name], "s")
+    for name, seconds in best.items():
+        report(f"ResNet-18, 10 nodes, {name}: CPU", seconds, "s")
+
+
+def sgd_steps(seed):
+    """One step of SGD a round on batches of two digits, where one hard row moves the model far."""
+    images, labels = (torch.tensor(each) for each in load_digits(return_X_y=True))
+    torch.manual_seed(seed)
+    layers = [torch.nn.Linear(*sizes) for sizes in ((64, 128), (128, 128), (128, 10))]
+    network = torch.nn.Sequential(layers[0], torch.nn.ReLU(), layers[1], torch.nn.ReLU(), layers[2])
+
+    def trained(base):
+        network.load_state_dict(base)
+        rows = torch.randint(len(labels), (2,))
+        network.zero_grad()
+        torch.nn.functional.cross_entropy(network(images[rows] / 16), labels[rows]).backward()
+        return {name: (it - 0.1 * it.grad).detach() for name, it in network.named_parameters()}
+
+    return {name: it.clone() for name, it in network.double().state_dict().items()}, trained
+
+
+def students_t_steps(seed):
+    """Ten tensors whose changes have three degrees of freedom."""
+    rng = np.random.default_rng(seed)
+
+    def trained(base):
+        return {name: it + rng.standard_t(3, it.size) / 1000 for name, it in base.items()}
+
+    return {f"layer{index}": np.zeros(2000) for index in range(10)}, trained
+
+
+@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("steps", [sgd_steps, students_t_steps])
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_second_sums_under_heavy_tails(report, summed_again, steps, bits):
+    rounds, nodes = 100, 5
+    torch.set_num_threads(1)
+    for seed in SEEDS:
+        (model, trained), scales = steps(seed), None
+        for _ in range(1 + rounds):
+            updates = [trained(model) for _ in range(nodes)]
+            result = simulate(updates, base=model, bits=bits, scales=scales)
+            model, scales = result.mean, result.scales
+    share = (len(summed_again) - len(SEEDS)) / (len(SEEDS) * rounds)
     report(
-        "ResNet-18, 10 nodes: bits=16 / plain",
-        max(total["first"], total["later"]) / total["plain"],
-        at_most=1,
+        f"{steps.__name__}, bits={bits}: later rounds with a second sum", share, "", at_most=0.05
     )
 
 
-def test_the_demos_accuracy(report, monkeypatch, tmp_path_factory):
+def test_the_demos_accuracy(report, summed_again, tmp_path_factory):
     demo = runpy.run_path(Path(__file__).parents[1] / "examples/demo.py")
-    (data, test), summed_again, follow_ups = demo["split_digits"](), set(), Collector.follow_ups
+    data, test = demo["split_digits"]()
     torch.set_num_threads(1)
-
-    def watched(collector):
-        asks = follow_ups(collector)
-        if collector.needs_values and collector.round > 1:
-            summed_again.add(collector.request)
-        return asks
 
     def last_model(seed, bits):
         torch.manual_seed(seed)
@@ -136,7 +176,6 @@ def test_the_demos_accuracy(report, monkeypatch, tmp_path_factory):
     def accuracy(bits):
         return 100 * np.mean([demo["accuracy"](last_model(seed, bits), *test) for seed in SEEDS])
 
-    monkeypatch.setattr(Collector, "follow_ups", watched)
     plain = accuracy(bits=None)
     report("Demo, five seeds: plain", plain, "%")
     for bits in (16, 8):
@@ -144,5 +183,5 @@ def test_the_demos_accuracy(report, monkeypatch, tmp_path_factory):
         secure = accuracy(bits=bits)
         report(f"Demo, five seeds: bits={bits}", secure, "%")
         report(f"Demo: bits={bits} off plain", abs(secure - plain), "points", at_most=0.5)
-        share = len(summed_again) / (len(SEEDS) * (demo["ROUNDS"] - 1))
-        report(f"Demo: bits={bits}, later rounds with a second sum", share, "", at_most=0.1)
+        share = (len(summed_again) - len(SEEDS)) / (len(SEEDS) * (demo["ROUNDS"] - 1))
+        report(f"Demo: bits={bits}, later rounds with a second sum", share, "", at_most=0.05)

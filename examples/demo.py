@@ -69,20 +69,24 @@ def set_up(folder):
 
 
 def secure_rounds(state, data, folder, bits=16):
-    """Yield the global model after each round, and the bytes that one site uploaded for it."""
+    """Yield the global model after each round, and the bytes that a site got and sent for it."""
     terms, server_key = set_up(folder)
+    sizes = []
 
     def exchange(messages):
         # Between machines, this is where your own transport carries the bytes.
         for name, message in messages.items():
             site = secagg.Site(folder / f"{name}.json")
-            yield name, site.handle(message, partial(train, data[name]))
+            reply = site.handle(message, partial(train, data[name]))
+            sizes.append(len(message) + len(reply))
+            yield name, reply
 
     server = secagg.Server(terms, server_key, exchange, bits=bits)
     for _ in range(ROUNDS):
         result = server.round(state, config=CONFIG)
         state = result.mean
-        yield state, result.upload_bytes
+        yield state, sum(sizes) / len(data)
+        sizes.clear()
 
 
 def plain_rounds(state, data):
@@ -94,7 +98,7 @@ def plain_rounds(state, data):
             name: (sum(update[name] * rows for update, rows in updates) / total).to(tensor.dtype)
             for name, tensor in state.items()
         }
-        yield state, sum(tensor.nbytes for tensor in state.values())
+        yield state, 2 * sum(tensor.nbytes for tensor in state.values())
 
 
 def main():
@@ -110,8 +114,8 @@ def main():
         secure = list(secure_rounds(first, data, Path(folder)))
 
     print(f"\n{'':<40}{'bits=16':>10}{'plain':>10}")
-    uploads = [np.mean([size for _, size in run]) / 1000 for run in (secure, plain)]
-    print(f"{'upload per site and round (kB)':<40}{uploads[0]:>10.1f}{uploads[1]:>10.1f}")
+    sizes = [np.mean([size for _, size in run]) / 1000 for run in (secure, plain)]
+    print(f"{'down and up, per site and round (kB)':<40}{sizes[0]:>10.1f}{sizes[1]:>10.1f}")
     for number in (1, 2, 5, 10, ROUNDS):
         ours, theirs = (accuracy(run[number - 1][0], *test) for run in (secure, plain))
         print(f"{f'test accuracy after round {number}':<40}{ours:>10.3f}{theirs:>10.3f}")

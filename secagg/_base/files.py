@@ -91,13 +91,9 @@ def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
 
 
 def write_file(
-    path: PathLike,
-    *parts: bytes | memoryview,
-    private: bool = False,
-    overwrite: bool = False,
-    sync: bool = True,
+    path: PathLike, *parts: bytes | memoryview, private: bool = False, overwrite: bool = False
 ) -> None:
-    with new_stream(path, private=private, overwrite=overwrite, sync=sync) as file:
+    with new_stream(path, private=private, overwrite=overwrite) as file:
         file.writelines(parts)
 
 

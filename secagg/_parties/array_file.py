@@ -15,7 +15,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.errors import StorageError
-from .._base.files import write_file
+from .._base.files import new_stream, reserve
 from .._codec import wire
 from .._codec.container import decoding
 from .._codec.kinds import Kind
@@ -43,7 +43,9 @@ def write_arrays(path: Path, arrays: Any, fields: Mapping[str, Any]) -> None:
         padding, data = bytes(-size % _ALIGNMENT), bytes_of(model.array(name)).data
         parts += [padding, data]
         size += len(padding) + len(data)
-    write_file(path, *parts, private=True, overwrite=True, sync=False)
+    with new_stream(path, private=True, overwrite=True, sync=False) as file:
+        reserve(file, size)  # Taking all room at once is faster, too.
+        file.writelines(parts)
 
 
 def read_arrays(path: Path) -> tuple[Snapshot, dict[str, Any]]:

@@ -23,7 +23,7 @@ from .._native.vectors import FLOATS, STORAGE
 from .._schemes.vector import CHECK_WORDS, HEAD
 from . import sizes
 from .base import Base
-from .coding import Coding, PatchEntry, Form, tied_entry
+from .coding import Coding, Form, PatchEntry, tied_entry
 from .dither import HALF_FLOATS, mean_dither_bound
 from .encoding import TensorEncoding, run_of
 from .layout import Layout

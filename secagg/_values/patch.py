@@ -24,7 +24,7 @@ from .._native.base import Buffer
 from .._native.vectors import FLOATS, MAX_FRACTION_BITS, STORAGE
 from . import tensors, tree
 from .base import Base, Snapshot
-from .coding import Coding, PatchEntry, Form
+from .coding import Coding, Form, PatchEntry
 from .shapes import read_shape, shape_field
 from .tensors import TensorInfo
 from .words import flat

@@ -17,7 +17,7 @@ from .._base.errors import UsageError
 from .._native.vectors import FLOATS, STORAGE
 from . import sizes, tensors, tree
 from .base import Base, Snapshot, bytes_of
-from .coding import Coding, PatchEntry, Form, tied_entry
+from .coding import Coding, Form, PatchEntry, tied_entry
 from .dither import HALF_FLOATS
 from .patch import write_patch
 from .statistics import has_negative

@@ -86,6 +86,31 @@ def answer_second_sum(name, ask, level):
     ).hex()
 
 
+def fragile(level):
+    """A variance of which half falls to nearly zero, and 16-bit floats. Level 0 is the base."""
+    variance = np.linspace(1, 2, 600, dtype=np.float32)
+    if level:
+        variance[::2] = 1e-9
+    return {"running_var": variance, "half": np.full(600, 1.5 + level * 2**-10, np.float16)}
+
+
+def open_fragile_round():
+    held["collector"] = held["hub"].open_round(1, like=fragile(0), base=fragile(0), bits=8)
+    return held["collector"].request.hex()
+
+
+def reply_fragile(name, message, level, is_request):
+    party, message = secagg.Node.open(f"{name}.db"), bytes.fromhex(message)
+    if is_request:
+        return party.join(message, base=fragile(0)).protect(fragile(level)).hex()
+    return party.answer(message, values=fragile(level), base=fragile(0)).hex()
+
+
+def finish_fragile():
+    mean = held["collector"].finish().mean
+    return float(mean["running_var"].min()), np.unique(mean["half"]).tolist()
+
+
 def needs_values():
     return held["collector"].needs_values
 

@@ -210,6 +210,23 @@ def test_a_sized_round_needs_a_second_sum_and_the_next_does_not(releases, server
         scales = hub("rounds.scales")
 
 
+@pytest.mark.parametrize("release", ["0.2"])
+@both_directions
+def test_variances_and_16_bit_floats_in_format_2(releases, server, sites):
+    hub, other = releases[server], releases[sites]
+    nodes, levels = {"a": hub, "b": other, "c": other}, {"a": 1, "b": 2, "c": 3}
+    set_up(hub, nodes, {})
+    messages = dict.fromkeys(nodes, hub("rounds.open_fragile_round"))
+    for is_request in (True, False):
+        for name, message in messages.items():
+            reply = nodes[name]("rounds.reply_fragile", name, message, levels[name], is_request)
+            hub("rounds.add", reply)
+        messages = hub("rounds.follow_ups")
+    least_variance, halves = hub("rounds.finish_fragile")
+    assert halves == [1.5 + 2 * 2**-10]
+    assert (least_variance >= 0) == (server == "new")  # It is the aggregator that sees to it.
+
+
 # Sites with terms and rules
 
 RULES = ["--validation-ratio", "0.2", "--sums", "clipped"]
