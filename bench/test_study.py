@@ -56,6 +56,8 @@ class Large(TrainingPlan):
     loop all count as the site's time.
     """
 
+    higher_is_better: ClassVar = {"loss": False}
+
     def init_model(self):
         with as_training():
             layers = (torch.randn(VALUES // LAYERS) / 10 for _ in range(LAYERS))

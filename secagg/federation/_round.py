@@ -13,7 +13,7 @@ from ..training import TrainingRequest, TrainingResult
 from ._context import RoundContext
 from ._functions import NodeFunction, name_of
 
-REMAINDER = "secagg/remainder/"  # in a strategy's state: its unrounded model less the global one
+REMAINDER = "rounded_off/"  # in a strategy's state: its unrounded model less the global one
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

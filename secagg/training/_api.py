@@ -28,7 +28,7 @@ from ._site.round import AGGREGATION_STAGES
 from ._site.round import RECEIVE_MODEL as RECEIVE_MODEL
 from ._wire.args import TrainingArgs
 
-_REMAINDER = "remainder/"
+_REMAINDER = "rounded_off/"  # in the optimizer's state: the float32 parameter less the cast one
 
 
 class JointlyStepped(NamedTuple):

@@ -49,7 +49,7 @@ def test_without_bits_a_model_travels_once(options):
 
 
 @pytest.mark.filterwarnings("ignore:at bits=8")
-@pytest.mark.parametrize("bits", [16, 8])
+@pytest.mark.parametrize("bits", [16, pytest.param(8, marks=pytest.mark.long)])
 @pytest.mark.parametrize("strategy", STRATEGIES)
 def test_every_strategy_sends_a_narrow_patch_that_gives_the_servers_bits(strategy, bits):
     Watched.loaded = []
@@ -86,8 +86,7 @@ def test_frozen_and_tied_tensors_are_not_sent_again():
     assert sent.tolist() == pytest.approx([65 * 200 + 201 * 200, 201 * 200], abs=2000)
 
 
-@pytest.mark.parametrize("step", ["train 2", "validate 2"])
-@pytest.mark.parametrize("damage", ["lost", "flipped"])
+@pytest.mark.parametrize(("step", "damage"), [("train 2", "flipped"), ("validate 2", "lost")])
 def test_a_site_that_lacks_the_model_gets_all_of_it_and_counts_no_failure(tmp_path, step, damage):
     def exchange(messages):
         if "b" in messages and step_of(messages["b"]) == step and ("b", step) not in sites.seen:

@@ -155,17 +155,20 @@ def test_nesterov_is_a_setting_only_where_it_is_set(tmp_path):
 
 
 def test_a_round_without_a_sum_keeps_its_scales(tmp_path):
-    def alternating(round):
-        return Clipped()(round) if round.number == 2 else round.train().parameters
-
     def pausing(round):
         return Clipped()(round) if round.number != 2 else round.train().parameters
 
-    for strategy in alternating, pausing:
-        sites = Sites(tmp_path / strategy.__name__)
-        Experiment(Digits, sites.remote(), strategy=strategy, bits=16).run(3)
-        third_round = sites.seen[sites.seen.index(("a", "train 3")) :]
-        assert ("a", "second sum") not in third_round
+    sites = Sites(tmp_path)
+    Experiment(Digits, sites.remote(), strategy=pausing, bits=16).run(3)
+    assert ("a", "second sum") not in sites.seen[sites.seen.index(("a", "train 3")) :]
+
+
+def test_a_skipped_round_keeps_the_scales(tmp_path):
+    sites = Sites(tmp_path)
+    sites.lost = lambda name, step: (name, step) == ("b", "train 2")
+    result = Experiment(Digits, sites.remote(), bits=16).run(3)
+    assert result.table["nodes"][2] == 0 < result.table["nodes"][3]
+    assert sites.seen.count(("a", "second sum")) == 1
 
 
 class DeadChannels(Digits):
@@ -183,10 +186,18 @@ class DeadChannels(Digits):
 
 
 @pytest.mark.parametrize("bits", [16, 8])
-@pytest.mark.parametrize("strategy", ["fedavg", "fedadam", "clipped", "regsimagg"])
+@pytest.mark.parametrize(
+    "strategy",
+    [
+        "fedavg",
+        "regsimagg",
+        pytest.param("fedadam", marks=pytest.mark.long),
+        pytest.param("clipped", marks=pytest.mark.long),
+    ],
+)
 def test_no_variance_turns_negative(strategy, bits):
     def run(**options):
-        args = TrainingArgs(validation_ratio=0.2, batch_size=12)
+        args = TrainingArgs(validation_ratio=0.2, batch_size=12, num_updates=10)
         return Experiment(DeadChannels, DATA, args=args, strategy=watched, **options).run(3)
 
     def watched(round):

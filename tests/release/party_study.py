@@ -1,4 +1,7 @@
-"""A party's calls for studies. Except for `terms=`, they use only the names of release 0.2."""
+"""A party's calls for studies. Except for `terms=`, they use only the names of release 0.2.
+
+Those are looked up late, so that release 0.1 can still call `run_alone`.
+"""
 
 from pathlib import Path
 
@@ -7,8 +10,8 @@ from party import deliver
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from secagg import Noise
-from secagg.federation import Experiment, RemoteSites, StudySite
+import secagg
+from secagg import federation
 from secagg.training import TrainingArgs, TrainingPlan
 
 ARGS = TrainingArgs(epochs=1, batch_size=8, validation_ratio=0.2)
@@ -37,7 +40,7 @@ def rows_of(name):
 
 
 def handle(name, message):
-    site = StudySite(f"{name}.json", rows_of(name), plans=[Classifier])
+    site = federation.StudySite(f"{name}.json", rows_of(name), plans=[Classifier])
     return site.handle(bytes.fromhex(message)).hex()
 
 
@@ -59,7 +62,8 @@ def run(rounds, options):
         known_by = {"terms": options.pop("terms")}
     else:
         known_by = {"roster": [f"{name}.pub" for name in ROWS if Path(f"{name}.pub").exists()]}
-    return outcome(RemoteSites(exchange, identity="server.key", **known_by), rounds, options)
+    sites = federation.RemoteSites(exchange, identity="server.key", **known_by)
+    return outcome(sites, rounds, options)
 
 
 def run_alone(names, rounds, options):
@@ -69,8 +73,8 @@ def run_alone(names, rounds, options):
 
 def outcome(sites, rounds, options):
     if "noise" in options:
-        options["noise"] = Noise(*options["noise"])
-    experiment = Experiment(Classifier, sites, args=ARGS, **options)
+        options["noise"] = secagg.Noise(*options["noise"])
+    experiment = federation.Experiment(Classifier, sites, args=ARGS, **options)
     result = experiment.run(rounds, resume="out" in options, progress=False)
     return {
         "model": torch.cat([each.ravel() for each in result.parameters.values()]).tolist(),

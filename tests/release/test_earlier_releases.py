@@ -269,6 +269,16 @@ def test_a_study_with_later_sums(releases, server, sites):
     assert_same_study(outcome, releases["old"]("study.run_alone", "abc", 2, options))
 
 
+@every_mix
+def test_a_sized_study_with_a_server_optimizer(releases, server, sites):
+    hub, nodes = releases[server], mixed(releases, sites)
+    options = {"strategy": "fedavgm", "bits": 16}
+    set_up_sites(hub, nodes, RULES)
+    outcome = hub("study.run", 2, options, deliver=served_by(nodes, "study.handle"))
+    assert outcome["table"]["nodes"] == [0, 3, 3]
+    assert_same_study(outcome, releases["old"]("study.run_alone", "abc", 2, options))
+
+
 def assert_two_flower_rounds(outcome):
     mean = 14 / 6  # of the sites' numbers 1, 2 and 3, which are also their weights
     assert outcome["change"] == pytest.approx([2 * 0.25 * mean] * 2, abs=1e-3)
@@ -350,6 +360,19 @@ def test_a_study_that_the_earlier_release_began_resumes(releases, agreed):
     assert {step for step in steps if step.startswith("train")} == {"train 2", "train 3"}
     assert resumed["table"]["wall_seconds"][:2] == begun["table"]["wall_seconds"]
     assert_same_study(resumed, old("study.run_alone", "abcd", 3, options))
+
+
+@pytest.mark.parametrize(
+    ("release", "strategy"),
+    [("0.1", "fedavgm"), ("0.1", "scaffold"), ("0.2", "fedadam"), ("0.2", "scaffold")],
+)
+def test_an_optimizer_goes_on_from_an_earlier_checkpoint(releases, strategy):
+    old, new = releases["old"], releases["new"]
+    begun = old("study.run_alone", "abc", 1, {"strategy": strategy, "out": "run"})
+    resumed = new("study.run_alone", "abc", 3, {"strategy": strategy, "out": "run"})
+    assert resumed["table"]["wall_seconds"][:2] == begun["table"]["wall_seconds"]
+    unbroken = old("study.run_alone", "abc", 3, {"strategy": strategy})
+    assert resumed["model"] == pytest.approx(unbroken["model"], abs=1e-5)
 
 
 def audit(party):

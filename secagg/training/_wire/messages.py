@@ -79,9 +79,10 @@ class TrainingRequest:
         for node, state_id in self.states.items():
             text(f"the state id of {text('a node', node)!r}", state_id)
         instance("packing", self.packing, Packing)
-        if self.model_digest is not None and not _DIGEST.fullmatch(self.model_digest):
+        digest = self.model_digest
+        if digest is not None and not _DIGEST.fullmatch(text("model_digest", digest)):
             raise UsageError("model_digest must be 64 hexadecimal digits")
-        awaits_model = self.model_digest is not None and not self.parameters
+        awaits_model = digest is not None and not self.parameters
         if not awaits_model and not self.packing.fits(self.parameters):
             raise UsageError("the request's packing names tensors that its parameters lack")
         object.__setattr__(self, "model_args", json_object("model_args", self.model_args))
