@@ -190,7 +190,7 @@ class DeadChannels(Digits):
     "strategy",
     [
         "fedavg",
-        "regsimagg",
+        pytest.param("regsimagg", marks=pytest.mark.long),
         pytest.param("fedadam", marks=pytest.mark.long),
         pytest.param("clipped", marks=pytest.mark.long),
     ],
@@ -212,6 +212,22 @@ def test_no_variance_turns_negative(strategy, bits):
 
     sized, plain = outputs(run(bits=bits)), outputs(run(scheme="plain"))
     assert (sized - plain).norm() < (0.01 if bits == 16 else 0.2) * plain.norm()
+
+
+def test_regsimagg_raises_a_variance_that_its_rounded_change_takes_below_zero():
+    def overshooting(round):
+        def mean(function, **options):
+            result = real_mean(function, **options)
+            if name in result:
+                result[name] = -round.previous[name] - 1e-6
+            return result
+
+        real_mean, round.mean = round.mean, mean
+        return STRATEGIES["regsimagg"]()(round)
+
+    name, model_args = "norm.running_var", {"batch_norm": True}
+    result = Experiment(Digits, DATA, model_args=model_args, strategy=overshooting).run(1)
+    assert not result.parameters[name].any()
 
 
 def test_a_sites_garbage_is_named_with_its_round_and_tensors():
