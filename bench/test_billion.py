@@ -1,9 +1,12 @@
 """A billion bfloat16 values among three nodes, by the command line, in two sized rounds.
 
+After each, a node applies the round's patch to the base.
+
 A command's own memory is what it holds beside mapped files, which the system can drop at any
-time: Linux's RssAnon and RssShmem, read every two milliseconds. It needs 20 GB of disk.
+time: Linux's RssAnon and RssShmem, read every two milliseconds. It needs 24 GB of disk.
 """
 
+import filecmp
 import json
 import re
 import shutil
@@ -30,8 +33,8 @@ HUB = "--session run.session --identity hub.key --collector round.collector"
 
 @pytest.fixture
 def folder(tmp_path):
-    if not Path("/proc/self/status").exists() or shutil.disk_usage(tmp_path).free < 21e9:
-        pytest.skip("needs Linux and 20 GB of disk")
+    if not Path("/proc/self/status").exists() or shutil.disk_usage(tmp_path).free < 25e9:
+        pytest.skip("needs Linux and 24 GB of disk")
     yield tmp_path
     shutil.rmtree(tmp_path)
 
@@ -83,24 +86,31 @@ def test_a_billion_values(folder, report):
         run(folder, f"node --session run.session --identity {name}.key -o {name}.node")
     messages = " ".join(f"{name}.message" for name in NODES)
     for number, scales in ((1, ""), (2, "--scales mean.safetensors.scales")):
-        measure("hub", f"open {number} --base base.safetensors --bits 16 {scales} {HUB} -o request")
+        sized = f"--base base.safetensors --bits 16 --format-version 3 {scales}"
+        measure("hub", f"open {number} {sized} {HUB} -o request")
         each_node("protect {name}.safetensors --request request")
         if not scales:
             measure("hub", f"follow-up {messages} {HUB} -o asks")
             each_node("answer asks/{name}.ask --checkpoint {name}.safetensors")
         summary = json.loads(
-            measure("hub", f"aggregate {messages} {HUB} -o mean.safetensors --json")
+            measure("hub", f"aggregate {messages} {HUB} -o mean.safetensors --patch patch --json")
         )
         with safe_open(folder / "mean.safetensors", "np") as file:
             mean = file.get_tensor("layer51")[-64:].astype(float)
         exact = np.mean([model.astype(float) for model in models], axis=0)
         assert np.abs(mean - exact).max() <= summary["error_bound"] < 1e-3
+        measure("patch", "apply-patch patch --base base.safetensors -o patched.safetensors")
+        assert filecmp.cmp(folder / "mean.safetensors", folder / "patched.safetensors", False)
+        for name in ("patch", "patched.safetensors"):
+            (folder / name).unlink()
 
     label = f"{VALUES / 1e9:.2f} billion bfloat16 values by the CLI"
     report(f"{label}: a node's own memory", peaks["node"], "MB", at_most=512)
     report(
         f"{label}: the aggregator's, less the sum", peaks["hub"] - 2e-6 * VALUES, "MB", at_most=512
     )
+    report(f"{label}: apply-patch's own memory", peaks["patch"], "MB", at_most=512)
+    report(f"{label}: patch", summary["patch_bytes"] / VALUES, "bytes/value")
     report(f"{label}: upload", summary["upload_bytes"] / VALUES, "bytes/value")
-    for command in ("open", "protect", "aggregate"):
+    for command in ("open", "protect", "aggregate", "apply-patch"):
         report(f"{label}: {command}, with its disk", seconds[command], "s")

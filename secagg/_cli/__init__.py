@@ -7,8 +7,9 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._base.errors import SecaggError
-from . import aggregator, audit, inspection, node, parties, predict, sites, tools, train
+from . import aggregator, audit, inspection, node, parties, patches, predict, sites, tools, train
 from .arguments import Parser
+from .core_warnings import warnings_to
 from .terminal import warn
 
 
@@ -17,7 +18,11 @@ def main(argv: Sequence[str] | None = None) -> int:
         sys.stdout.reconfigure(errors="backslashreplace")  # any name prints under any locale
     arguments = _parser().parse_args(argv)
     try:
-        arguments.run(arguments)
+        notes: list[str] = []  # said at the end, where no progress bar is in their way
+        with warnings_to(notes.append):
+            arguments.run(arguments)
+        for note in dict.fromkeys(notes):
+            warn(f"note: {note}")
         sys.stdout.flush()
     except KeyboardInterrupt:
         warn("interrupted")
@@ -58,6 +63,8 @@ def _parser() -> Parser:
         aggregator.declare_follow_up,
         node.declare_answer,
         aggregator.declare_aggregate,
+        patches.declare_apply_patch,
+        patches.declare_make_patch,
         audit.declare_audit,
         audit.declare_reset_failures,
         tools.declare_simulate,

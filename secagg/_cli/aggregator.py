@@ -10,13 +10,13 @@ from typing import Any
 from .. import Aggregator, Collector, Identity, Result, Session
 from .._base.checks import quoted
 from .._base.errors import PeerError, StorageError, UsageError
-from .._base.files import write_file
+from .._base.files import new_stream, write_file
 from .arguments import Commands, Parser, add_command, whole
 from .checkpoints import Sink, read_checkpoint
 from .outputs import check_output, file_stem
 from .results import check_result, write_result
 from .round_notes import RoundNotes, notes_path
-from .round_options import add_round_options, round_options
+from .round_options import add_round_options, round_options, scales_path
 from .terminal import progress, say, show
 
 
@@ -44,6 +44,14 @@ def declare_open(commands: Commands) -> None:
         "--cohort", nargs="+", action="extend", metavar="NAME", help="who takes part (default: all)"
     )
     parser.add_argument("--model", metavar="FILE", help="bind the round to the model sent out")
+    parser.add_argument(
+        "--format-version",
+        type=int,
+        choices=(2, 3),
+        default=2,
+        help="with --bits or noise: 3 keeps normalisation statistics exact and is faster, but "
+        "every node needs release 0.3 (default: 2, which release 0.2 reads)",
+    )
     add_round_options(parser)
     parser.add_key()
     parser.add_output("the request, for every node")
@@ -63,6 +71,7 @@ def _open(arguments: Namespace) -> None:
         tag=arguments.tag,
         cohort=arguments.cohort,
         model=read_checkpoint(arguments.model, key=key).tensors if arguments.model else None,
+        format_version=arguments.format_version,
         **round_options(arguments, hub.session.scheme, start, like),
     )
     collector.save(arguments.collector, overwrite=arguments.force)
@@ -147,6 +156,9 @@ def declare_aggregate(commands: Commands) -> None:
         action="store_true",
         help="if a node never answers a second sum, leave those tensors at the base",
     )
+    parser.add_argument(
+        "--patch", metavar="FILE", help="also write the patch that takes the base to the mean"
+    )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_output("the mean: .safetensors, .npz, .pt, or a folder for a Hugging Face model")
 
@@ -159,7 +171,11 @@ def _aggregate(arguments: Namespace) -> None:
         base, packing = read_checkpoint(base_path, key=notes.key)
     collector = Collector.load(arguments.collector, _aggregator(arguments), base=base)
     inputs = [*arguments.messages, arguments.session, arguments.identity, arguments.collector]
-    check_result(arguments, packing, [*inputs, base_path], is_sized=bool(collector.bits))
+    inputs += [base_path, notes_path(arguments.collector)]
+    check_result(arguments, packing, inputs, is_sized=bool(collector.bits))
+    if arguments.patch:
+        outputs = [arguments.out, scales_path(arguments.out)]
+        check_output(arguments.patch, force=arguments.force, inputs=[*inputs, *outputs])
     if collector.has_base and base is None:
         raise UsageError("this round was opened with a base; pass that checkpoint as --base")
     if arguments.partial and not collector.has_base:
@@ -173,4 +189,11 @@ def _aggregate(arguments: Namespace) -> None:
             return collector.finish(progress=report, partial=arguments.partial, each=each)
 
     outline = {name: (each.dtype, each.shape) for name, each in collector.encoding.items()}
-    write_result(finish, outline, packing, arguments, has_base=bool(base), noise=collector.noise)
+    facts = write_result(
+        finish, outline, packing, arguments, has_base=bool(base), noise=collector.noise
+    )
+    if arguments.patch:
+        with new_stream(arguments.patch, overwrite=arguments.force) as file:
+            collector.patch(into=file)
+            facts |= {"patch": arguments.patch, "patch_bytes": file.tell()}
+    show(facts, as_json=arguments.json)

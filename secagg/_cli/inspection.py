@@ -9,6 +9,7 @@ from .._codec.kinds import TELLING_BYTES, Kind, identify
 from .._inspect import describe
 from .arguments import Commands, add_command
 from .checkpoints import is_checkpoint, read_checkpoint
+from .patches import open_patch
 from .terminal import show
 
 
@@ -36,8 +37,24 @@ def _start(path: str) -> bytes:
         raise StorageError(f"cannot read {path}: {error.strerror}") from error
 
 
+def _patch_facts(path: str) -> dict[str, object]:
+    with open_patch(path) as patch:
+        listed = patch.listed
+    tensors: dict[str, object] = {}
+    values = 0
+    for name, (dtype, shape, coding, _) in listed.items():
+        if coding.tied_to:
+            tensors[name] = {"tied_to": coding.tied_to}
+        else:
+            tensors[name] = {"dtype": dtype, "shape": shape, "bits": 8 * coding.word_bytes}
+            values += math.prod(shape)
+    return {"values": values, "tensors": tensors}
+
+
 def _facts(path: str, key: str | None) -> dict[str, object]:
     start = b"" if os.path.isdir(path) else _start(path)
+    if start and kind_of(path) is Kind.PATCH:
+        return describe(path) | _patch_facts(path)
     if identify(start) or not is_checkpoint(path):
         return describe(path)
     tensors, packing = read_checkpoint(path, key=key, values=False)

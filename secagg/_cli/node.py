@@ -2,7 +2,7 @@
 
 import shutil
 from argparse import Namespace
-from collections.abc import Collection
+from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
@@ -13,6 +13,7 @@ from .._codec import wire
 from .._node.node import is_second_sum
 from .._node.task import Task
 from .._parties.responder import Answered, Contribution, Recalled, Responder
+from .._protocol.request import Request
 from .arguments import Commands, Parser, add_command, whole
 from .checkpoints import named_as, read_checkpoint
 from .outputs import check_output
@@ -48,6 +49,14 @@ def _model(path: str | None, arguments: Namespace) -> Any:
     return read_checkpoint(path, key=arguments.key).tensors if path else None
 
 
+def _base(arguments: Namespace, names: Callable[[], Collection[str]]) -> Any:
+    """A site that patches its own copy may keep it in a format that stores ties another way."""
+    if not arguments.base:
+        return None
+    tensors, packing = read_checkpoint(arguments.base, key=arguments.key)
+    return named_as(tensors, packing.ties, names()) if packing.ties else tensors
+
+
 def _values(arguments: Namespace, names: Collection[str]) -> Any:
     tensors, packing = read_checkpoint(arguments.checkpoint, key=arguments.key)
     return named_as(tensors, packing.ties, names)
@@ -67,9 +76,11 @@ def declare_protect(commands: Commands) -> None:
 
 def _protect(arguments: Namespace) -> None:
     responder = _responder(arguments, arguments.checkpoint, arguments.request, arguments.model)
-    model, base = _model(arguments.model, arguments), _model(arguments.base, arguments)
     weight = 1 if arguments.weight is None else arguments.weight
     request, source = read_file(arguments.request), _source(arguments, weight)
+    model = _model(arguments.model, arguments)
+    # These names are not yet authenticated. `admit` checks the request, and then the base's digest.
+    base = _base(arguments, lambda: Request.parse(request, None).layout.encodings)
     step = responder.admit(request, Task(), model=model, base=base, source=source)
     if isinstance(step, Answered):
         _deliver(step.file, arguments)
@@ -117,7 +128,7 @@ def _answer(arguments: Namespace) -> None:
                 "this ask is a second sum: pass the --checkpoint that you protected, and the "
                 "round's --base if it has one"
             )
-        return Recalled(_values(arguments, names), None, _model(arguments.base, arguments))
+        return Recalled(_values(arguments, names), None, _base(arguments, lambda: names))
 
     if is_second_sum(ask):
         answer = responder.answer_second_sum(ask, recall)

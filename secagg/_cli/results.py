@@ -1,7 +1,6 @@
 """Writing a round's mean one tensor at a time, and saying how exact the written values are."""
 
 import math
-import warnings
 from argparse import Namespace
 from collections.abc import Callable
 from typing import Any
@@ -23,7 +22,7 @@ from .checkpoints import (
 )
 from .outputs import check_output
 from .round_options import scales_path, write_scales
-from .terminal import show, warn
+from .terminal import warn
 
 
 def check_result(
@@ -42,8 +41,8 @@ def write_result(
     *,
     has_base: bool,
     noise: Noise | None,
-) -> None:
-    """`finish` hands each tensor of the mean to its argument. It may be called twice."""
+) -> dict[str, object]:
+    """Return the summary. `finish` hands each tensor to its argument, and may be called twice."""
     cast_errors: dict[str, float] = {}  # of the float tensors
     results: list[Result] = []
 
@@ -58,19 +57,15 @@ def write_result(
         results.clear()  # only the last is kept
         results.append(finish(take))
 
-    with warnings.catch_warnings(record=True) as caught:
-        warnings.simplefilter("always", RuntimeWarning)
-        if any(name.startswith(AUX_PREFIX) for name in outline):  # aux vars are no part of it
-            held: list[str] = []
-            finish(lambda name, _: held.append(name))
-            outline = {name: outline[name] for name in held}
-        write_checkpoint(arguments.out, Contents(outline, feed), packing, overwrite=arguments.force)
-    for message in dict.fromkeys(str(each.message) for each in caught):
-        warn(f"note: {message}")
+    if any(name.startswith(AUX_PREFIX) for name in outline):  # aux vars are no part of it
+        held: list[str] = []
+        finish(lambda name, _: held.append(name))
+        outline = {name: outline[name] for name in held}
+    write_checkpoint(arguments.out, Contents(outline, feed), packing, overwrite=arguments.force)
     result = results[-1]
     if result.scales or arguments.force:
         write_scales(arguments.out, result.scales, of_changes=has_base)
-    show(_summary(result, outline, cast_errors, noise, arguments.out), as_json=arguments.json)
+    return _summary(result, outline, cast_errors, noise, arguments.out)
 
 
 def _summary(

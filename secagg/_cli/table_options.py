@@ -8,6 +8,7 @@ from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
 from .arguments import Parser
+from .core_warnings import warnings_to
 from .terminal import warn
 
 if TYPE_CHECKING:
@@ -59,7 +60,7 @@ def beside_the_result(note: Callable[[str], None], *, muted: str | None = None) 
     logger, handler = logging.getLogger("secagg"), _Forward(note, muted)
     logger.addHandler(handler)
     try:
-        with redirect_stdout(sys.stderr):
+        with redirect_stdout(sys.stderr), warnings_to(note):
             yield
     finally:
         logger.removeHandler(handler)

@@ -87,9 +87,10 @@ def _simulate(arguments: Namespace) -> None:
         return result
 
     outline = {name: (tensor.dtype.name, tensor.shape) for name, tensor in like.items()}
-    write_result(
+    facts = write_result(
         finish, outline, packing, arguments, has_base=bool(base), noise=options.get("noise")
     )
+    show(facts, as_json=arguments.json)
 
 
 def _suffix_like(path: str) -> str:

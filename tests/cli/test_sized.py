@@ -11,57 +11,12 @@ import numpy as np
 import pytest
 import safetensors.torch
 import torch
+from cli.rounds import HUB, answer, run_round, set_up, train, upload
 from safetensors.numpy import load_file, save_file
 
 from secagg import Aggregator, Identity, Node, Session
 
-HUB = "--session s --identity hub.key --collector c"
 RANDOM = np.random.default_rng(0)
-
-
-def set_up(secagg, policy=""):
-    for name in ("a", "b", "d", "hub"):
-        secagg(f"identity {name} -o {name}.key")
-    secagg(f"session a.pub b.pub d.pub --aggregator hub.pub {policy} -o s")
-    for name in "abd":
-        secagg(f"node --session s --identity {name}.key -o {name}.node")
-
-
-def train(base, size=1e-2):
-    """Write each node's checkpoint, and return their exact mean."""
-    start = load_file(base)
-    models = [
-        {n: (v + RANDOM.normal(0, size, v.shape)).astype(v.dtype) for n, v in start.items()}
-        for _ in "abd"
-    ]
-    for name, model in zip("abd", models, strict=True):
-        save_file(model, f"{name}.safetensors")
-    return {n: sum(model[n].astype(float) for model in models) / 3 for n in start}
-
-
-def upload(secagg, number, base, options="--bits 16", suffix=".safetensors"):
-    secagg(f"open {number} --base {base} {options} {HUB} -o r --force")
-    same = f"--request r --base {base} --force"
-    for name in "abd":
-        secagg(f"protect {name}{suffix} --node {name}.node {same} -o {name}.m")
-
-
-def answer(name, base, suffix=".safetensors"):
-    own = f"--node {name}.node --checkpoint {name}{suffix} --base {base}"
-    return f"answer asks/{name}.ask {own} -o {name}.m --force"
-
-
-def run_round(secagg, number, base, out, options="--bits 16", suffix=".safetensors"):
-    """Return the summary, and how many follow-ups it took."""
-    upload(secagg, number, base, options, suffix)
-    for follow_ups in range(4):
-        if secagg.run(f"aggregate a.m b.m d.m {HUB} -o {out} --json") == 0:
-            return json.loads(secagg.out), follow_ups
-        assert "secagg follow-up" in secagg.err
-        secagg(f"follow-up a.m b.m d.m {HUB} -o asks --force")
-        for name in "abd":
-            secagg(answer(name, base, suffix))
-    raise AssertionError("the round does not end")
 
 
 @pytest.mark.parametrize(
@@ -91,7 +46,8 @@ def test_a_frozen_tensor_does_not_widen_the_printed_bound(secagg):
     frozen = {"frozen": np.full(300, 1000, "f2")}
     for name, value in (("base", 0), ("a", 1), ("b", 2)):
         save_file(frozen | {"w": np.full(300, value, "f2")}, name)
-    assert json.loads(secagg("simulate a b --base base --bits 16 --json"))["error_bound"] < 1e-3
+    # The dither of w costs about 0.004. A cast of the frozen values would cost 0.25.
+    assert json.loads(secagg("simulate a b --base base --bits 16 --json"))["error_bound"] < 1e-2
 
 
 def test_a_node_that_vanishes_before_a_second_sum(secagg):
