@@ -12,6 +12,10 @@ from .arguments import Parser
 from .core_warnings import warnings_to
 from .terminal import warn
 
+# For a checkpoint whose tensors are not the round's.
+_PYTHON_HINT = "`.encoding` lists what the round takes"
+_OUR_HINT = "compare it with the round's --base or --like, by `secagg inspect`"
+
 
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
@@ -41,7 +45,7 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, SecaggError | OSError):
-        return str(error)
+        return str(error).replace(_PYTHON_HINT, _OUR_HINT)
     if isinstance(error, MemoryError):
         return "out of memory"
     return f"{type(error).__name__}: {error} (SECAGG_TRACEBACK=1 shows where)"

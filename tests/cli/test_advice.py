@@ -164,6 +164,15 @@ def test_a_note_is_said_once_though_tied_weights_are_decoded_twice(secagg):
     note(secagg, "times as large")
 
 
+def test_a_checkpoint_of_other_tensors_is_explained_in_flags(secagg):
+    np.savez("a", w=np.ones(2), buffer=np.ones(2))
+    np.savez("b", w=np.ones(2))
+    set_up(secagg)
+    secagg(f"open 1 --like a.npz {HUB} -o r")
+    error = secagg.fails("protect b.npz --node b.node --request r -o b.m")
+    assert "lacks 'buffer'; compare it with the round's --base or --like" in error
+
+
 def test_warnings_of_other_code_are_left_to_python(secagg, monkeypatch):
     monkeypatch.setattr(tools, "thread_count", lambda: warnings.warn("x", RuntimeWarning, 1))
     with pytest.warns(RuntimeWarning, match="x"):
