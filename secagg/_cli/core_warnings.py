@@ -12,10 +12,8 @@ _ARGUMENT = re.compile(r"\b(bits|format_version)=(\d+)")
 _REWORDED = {
     " (see error_bounds)": "",
     "this result's scales": "the .scales file of this mean as --scales",
-    # No command keeps an optimizer from one round to the next.
-    ", or use a server optimizer, which adds up result.change in float32": (
-        "; at the same --bits, a float32 --base makes no upload or patch larger"
-    ),
+    # `aggregate` keeps no optimizer from one round to the next.
+    ", or use a server optimizer, which adds up result.change in float32": "",
     # Fixed words take no float32 in place of a 16-bit dtype.
     "or train and send float32": "or give --like and every checkpoint in float32",
 }

@@ -139,7 +139,7 @@ def test_float32_checkpoints_against_a_16_bit_base(secagg):
 
     move(1e-4)
     run_round(secagg, 2, BASE, "2.safetensors")
-    assert "--base" in note(secagg, "erases most of the mean change")
+    assert note(secagg, "erases most of the mean change").endswith("the model in float32")
     secagg(f"{SIMULATE} --base {BASE} --bits 16")
     note(secagg, "erases most of the mean change")
 

@@ -11,12 +11,13 @@ import pandas as pd
 import pytest
 from safetensors.numpy import load_file
 
-from secagg import Noise, StorageError, simulate
+from secagg import Aggregator, Noise, StorageError, simulate
 from secagg._cli import main
 from secagg._node.accounting import Cost, epsilon_of
 from secagg._table_study import experiment, run_folder, study
 from secagg._table_study.settings import STRATEGY_NAMES
 from secagg._tables import records, sums
+from secagg._values import advice
 from secagg.federation import STRATEGIES, Experiment, ExperimentResult
 
 SITES = ("Genève", "Lyon", "Zürich")
@@ -114,6 +115,21 @@ def test_schemes_agree_and_seeds_differ(train, one_round):
     assert train("--rounds 1 --seed 1")["features"] != one_round["features"]
     lattice = train("--rounds 1 --scheme lattice")
     assert lattice["auc"] == pytest.approx(one_round["auc"], abs=0.005)
+
+
+def test_rounds_use_format_3_and_their_warnings_are_noted_once(secagg, train, monkeypatch):
+    open_round, versions = Aggregator.open_round, []
+
+    def watched(*arguments, **options):
+        if options.get("bits"):
+            versions.append(options["format_version"])
+        return open_round(*arguments, **options)
+
+    monkeypatch.setattr(Aggregator, "open_round", watched)
+    monkeypatch.setattr(advice.Advice, "give", lambda _: advice._warn("try bits=32"))
+    facts = train("--rounds 2 --bits 16")
+    assert set(versions) == {3}
+    assert facts["notes"].count("try --bits 32") == secagg.err.count("bits") == 1
 
 
 def test_bits_shrink_the_uploads_of_a_wide_table(train):
