@@ -63,13 +63,16 @@ class LocalGrid:
             for path in [str(folder / f"site-{site}.json")]
         }
         self.exchanges, self.wire = 0, b""
+        self.downloads = {site: [] for site in COUNTS}  # the size of each message
 
     def get_node_ids(self):
         return list(self.contexts)
 
     def deliver(self, message):
         context = self.contexts[message.metadata.dst_node_id]
-        reply = message_to_proto(self.app(message_from_proto(message_to_proto(message)), context))
+        sent = message_to_proto(message)
+        self.downloads.setdefault(context.node_id, []).append(sent.ByteSize())
+        reply = message_to_proto(self.app(message_from_proto(sent), context))
         self.wire += reply.SerializeToString()
         return message_from_proto(reply)
 

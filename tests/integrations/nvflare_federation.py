@@ -2,6 +2,7 @@
 
 import copy
 import json
+import sys
 from types import SimpleNamespace
 
 import numpy as np
@@ -12,10 +13,13 @@ from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FilterKey, FLContextKey
 from nvflare.apis.fl_context import FLContextManager
 from nvflare.apis.signal import Signal
+from nvflare.apis.utils.decomposers import flare_decomposers
 from nvflare.apis.utils.task_utils import apply_filters
 from nvflare.apis.workspace import Workspace
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
+from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.fuel.utils import fobs
 from nvflare.private.fed.app.fl_conf import create_privacy_manager
 from nvflare.private.privacy_manager import Scope
 
@@ -53,6 +57,16 @@ def script(site, task, params_type=ParamsType.FULL):
     return FLModelUtils.to_shareable(FLModel(params_type, update(site), metrics=metrics, meta=meta))
 
 
+def serialised(shareable):
+    flare_decomposers.register()
+    numpy_decomposers.register()
+    if "torch" in sys.modules:
+        from nvflare.app_opt.pt.decomposers import TensorDecomposer
+
+        fobs.register(TensorDecomposer)
+    return fobs.dumps(shareable)
+
+
 class Federation:
     """Runs a task on a site as NVFlare's runner does: site's filters, job's filters, executor."""
 
@@ -68,6 +82,7 @@ class Federation:
         self.contexts = {name: FLContextManager(engine, name, "job") for name in [*names, "server"]}
         self.script, self.job_filters, self.replies, self.tasks = script, True, [], []
         self.server_filter, self.executor = None, SecaggExecutor()
+        self.downloads = {name: [] for name in names}  # the size of each task
 
     def leave_server(self, controller, task_name, task):
         context = self.contexts["server"].new_context()
@@ -96,9 +111,9 @@ class Federation:
         self.replies.append(reply)
         return reply
 
-    def train(self, alter=lambda task: None, **options):
+    def train(self, alter=lambda task: None, workflow=SecaggController, **options):
         """Run the workflow, and return the last model that it saved."""
-        controller = SecaggController(**{"num_rounds": 1, "model": dict(MODEL)} | options)
+        controller = workflow(**{"num_rounds": 1, "model": dict(MODEL)} | options)
         saved = []
         controller.save_model = lambda model: saved.append(copy.deepcopy(model))
         self.control(controller, alter)
@@ -112,7 +127,9 @@ class Federation:
         def broadcast(*, task_name, data, targets, callback, **unused):
             for site in targets:
                 task = copy.deepcopy(FLModelUtils.to_shareable(data))
-                task = self.leave_server(controller, task_name, task)
+                sent = serialised(self.leave_server(controller, task_name, task))
+                self.downloads[site].append(len(sent))
+                task = fobs.loads(sent)
                 self.tasks.append((site, task_name))
                 if task_name == "train":
                     alter(task)
@@ -134,7 +151,7 @@ class Federation:
             controller.engine = SimpleNamespace(get_clients=lambda: clients, get_cell=lambda: None)
             controller.get_client_disconnect_time = lambda name: None
             controller.get_num_standing_tasks = lambda: 0
-            controller.fire_event = lambda *event: None
+            controller.fire_event = lambda *event, **details: None
             controller.run()
 
 

@@ -3,13 +3,14 @@
 import traceback
 from contextlib import ExitStack
 
-from flwr.app import ArrayRecord, Context, Message, MessageType, RecordDict
+from flwr.app import ArrayRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
 
 from ..._base.errors import RuleError, UsageError
 from ..._codec.parcel import Parcel, checked, field, json_field
 from ..._node.disclosure import FAILED
 from ..._node.site_folder import SiteFolder
+from ..._parties.arrays import as_arrays
 from ..._parties.site_steps import (
     Arrival,
     JoinedRound,
@@ -17,8 +18,18 @@ from ..._parties.site_steps import (
     refusal_for,
     reply_to,
 )
-from ..._parties.steps import HELLO, KEY, PROTECT, NoReply, log
-from ._records import as_reply, from_content, only_arrays, run_config_digest, shown_by, sort_keys
+from ..._parties.steps import HELLO, KEY, PROTECT, NoReply, log, version_of
+from ._records import (
+    Model,
+    as_reply,
+    from_content,
+    only_arrays,
+    run_config_digest,
+    shown_by,
+    sort_keys,
+    with_model,
+    without_parcel,
+)
 from ._simulation import WARNING_TEXT, is_simulated, simulated_site
 
 _TASK_FAILED = "secagg: the task failed, and its result was not sent"
@@ -85,9 +96,9 @@ class SecaggMod:
         if self._weighted_by_key in json_field(received, "metrics", list):
             raise RuleError(f"{self._weighted_by_key!r} is the weight, and not sent as a metric")
         trains = _is_training(message)
-        model = only_arrays(message.content) if trains else {}
-        shown = shown_by(message, run_config_digest(context), trains=trains)
-        message.content = RecordDict({k: v for k, v in message.content.items() if k != KEY})
+        message.content = without_parcel(message.content)
+        model = _take_model(arrival, received, message)
+        shown = shown_by(message, run_config_digest(context), has_model=bool(model))
         if site.rules is not None:  # No version binds the order of the run's configuration.
             sort_keys(context.run_config)
         if must_sort_keys(site, received):
@@ -122,6 +133,21 @@ def config_path(context: Context) -> str:
 
 def _is_training(message: Message) -> bool:
     return message.metadata.message_type.partition(".")[0] == MessageType.TRAIN
+
+
+def _take_model(arrival: Arrival, received: Parcel, message: Message) -> Model:
+    """Return the round's model, if it has one, and put it in the message for the handler."""
+    if version_of(received) < 3:  # These bind the arrays' bytes, as they came.
+        return only_arrays(message.content) if _is_training(message) else {}
+    if arrival.has_patch:
+        model = arrival.patched_model().leaves(copy=False, library="numpy")
+    elif _is_training(message) or "model" in received:
+        model = as_arrays(only_arrays(message.content))
+    else:
+        return {}
+    # A whole model is written anew too, as the digest covers its values and not their layout.
+    message.content = with_model(message.content, model)
+    return model
 
 
 def _step(site: SiteFolder, received: Parcel, context: Context, *, simulated: bool) -> Parcel:

@@ -1,16 +1,18 @@
 """A sized run's scales, kept in Flower's home folder for a run that resumes from its model."""
 
 import json
-from collections.abc import Mapping
+from contextlib import suppress
 from logging import WARNING
 from pathlib import Path
-from typing import Any
 
+import numpy as np
+from flwr.app import ArrayRecord
 from flwr.common import log
 from flwr.supercore.utils import get_flwr_home
 
 from ..._base.errors import StorageError
 from ..._base.files import write_file
+from ..._values.base import checksum
 from ..._values.tree import model_digest
 
 
@@ -21,19 +23,19 @@ class Scales:
         self._scales: dict[str, float] | None = None
         self._path: Path | None = None
 
-    def before(self, model: Mapping[str, Any]) -> dict[str, float] | None:
+    def before(self, model: ArrayRecord) -> dict[str, float] | None:
         """Return the scales for a round that starts from `model`."""
-        if self._scales is None:
-            try:
-                stored = json.loads(_path_for(model).read_bytes())
+        if self._scales is not None:
+            return self._scales
+        for name_of in (_checksum, _name_in_release_0_2):
+            with suppress(OSError, ValueError, TypeError, AttributeError):
+                stored = json.loads(_path(name_of(model)).read_bytes())
                 return {name: float(scale) for name, scale in stored.items()}
-            except (OSError, ValueError, TypeError, AttributeError):
-                return None  # which costs a second sum, and nothing else
-        return self._scales
+        return None  # which costs a second sum, and nothing else
 
-    def after(self, model: Mapping[str, Any], scales: dict[str, float]) -> None:
+    def after(self, model: ArrayRecord, scales: dict[str, float]) -> None:
         """Keep the scales of the round that made `model`."""
-        self._scales, path = scales, _path_for(model)
+        self._scales, path = scales, _path(_checksum(model))
         try:
             path.parent.mkdir(parents=True, exist_ok=True)
             write_file(path, json.dumps(scales).encode(), private=True, overwrite=True)
@@ -44,5 +46,15 @@ class Scales:
             log(WARNING, "secagg: a resumed run will need a second sum: %s", error)
 
 
-def _path_for(model: Mapping[str, Any]) -> Path:
-    return get_flwr_home() / "secagg" / f"scales-{model_digest(model).hex()[:32]}.json"
+def _checksum(model: ArrayRecord) -> bytes:
+    """It is taken every round, so it must be fast. Wrong scales would only cost a second sum."""
+    sums = {name: checksum(np.frombuffer(array.data, np.uint8)) for name, array in model.items()}
+    return model_digest(sums)
+
+
+def _name_in_release_0_2(model: ArrayRecord) -> bytes:
+    return model_digest({name: array.numpy() for name, array in model.items()})
+
+
+def _path(model_name: bytes) -> Path:
+    return get_flwr_home() / "secagg" / f"scales-{model_name.hex()[:32]}.json"

@@ -4,16 +4,14 @@ from collections.abc import Iterable, Iterator, Mapping, Sequence
 from contextlib import contextmanager
 from dataclasses import dataclass
 from fractions import Fraction
-from functools import partial
+from functools import cache, partial
 from logging import INFO, WARNING
 from typing import Any
 
-import numpy as np
-from flwr.app import Array, ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
-from numpy.typing import NDArray
 
 from ... import Noise, SparseGraph
 from ..._base.checks import name_list
@@ -23,13 +21,26 @@ from ..._codec.parcel import Parcel
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
 from ..._parties.open_round import OpenRound, Outcome
-from ._buffers import buffers_of, settled
+from .._warnings import WarningLog
+from ._buffers import buffers_of, settled, warn_if_turned_negative
 from ._mean_only import check_mean_only, has_own_start
-from ._records import only_arrays, parcels_of, shown_by, to_content
+from ._optimizer import UnroundedModel, is_optimizer, set_current, starting_from_zero
+from ._records import (
+    Model,
+    as_record,
+    model_to_evaluate,
+    only_arrays,
+    only_record,
+    parcels_of,
+    shown_by,
+    to_content,
+    with_model,
+)
 from ._scales import Scales
 from ._simulation import WARNING_TEXT
 
 _STEPS = ("configure_train", "aggregate_train", "configure_evaluate", "aggregate_evaluate")
+_TASK_TIMEOUT = 3600  # the default of Flower's `Strategy.start`
 
 
 @dataclass(frozen=True)
@@ -37,7 +48,7 @@ class _Sent:
     """A round between its configure call and its aggregate call."""
 
     round: OpenRound[int]
-    model: dict[str, NDArray[np.generic]]
+    model: Model
     buffers: set[str]
     message: Message
     grid: Grid
@@ -53,7 +64,8 @@ class SecaggStrategy(Strategy):
         roster: the sites' public key files; by default, the sites connected at the start.
         train_metrics: the metrics that leave the sites, as weighted means.
         evaluate_metrics: the same, for evaluation. With none, it is skipped.
-        bits: with `noise`, `clip` and `max_weight`, as in `Aggregator.open_round`.
+        bits: with `noise`, `clip` and `max_weight`, as in `Aggregator.open_round`. With `bits`,
+            the result of Flower's own optimizers is rounded, so that it travels in as many bits.
         buffers: names or glob patterns of tensors that take the sites' mean, whatever the strategy
             makes of them. Flower's optimizers leave integers and BatchNorm's statistics anyway.
         skip_failed_rounds: keeps the model and goes on, where a round would raise `DropoutError`.
@@ -124,7 +136,9 @@ class SecaggStrategy(Strategy):
         )
         self._buffers = name_list("buffers", buffers)
         self._skips, self._vouched, self._timeout = skip_failed_rounds, needs_only_mean, timeout
-        self._scales = Scales()
+        self._task_timeout = _TASK_TIMEOUT
+        self._scales, self._unrounded = Scales(), UnroundedModel()
+        self._warnings = WarningLog(partial(log, WARNING, "%s"))
         self._run_config = b""
         self._sent: dict[str, _Sent] = {}
         self._last_failure: DropoutError | None = None
@@ -135,7 +149,10 @@ class SecaggStrategy(Strategy):
     def start(self, *arguments: Any, **options: Any) -> Result:
         """Run the rounds. If the inner strategy has a `start` of its own, that one runs."""
         self._last_failure, self._has_trained = None, False
+        self._task_timeout = options.get("timeout", _TASK_TIMEOUT)
         if not has_own_start(self.strategy):
+            if len(arguments) > 3:  # grid, initial_arrays, num_rounds, timeout
+                self._task_timeout = arguments[3]
             result = super().start(*arguments, **options)
         elif self._vouched:
             with self._in_place_of_inner_steps():
@@ -176,11 +193,15 @@ class SecaggStrategy(Strategy):
             self._skip(server_round, error)
             return None, None
         self._has_trained, result = True, outcome.result
-        arrays, metrics = self._inner("aggregate_train", server_round, [self._reply(sent, outcome)])
-        if arrays is not None:
-            arrays = settled(arrays, sent.model, result.mean, sent.buffers)
+        if (bits := self._optimizer_bits()) is not None:
+            arrays, metrics = self._rounded_step(server_round, sent, outcome, bits)
+        else:
+            reply = self._reply(sent, outcome, result.mean)
+            arrays, metrics = self._inner("aggregate_train", server_round, [reply])
+            if arrays is not None:
+                arrays = settled(arrays, sent.model, result.mean, sent.buffers)
         if result.scales:
-            after = sent.model if arrays is None else {k: a.numpy() for k, a in arrays.items()}
+            after = only_record(sent.message.content) if arrays is None else arrays
             self._scales.after(after, result.scales)
         return arrays, metrics
 
@@ -213,9 +234,27 @@ class SecaggStrategy(Strategy):
         if not outcome.metrics:
             return None
         metrics: MetricRecord | None = self._inner(
-            "aggregate_evaluate", server_round, [self._reply(sent, outcome)]
+            "aggregate_evaluate", server_round, [self._reply(sent, outcome, {})]
         )
         return metrics
+
+    def _optimizer_bits(self) -> int | None:
+        """The width to which the strategy's steps are rounded, if they are."""
+        return self._server.bits if is_optimizer(self.strategy) else None
+
+    def _rounded_step(
+        self, round: int, sent: _Sent, outcome: Outcome, bits: int
+    ) -> tuple[ArrayRecord, MetricRecord | None]:
+        mean, change = outcome.result.mean, outcome.result.change
+        with starting_from_zero(self.strategy, change):
+            reply = self._reply(sent, outcome, change)
+            steps, metrics = self._inner("aggregate_train", round, [reply])
+        parameters = {name: each for name, each in sent.model.items() if name not in sent.buffers}
+        stepped = self._unrounded.moved(parameters, steps, bits)
+        warn_if_turned_negative(stepped, sent.model, mean)
+        model = {**mean, **stepped}
+        set_current(self.strategy, model)
+        return as_record(model), metrics
 
     def _inner(self, step: str, *arguments: object) -> Any:
         """Call the inner strategy's own step, also while ours stands in its place."""
@@ -244,48 +283,69 @@ class SecaggStrategy(Strategy):
 
     def _open(self, tag: str, round: int, messages: list[Message], grid: Grid) -> list[Message]:
         first, trains = messages[0], tag == "train"
-        tasks = (shown_by(message, b"", trains=trains).unordered for message in messages)
+        tasks = (shown_by(message, b"", has_model=False).unordered for message in messages)
         task = next(tasks)
         if any(other != task for other in tasks):
             raise UsageError(
                 "the strategy sends sites different models or settings, which could single one "
                 "out; send the same to all, and keep a site's own settings in its --node-config"
             )
-        model, buffers = {}, set()
+        buffers, scales = set(), None
         if trains:
             model = only_arrays(first.content)
             if not model:
                 raise UsageError("the sites' tensors must be known ahead; start from a whole model")
             buffers = buffers_of(model, self.strategy, self._buffers)
+        else:
+            model = model_to_evaluate(first.content)
         self._server.greet(round, grid.get_node_ids(), partial(self._exchange, grid, first))
-        opened = self._server.open_round(
-            round,
-            [message.metadata.dst_node_id for message in messages],
-            tag=tag,
-            model=model,
-            trains=trains,
-            shown=shown_by(first, self._run_config, trains=trains),
-            metrics=self._metrics[tag],
-            scales=self._scales.before(model) if model and self._server.is_sized else None,
-        )
-        self._sent[tag] = _Sent(opened, model, buffers, first, grid)
-        request = {**opened.request, "weighted_by_key": self._weighted_by_key.encode()}
-        content = RecordDict({**first.content, **to_content(request)})
-        return [_like(first, content, node_id) for node_id in opened.cohort]
+        if trains and self._server.is_sized:
+            scales = self._scales.before(only_record(first.content))
+        with self._warnings.catching():
+            opened = self._server.open_round(
+                round,
+                [message.metadata.dst_node_id for message in messages],
+                tag=tag,
+                model=model,
+                trains=trains,
+                shown=shown_by(first, self._run_config, has_model=bool(model)),
+                metrics=self._metrics[tag],
+                scales=scales,
+            )
+        sent = self._sent[tag] = _Sent(opened, model, buffers, first, grid)
+        return self._tasks(sent, {node: opened.patch_for(node) for node in opened.cohort})
+
+    def _tasks(self, sent: _Sent, patches: Mapping[int, bytes | None]) -> list[Message]:
+        """Each node's message. Where its patch is None, the message holds the whole model."""
+        request = {**sent.round.request, "weighted_by_key": self._weighted_by_key.encode()}
+
+        @cache  # Nodes that need the same share their records, which Flower then hashes once.
+        def content(patch: bytes | None) -> RecordDict:
+            if patch is None:
+                return RecordDict({**sent.message.content, **to_content(request)})
+            without_model = with_model(sent.message.content, {})
+            return RecordDict({**without_model, **to_content({**request, "patch": patch})})
+
+        return [_like(sent.message, content(patch), node) for node, patch in patches.items()]
 
     def _finish(self, sent: _Sent, replies: Iterable[Message]) -> Outcome:
+        def resend(nodes: list[int]) -> Iterator[tuple[int, object]]:
+            tasks = self._tasks(sent, dict.fromkeys(nodes))
+            return parcels_of(sent.grid.send_and_receive(tasks, timeout=self._task_timeout))
+
         exchange = partial(self._exchange, sent.grid, sent.message)
-        outcome = self._server.finish(sent.round, parcels_of(replies), exchange, lambda nodes: ())
+        with self._warnings.catching(steps_from_change=self._optimizer_bits() is not None):
+            outcome = self._server.finish(sent.round, parcels_of(replies), exchange, resend)
         log(INFO, "%s", outcome.summary)
         return outcome
 
-    def _reply(self, sent: _Sent, outcome: Outcome) -> Message:
-        result = outcome.result
-        metrics: dict[str, Any] = {self._weighted_by_key: result.total_weight, **outcome.metrics}
+    def _reply(self, sent: _Sent, outcome: Outcome, arrays: Model) -> Message:
+        weight = outcome.result.total_weight
+        metrics: dict[str, Any] = {self._weighted_by_key: weight, **outcome.metrics}
         content = RecordDict({"metrics": MetricRecord(metrics)})
-        if sent.model:
+        if arrays:
             (key,) = sent.message.content.array_records
-            content[key] = ArrayRecord({k: Array(np.asarray(result.mean[k])) for k in sent.model})
+            content[key] = as_record(arrays)
         return Message(content, reply_to=sent.message)
 
     def _exchange(

@@ -2,7 +2,7 @@
 
 import copy
 import math
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
 from fractions import Fraction
 from functools import partial
@@ -22,13 +22,13 @@ from ..._base.checks import name_list
 from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
-from ..._parties.steps import KEY, Shown
 from ..._parties.terms_option import check_one_source
 from ..._values.tree import model_digest
-from ._carrier import exchange, parcel_of, send
-from ._tasks import STEP_TASK, own_folder, shown_by
+from .._warnings import WarningLog
+from ._carrier import exchange
+from ._delivery import Delivery
+from ._tasks import OUTLINE, STEP_TASK, own_folder, shown_by
 
-_EXPLAIN_SECONDS = 30
 _PER_SITE_OPTIONS = ("aggregator", "aggregation_weights", "exclude_vars")
 _SCALES = "secagg_scales"  # in the model's meta, which persistors save and load with it
 
@@ -38,6 +38,8 @@ class SecaggController(FedAvg):  # type: ignore[misc]
 
     The arguments go into the job's JSON, so `threshold` may be text such as "2/3", and `sparse`
     and `noise` dicts of their classes' arguments. Paths start at the server's `local/secagg`.
+
+    For a server optimizer, override `update_model`. The sites get its result bit for bit.
 
     Args:
         identity: the server's private key file.
@@ -103,6 +105,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         self._roster = None if roster is None else [str(path) for path in roster]
         self._best_score = -math.inf
         self._delivered: Shareable | None = None
+        self._last_scales: dict[str, float] = {}
         if key_metric_mode not in (None, "min", "max"):
             raise UsageError('key_metric_mode must be "min" or "max"')
         if self.stop_condition and self.stop_condition[0] not in self._metrics:
@@ -117,6 +120,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
             roster=None if self._roster is None else [folder / path for path in self._roster],
             **self._terms_options(),
         )
+        self._warnings = WarningLog(self.warning)
         super().run()
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
@@ -135,44 +139,40 @@ class SecaggController(FedAvg):  # type: ignore[misc]
             raise UsageError("the sites' tensors must be known ahead; start from a whole model")
         task = copy.copy(data)
         task.meta = dict(data.meta)
-        scales = task.meta.pop(_SCALES, None)
+        saved_scales = task.meta.pop(_SCALES, None)
         bound = shown_by(task_name, FLModelUtils.to_shareable(task))
         carry = partial(exchange, self, timeout=self._timeout)
         self._server.greet(data.current_round, self.sample_clients(), carry)
-        opened = self._server.open_round(
-            data.current_round,
-            targets,
-            tag=task_name,
-            model=data.params,
-            shown=bound,
-            metrics=self._metrics,
-            scales=scales,
-        )
-        # A filter may change the task in place, so it gets a dict of its own.
-        task.params, task.meta[KEY] = dict(data.params), opened.request
-        kinds = set()
-
-        def uploads() -> Iterator[tuple[str, object]]:
-            for reply in send(self, task_name, [(list(opened.cohort), task)], self._train_timeout):
-                kinds.add(reply.params_type)
-                yield parcel_of(reply)
-
+        with self._warnings.catching():
+            opened = self._server.open_round(
+                data.current_round,
+                targets,
+                tag=task_name,
+                model=data.params,
+                shown=bound,
+                metrics=self._metrics,
+                scales=self._last_scales or saved_scales,
+            )
+        delivery = Delivery(self, task_name, task, opened, self._train_timeout)
         try:
-            explain = partial(exchange, self, timeout=_EXPLAIN_SECONDS)
-            outcome = self._server.finish(opened, uploads(), carry, lambda sites: (), explain)
+            with self._warnings.catching():
+                outcome = self._server.finish(
+                    opened, delivery.uploads(), carry, delivery.resend, delivery.explain
+                )
         except (DropoutError, StalledError) as error:
-            self._check_delivered(task_name, bound)
+            self._check_delivered(task_name, task)
             raise DropoutError(str(error), error.pending) from None
         finally:
             self._delivered = None
-        if len(kinds) != 1:
+        if len(delivery.kinds) != 1:
             raise PeerError("some sites sent weights and others differences; use one transfer type")
         self.info(outcome.summary)
         result = outcome.result
+        self._last_scales = result.scales
         meta = {"nr_aggregated": len(result.nodes), "current_round": data.current_round}
         self._mean = FLModel(
             params=result.mean,
-            params_type=kinds.pop(),
+            params_type=delivery.kinds.pop(),
             metrics=outcome.metrics or None,
             current_round=data.current_round,
             meta={**meta, _SCALES: result.scales} if result.scales else meta,
@@ -199,9 +199,13 @@ class SecaggController(FedAvg):  # type: ignore[misc]
             clip=self._clip, max_weight=self._max_weight, bits=self._bits, noise=noise
         )
 
-    def _check_delivered(self, task_name: str, bound: Shown) -> None:
+    def _check_delivered(self, task_name: str, task: FLModel) -> None:
         if self._delivered is None:
             return
+        sent = copy.copy(task)
+        if OUTLINE in FLModelUtils.from_shareable(self._delivered).meta:
+            sent.params = {}
+        bound = shown_by(task_name, FLModelUtils.to_shareable(sent))
         delivered = shown_by(task_name, self._delivered)
         is_reordered = delivered.in_order != bound.in_order
         if is_reordered or model_digest(delivered.unordered) != model_digest(bound.unordered):

@@ -23,9 +23,21 @@ class SecaggRecipe(FedAvgRecipe):  # type: ignore[misc]
     """Takes the arguments of NVFlare's `FedAvgRecipe` and of `SecaggController`.
 
     Every connected site trains in every round; `min_clients` is how many the job needs to run.
+
+    Args:
+        controller: a subclass to run in place of `SecaggController`, such as one with a server
+            optimizer in its `update_model`. It must take the same arguments.
+
+    Raises:
+        UsageError: `controller` is no such subclass, or `SecaggController` refuses an option.
     """
 
-    def __init__(self, **options: Any) -> None:
+    def __init__(
+        self, *, controller: type[SecaggController] = SecaggController, **options: Any
+    ) -> None:
+        if not (isinstance(controller, type) and issubclass(controller, SecaggController)):
+            raise UsageError("controller must be a subclass of SecaggController, not an instance")
+        self._controller_class = controller
         own = inspect.signature(SecaggController).parameters.keys() & options.keys()
         self._controller_options = {name: options[name] for name in own}
         rest = {name: value for name, value in options.items() if name not in own}
@@ -63,7 +75,7 @@ class SecaggRecipe(FedAvgRecipe):  # type: ignore[misc]
     def _create_controller(
         self, persistor_id: str, model_params: object, model_aggregator: object
     ) -> SecaggController:
-        return SecaggController(
+        return self._controller_class(
             num_rounds=self.num_rounds,
             persistor_id=persistor_id,
             model=model_params,

@@ -19,9 +19,10 @@ from ..._node.disclosure import FAILED
 from ..._node.site_folder import SiteFolder
 from ..._parties.open_round import EXPLAIN
 from ..._parties.site_steps import Arrival, JoinedRound, must_sort_keys, refusal_for, reply_to
-from ..._parties.steps import KEY, NoReply
+from ..._parties.steps import KEY, NoReply, version_of
+from ..._values.base import Base
 from ._private_log import private_log
-from ._tasks import STEP_TASK, own_folder, params_of, shown_by, sort_keys
+from ._tasks import OUTLINE, STEP_TASK, own_folder, params_of, put_model, shown_by, sort_keys
 
 # Private properties of the context. The first two last for one task. They also let a filter run
 # twice, as it does when both the site's privacy.json and the job name it.
@@ -125,9 +126,14 @@ def _site(fl_ctx: FLContext) -> SiteFolder:
 def _join(
     site: SiteFolder, received: Parcel, task_name: str, shareable: Shareable, fl_ctx: FLContext
 ) -> None:
-    if must_sort_keys(site, received):
+    arrival, outline = Arrival(site, received), from_shareable(shareable).meta.pop(OUTLINE, {})
+    if arrival.has_patch:
+        put_model(shareable, outline, arrival.patched_model())
+    elif version_of(received) >= 3:  # The script then gets the same, whichever way it came.
+        put_model(shareable, params_of(shareable), Base(params_of(shareable)))
+    elif must_sort_keys(site, received):
         sort_keys(shareable)
-    joined = Arrival(site, received).join(shown_by(task_name, shareable), params_of(shareable))
+    joined = arrival.join(shown_by(task_name, shareable), params_of(shareable))
     fl_ctx.set_prop(_JOINED, (joined, "base" in received), private=True, sticky=False)
     fl_ctx.set_prop(_REFUSAL, NoReply(FAILED), private=True, sticky=True)
 

@@ -10,12 +10,14 @@ from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
-from ..._base.errors import UsageError
+from ..._base.errors import PeerError, UsageError
 from ..._codec.parcel import to_json
 from ..._parties.steps import KEY, Shown
-from ..._values import tree
+from ..._values import tensors, tree
+from ..._values.base import Base
 
 STEP_TASK = "secagg"  # every step but training
+OUTLINE = "secagg_outline"  # in the meta of a task whose params come as a patch
 
 
 def own_folder(fl_ctx: FLContext) -> Path:
@@ -27,14 +29,16 @@ def shown_by(task_name: str, shareable: Shareable) -> Shown:
     """Return all that a Client API script gets from a task, for the round's digest."""
     model = FLModelUtils.from_shareable(shareable)
     rounds = [model.start_round, model.current_round, model.total_rounds]
-    meta = {name: value for name, value in model.meta.items() if name != KEY}
+    meta = {name: value for name, value in model.meta.items() if name not in (KEY, OUTLINE)}
     outline, params = (
         [task_name, str(model.params_type), rounds, model.metrics, meta],
         params_of(shareable),
     )
     try:
         unordered = {"outline": to_json(outline), "params": params}
-        in_order = json.dumps([outline, list(tree.flatten(params)[0])]).encode()
+        # The model's own digest leaves out the order, and any constants among the tensors.
+        names, constants = list(tree.flatten(params)[0]), tree.model_digest(outline_of(params))
+        in_order = json.dumps([outline, names, constants.hex()]).encode()
     except (TypeError, ValueError) as error:
         raise UsageError(f"a model's meta and metrics must be fit for JSON: {error}") from error
     return Shown(in_order=in_order, unordered=unordered)
@@ -42,6 +46,29 @@ def shown_by(task_name: str, shareable: Shareable) -> Shown:
 
 def params_of(shareable: Shareable) -> dict[str, Any]:
     return FLModelUtils.from_shareable(shareable).params or {}
+
+
+def outline_of(params: Mapping[str, Any]) -> Any:
+    """The same containers with a 0 for each tensor, so that NVFlare carries them as it would."""
+    return tree.rebuild(tree.flatten(params)[1], lambda name: 0)
+
+
+def put_model(shareable: Shareable, outline: object, model: Base) -> None:
+    """Make the task's params a copy of `model`, in the containers of `outline`.
+
+    No digest covers which tensors share memory, so none of them do.
+    """
+
+    def own_copy(name: str) -> Any:
+        info = model.infos[name]
+        return tensors.restore(model.array(name).copy(), info.dtype, info.library)
+
+    names, containers = tree.flatten(outline, by_field=True)
+    if names.keys() != model.infos.keys():
+        raise PeerError("the task is damaged: it does not list the tensors of its model")
+    task = from_shareable(shareable)
+    task.data = tree.rebuild(containers, own_copy)
+    task.update_shareable(shareable)
 
 
 def sort_keys(shareable: Shareable) -> None:
