@@ -2,6 +2,7 @@
 
 import datetime
 import ipaddress
+from typing import NamedTuple
 
 from cryptography import x509
 from cryptography.hazmat.primitives import hashes, serialization
@@ -46,11 +47,23 @@ def write_certificates(folder):
     )
 
 
+class Network(NamedTuple):
+    """Where the SuperLink listens, and the prefixes that start a command on either side."""
+
+    host: str = "127.0.0.1"
+    at_link: tuple[str, ...] = ()
+    at_nodes: tuple[str, ...] = ()
+
+
+LOOPBACK = Network()
+
+
 class Deployment:
-    def __init__(self, folder, stack, node_configs, *, tls):
+    def __init__(self, folder, stack, node_configs, *, tls, network=LOOPBACK):
         """`node_configs` has each SuperNode's --node-config, by any name."""
-        self.folder, self._stack = folder, stack
+        self.folder, self._stack, self._network = folder, stack, network
         port, *node_ports = free_ports(1 + len(node_configs))
+        address = f"{network.host}:{port}"
         serving = trusting = ["--insecure"]
         if tls:
             write_certificates(folder)
@@ -58,28 +71,29 @@ class Deployment:
             serving = ["--ssl-ca-certfile", folder / "ca.crt"]
             serving += ["--ssl-certfile", folder / "link.crt"]
             serving += ["--ssl-keyfile", folder / "link-tls.key"]
-        listen = ["--host", "127.0.0.1", "--port"]
-        link = self._start("link", ["flower-superlink", *serving, *listen, port])
-        link.wait_until(lambda: is_listening(port))
+        listen = ["--host", network.host, "--port", port]
+        link = self._start("link", [*network.at_link, "flower-superlink", *serving, *listen])
+        link.wait_until(lambda: is_listening(network.host, port, network.at_link))
         (folder / "cli").mkdir()
         (folder / "cli/config.toml").write_text(
-            f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "127.0.0.1:{port}"\n'
+            f'[superlink]\ndefault = "test"\n[superlink.test]\naddress = "{address}"\n'
             + (f'root-certificates = "{folder}/ca.crt"\n' if tls else "insecure = true\n")
         )
         self.nodes = {}
         for (name, config), node_port in zip(node_configs.items(), node_ports, strict=True):
-            command = ["flower-supernode", *trusting, *listen, node_port, "--node-config", config]
-            self.nodes[name] = self._start(
-                f"node-{name}", [*command, "--superlink", f"127.0.0.1:{port}"]
-            )
+            command = [*network.at_nodes, "flower-supernode", *trusting, "--superlink", address]
+            command += ["--host", "127.0.0.1", "--port", node_port, "--node-config", config]
+            self.nodes[name] = self._start(f"node-{name}", command)
 
     def run(self, app, config):
         """`flwr run` exits with 0 even if the app fails, so check what the run has made."""
-        return self._start("cli", ["flwr", "run", app, "--stream", "-c", config])
+        command = [*self._network.at_link, "flwr", "run", app, "--stream", "-c", config]
+        return self._start("cli", command)
 
     def messages_to(self, name):
         return self.nodes[name].output.count("Receiving: ")
 
     def _start(self, name, command):
-        log, home = self.folder / f"{name}.log", str(self.folder / name)
-        return self._stack.enter_context(Process(command, log=log, FLWR_HOME=home, **QUIET))
+        variables = {"FLWR_HOME": str(self.folder / name), "SECAGG_TEST_HOST": self._network.host}
+        log = self.folder / f"{name}.log"
+        return self._stack.enter_context(Process(command, log=log, **variables, **QUIET))

@@ -23,9 +23,10 @@ def free_ports(count):
         return [each.getsockname()[1] for each in sockets]
 
 
-def is_listening(port):
-    with socket.socket() as probe:
-        return probe.connect_ex(("127.0.0.1", port)) == 0
+def is_listening(host, port, enter=()):
+    """`enter` is the prefix that runs a command in the listener's network namespace."""
+    probe = f"import socket, sys; sys.exit(socket.socket().connect_ex(({host!r}, {port})))"
+    return subprocess.run([*enter, sys.executable, "-S", "-c", probe]).returncode == 0
 
 
 @contextlib.contextmanager

@@ -3,11 +3,14 @@
 import os
 import sys
 
+# A benchmark names the one other host, which is in a network namespace that it has made.
+HOSTS = ("127.0.0.1", "::1", "localhost", os.environ.get("SECAGG_TEST_HOST"))
+
 
 def refuse_other_hosts(event, arguments):
     if event in ("socket.connect", "socket.sendto") and isinstance(arguments[1], tuple):
         host = arguments[1][0]
-        if host not in ("127.0.0.1", "::1", "localhost"):
+        if host not in HOSTS:
             raise PermissionError(f"tests stay on loopback, and {host} is not on it")
 
 

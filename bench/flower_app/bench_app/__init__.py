@@ -1,0 +1,1 @@
+"""The Flower app of test_flower_link.py."""
