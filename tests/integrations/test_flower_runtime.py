@@ -53,7 +53,7 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_killed_supernode(tmp_
     for round, sites in enumerate([SITES, SITES[:3]]):
         updates, weights = zip(*updates_of(sites, models[round]), strict=True)
         assert_is_weighted_mean(models[round + 1], updates, weights, error=1.1 * bounds[round])
-    assert deployment.messages_to(1) == FIRST_ROUND + 3
+    assert deployment.messages_to(1) == FIRST_ROUND + 3  # so no patch had to be sent again, whole
 
 
 def test_the_study_runs_over_tls_and_agrees_with_one_process(tmp_path):

@@ -13,7 +13,7 @@ from secagg.integrations.flower import SecaggMod, SecaggStrategy
 
 NAMES = {1: "a", 2: "b", 3: "c"}
 # The keys of both are out of alphabetical order, as the releases bind order differently.
-MODEL = {"w": np.linspace(-1, 1, 600, dtype=np.float32), "steps": np.array(0)}
+MODEL = {"w": np.linspace(-1, 1, 20_000, dtype=np.float32), "steps": np.array(0)}
 CONFIG = {"rate": 0.25, "epochs": 2}
 
 # Flower sets these in a ServerApp's process.

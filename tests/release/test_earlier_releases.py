@@ -292,7 +292,15 @@ def test_sized_flower_rounds_with_metrics(releases, server, sites):
     pytest.importorskip("flwr")
     hub, nodes = releases[server], mixed(releases, sites)
     set_up_sites(hub, nodes)
-    assert_two_flower_rounds(hub("flower.run", 2, deliver=served_by(nodes, "flower.handle")))
+    sizes = []
+
+    def deliver(name, message):
+        sizes.append(len(bytes.fromhex(message)))
+        return nodes[name]("flower.handle", name, message)
+
+    assert_two_flower_rounds(hub("flower.run", 2, deliver=deliver))
+    # Some party is old, so each of the three sites gets the whole model, to train and to evaluate.
+    assert sum(size > 4 * 20_000 for size in sizes) == 3 * 2 * 2
 
 
 # What release 0.2 has stored
