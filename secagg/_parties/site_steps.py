@@ -22,6 +22,7 @@ from .array_file import read_arrays, write_arrays
 from .arrays import Arrays, fitted
 from .held_model import HeldModel, LacksModelError
 from .metrics import CountedMetrics, Metrics, metrics_of
+from .old_update import read_old_update
 from .responder import Answered, Contribution, Recalled, Responder, Step
 from .run_files import RunFiles
 from .steps import ANSWER, HELLO, NEWEST, PROTECT, NoReply, Shown, bound_model, log, version_of
@@ -233,6 +234,8 @@ def _recall(
     path = updates.path(request_id)
     if not path.exists():
         raise PeerError("this site keeps no update for a second sum; go on to a new round")
+    if old := read_old_update(path):
+        return old
     kept, fields = read_arrays(path)
     base = held.load(bytes.fromhex(fields["base"]))
     parts: dict[str, Arrays] = {"values": base.leaves(copy=False, library="numpy"), "aux": {}}
