@@ -13,7 +13,7 @@ _REWORDED = {
     " (see error_bounds)": "",
     "this result's scales": "the .scales file of this mean as --scales",
     # `aggregate` keeps no optimizer from one round to the next.
-    ", or use a server optimizer, which adds up result.change in float32": "",
+    ", or have the nodes train and send float32 weights, and add up result.change": "",
     # Fixed words take no float32 in place of a 16-bit dtype.
     "or train and send float32": "or give --like and every checkpoint in float32",
 }

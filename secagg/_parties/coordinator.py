@@ -197,7 +197,7 @@ class Coordinator(Generic[Address]):
             {attendance.address_of(name): name for name in names},
             collector,
             survives_dropouts=session.threshold is not None or session.sparse is not None,
-            trains=trains,
+            trained_from=start if trains else None,
             feed=self._feed if takes_patches else None,
         )
 

@@ -10,7 +10,8 @@ from .._base.checks import quoted
 from .._base.errors import DropoutError, PeerError
 from .._codec.parcel import Parcel, field, parcel
 from .._node.disclosure import FAILED
-from .._values.result import Result
+from .._values.base import Snapshot
+from .._values.result import Result, measure_change_from
 from .attendance import Address
 from .held_model import LACKS_MODEL
 from .metrics import Means, metrics_of
@@ -57,10 +58,11 @@ class OpenRound(Generic[Address]):
         collector: Collector,
         *,
         survives_dropouts: bool,
-        trains: bool,
+        trained_from: Snapshot | None,
         feed: ModelFeed | None,
     ) -> None:
-        self.request, self.cohort, self.tag, self.trains = request, cohort, collector.tag, trains
+        self.request, self.cohort, self.tag = request, cohort, collector.tag
+        self.trains, self._trained_from = trained_from is not None, trained_from
         self.failures: dict[str, NoReply] = {}
         self._collector, self._survives_dropouts = collector, survives_dropouts
         self._addresses = {name: address for address, name in cohort.items()}
@@ -109,6 +111,8 @@ class OpenRound(Generic[Address]):
                 quoted(error.pending),
                 quoted(result.skipped),
             )
+        if self._trained_from is not None and not self._collector.has_base:
+            measure_change_from(result, self._trained_from)
         if self._feed is not None:
             self._feed.learn(result)
         metrics = metrics_of(self.request).unpack(result.aux or {}, len(result.nodes))

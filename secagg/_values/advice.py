@@ -34,6 +34,7 @@ class Advice:
         self._coarse: list[str] = []
         self._stale: list[str] = []
         self._drowned: list[str] = []
+        self._blurred_moments: list[str] = []
         self._jumps: dict[str, float] = {}
         # For each 16-bit tensor: its squared change, and how much of that the cast keeps.
         self._moved: dict[str, float] = {}
@@ -50,9 +51,14 @@ class Advice:
         if coding is None or coding.form is not Form.CHANGE or not decoded.values.size:
             return
         words = _sampled_words(decoded, coding)
+        is_narrow = bool(self._layout.bits) and coding.word_bytes <= 4
+        if is_narrow and self._decoder.is_second_moment(name):
+            values = as_float64(sample(decoded.values), encoding.dtype)
+            if np.mean(values < coding.factor) > _COARSE:
+                self._blurred_moments.append(name)
         if self._decoder.is_stale(name):
             self._stale.append(name)
-        elif self._layout.bits and coding.word_bytes <= 4 and self._is_drowned(words):
+        elif is_narrow and self._is_drowned(words):
             self._drowned.append(name)
         base = self._decoder.flat_base(name)
         if encoding.dtype in HALF_FLOATS and base is not None:
@@ -91,13 +97,19 @@ class Advice:
                 f"{quoted(self._drowned, _NAMED)}. It is unbiased, but may slow training; "
                 f"{_more_precision(self._layout)}"
             )
+        if self._blurred_moments:
+            _warn(
+                f"many values of {quoted(self._blurred_moments, _NAMED)} are under one step, and "
+                "may have come back as zero. If you divide by the root of such a variance or "
+                "second moment, as Adam does, first add its error bound to it"
+            )
         if sum(self._kept.values()) < sum(self._moved.values()) / 2:
             worst = sorted(self._moved, key=lambda name: self._kept[name] - self._moved[name])
             _warn(
                 f"the cast to {self._layout.encodings[worst[0]].dtype} erases most of the mean "
                 f"change, above all in {quoted(worst[:1])}, so plain averaging hardly moves this "
-                "model. Keep the model in float32, or use a server optimizer, which adds up "
-                "result.change in float32",
+                "model. Keep the model in float32, or have the nodes train and send float32 "
+                "weights, and add up result.change",
                 ErasedChangeWarning,
             )
 

@@ -27,7 +27,7 @@ from .coding import Coding, Form, PatchEntry, tied_entry
 from .dither import HALF_FLOATS, mean_dither_bound
 from .encoding import TensorEncoding, run_of
 from .layout import Layout
-from .statistics import has_negative, is_named_variance, raise_to_zero, rounded_below_zero
+from .statistics import is_named_variance, is_surely_variance, raise_to_zero, rounded_below_zero
 from .tensors import as_float64, cast, largest_finite, wide_dtype
 
 DIVISION_ERROR = 2.0**-51  # relative; see secagg_decode
@@ -135,8 +135,8 @@ class Decoder:
             bound = rounding * (1 + DIVISION_ERROR) + peak * DIVISION_ERROR
             return Decoded(values, bound, peak, 0.0, coding, words)
         bound, dither = self._change_bound(sums, name, peak), self._dither_bound(name, words, peak)
-        if self.layout.noise:  # Noise has no bound, so only a name can tell a variance.
-            if is_named_variance(name) and not (base is not None and has_negative(base)):
+        if self.layout.noise:  # Noise has no bound, so the mean cannot tell a variance.
+            if is_surely_variance(name, encoding.shape, base):
                 self._non_negative.add(name)
         elif depth := rounded_below_zero(name, dtype, values, base, bound + dither):
             self._non_negative.add(name)
@@ -156,21 +156,24 @@ class Decoder:
         coding = replace(self._coding(source), non_negative=name in self._non_negative)
         return PatchEntry(name, encoding.dtype, encoding.shape, coding, partial(sums.words, name))
 
-    def change(self, name: str) -> tuple[NDArray[Any], str]:
-        """The mean less the base, flat, and its dtype: float32 where that holds the tensor's."""
+    def change(self, name: str, origin: NDArray[Any] | None = None) -> tuple[NDArray[Any], str]:
+        """The mean less the base or `origin`, flat, and its dtype."""
         sums, encoding = self._source(name)
-        wide = wide_dtype(encoding.dtype)
-        change, base = np.zeros(math.prod(encoding.shape), wide), self.flat_base(name)
+        wide, count = wide_dtype(encoding.dtype), math.prod(encoding.shape)
+        base = self.flat_base(name) if origin is None else origin
         if sums is None:
-            return change, wide
+            return np.zeros(count, wide), wide
         coding = self._coding(encoding)
-        coding.decode(change, sums.words(name), wide, None)
+        # Where the words hold the values, the base is taken off before anything is rounded.
+        dtype = "float64" if coding.form is Form.MEAN else wide
+        change = np.empty(count, dtype)
+        coding.decode(change, sums.words(name), dtype, None)
         if coding.form is Form.MEAN and base is not None:
-            change -= base
+            change -= as_float64(base, encoding.dtype)
         if name in self._non_negative:
             lowest = 0 if base is None else -cast(base, encoding.dtype, wide)
             np.fmax(change, lowest, out=change)
-        return change, wide
+        return change.astype(wide, copy=False), wide
 
     def sum(self, name: str) -> tuple[NDArray[Any], str]:
         """Flat, and its dtype: float64 or int64; in Python integers where int64 is too narrow."""
@@ -193,6 +196,9 @@ class Decoder:
         """Whether the mean comes from words whose range was far too large."""
         first = self._sums[0]
         return name not in first.to_sum_again and first.is_stale(name)
+
+    def is_second_moment(self, name: str) -> bool:
+        return name in self._non_negative or is_named_variance(name)
 
     def flat_base(self, name: str) -> NDArray[Any] | None:
         base = self._base.get(name)

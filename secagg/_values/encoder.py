@@ -28,7 +28,7 @@ from .._schemes.vector import HEAD
 from . import sizes
 from .base import Base
 from .dither import dithered, most_half_gap
-from .encoding import admitted, summands
+from .encoding import WIDE_BITS, WIDE_FRACTION_BITS, admitted, summands
 from .layout import Layout
 from .noise import NoisePlan
 from .tensors import as_float64, widened
@@ -55,9 +55,14 @@ def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, flo
     for name, largest in found.items():
         if math.isinf(largest):
             raise not_finite(name)
-        if largest * update.weight_of(layout, name) > sizes.MAX_SIZE:
+        limit = sizes.MAX_SIZE
+        if layout.declared[name].is_exact:
+            # Its words may first be made in a second sum, where a refusal would not count as a
+            # failure. So they must be known to fit now, with room for a dither.
+            limit = 2.0 ** (WIDE_BITS - WIDE_FRACTION_BITS - 3) / (layout.nodes + 1)
+        if largest * update.weight_of(layout, name) > limit:
             raise RangeError(
-                f"in tensor {name!r}, abs(weight * change) must stay under {sizes.MAX_SIZE:.4g}; "
+                f"in tensor {name!r}, abs(weight * change) must stay under {limit:.4g}; "
                 "scale down the values"
             )
     return found

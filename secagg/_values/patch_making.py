@@ -104,9 +104,22 @@ def _narrower(
         return
     change = _Change(raw.name, model, base)
     if (step := change.step(bits)) is not None:
-        yield change.entry(bits, step)
-        # The cast to the dtype can have made the largest change greater than the step allowed.
-        yield change.entry(bits, step / 2)
+        # The cast to the dtype can have made the largest change greater than its step allowed.
+        for each in (step, step / 2):
+            yield _mended(change.entry(bits, each), model, base)
+
+
+def _mended(entry: PatchEntry, model: Snapshot, base: Snapshot) -> PatchEntry:
+    """Where the nearest word misses its value, take the next one.
+
+    Floats lie closer below a power of two than above it, so there only the further word may hit.
+    """
+    wanted, got = model.array(entry.name).ravel(), _applied(entry, base)
+    missed = np.flatnonzero(got != wanted)
+    words = np.frombuffer(entry.words(), f"<i{entry.coding.word_bytes}")
+    is_low = as_float64(got[missed], entry.dtype) < as_float64(wanted[missed], entry.dtype)
+    words[missed] += np.where(is_low, 1, -1).astype(words.dtype)
+    return entry
 
 
 def _rounded_entries(model: Any, base: Base, bits: int) -> Iterator[PatchEntry]:

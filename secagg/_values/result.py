@@ -11,6 +11,7 @@ from .._base.errors import UsageError
 from .._native.vectors import FLOATS
 from . import tensors, tree
 from .advice import Advice
+from .base import Base
 from .coding import PatchEntry
 from .decoder import Decoded, Decoder
 from .layout import Layout
@@ -73,6 +74,7 @@ class Result:
         self.skipped = tuple(name for name in self._encodings if self._own(name) in decoder.skipped)
         self.metrics: dict[str, float | list[float]] = {}
         self.error_bounds: dict[str, float] = {}
+        self._origins: dict[str, NDArray[Any]] = {}
         decoder.check_base()
         advice = Advice(decoder, round)
         shared: dict[str, Decoded | None] = {
@@ -121,7 +123,10 @@ class Result:
 
     @cached_property
     def change(self) -> Any:
-        """The mean less the base, before any cast to the model's dtype. Without a base, the mean.
+        """The mean less the base, before any cast to the model's dtype.
+
+        After `Server.round` the base is the model that was sent. Any other round that was opened
+        without a base has one of zeros.
 
         It is float32, or float64 for tensors of float64 or of integers. A server's optimizer
         should step from this. Like `sum`, it is decoded on first use.
@@ -129,7 +134,9 @@ class Result:
         self._decoder.check_base()
         return tree.rebuild(
             self._template.values,
-            lambda name: self._restore(name, *self._decoder.change(self._own(name))),
+            lambda name: self._restore(
+                name, *self._decoder.change(self._own(name), self._origins.get(name))
+            ),
         )
 
     def __repr__(self) -> str:
@@ -146,6 +153,13 @@ class Result:
     def _restore(self, name: str, values: NDArray[Any], dtype: str) -> Any:
         shaped = values.reshape(self._encodings[name].shape)
         return tensors.restore(shaped, dtype, self._template.libraries[name])
+
+
+def measure_change_from(result: Result, model: Base) -> None:
+    """For a round of fixed words, which has no base: `change` is then the mean less `model`."""
+    arrays = (model.array(name).ravel() for name in model.infos)
+    # By position, as such a round names a named tuple's fields in that way.
+    result._origins = dict(zip(_leaf_names(result._template.values), arrays, strict=True))
 
 
 def entries_of(result: Result) -> list[PatchEntry]:

@@ -15,9 +15,12 @@ from numpy.typing import NDArray
 from .._native.vectors import FLOATS
 from .tensors import PRECISION, TensorInfo, as_float64, sample
 
-# The last part of the name, as PyTorch, Keras, Flax, Optax and their optimizers have it.
-_VARIANCE = re.compile(r"((running|moving)_)?var(iance)?(:0)?|(max_)?exp_avg_sq|square_avg")
-_STATISTIC = re.compile(r"_?((running|moving)_)?(mean|var|variance)(:0)?")
+# Names as PyTorch, Keras, Flax, Haiku and their optimizers have them, with "." for "/".
+_WRAPPED = r"(_ema)?(:0|\.value|\.average|\.hidden)?$"
+_STATISTIC = re.compile(rf"(^|[._])(mean|var|variance){_WRAPPED}")
+_VARIANCE = re.compile(
+    rf"(^|\.|running_|moving_)var(iance)?{_WRAPPED}|(exp_avg_sq|square_avg)$|(^|\.)nu\."
+)
 _MOST_CHANNELS = 2**16  # A larger tensor is no layer's statistic, whatever its name.
 _CLEARLY_POSITIVE_SHARE = 0.1
 
@@ -35,9 +38,9 @@ def normalisation_statistics(
         if info.dtype not in FLOATS or math.prod(info.shape) > _MOST_CHANNELS:
             previous = None
             continue
-        if _STATISTIC.fullmatch(_last_part(name)):
+        if _STATISTIC.search(_dotted(name)):
             found.add(name)
-        elif _is_nameless_variance(name, info, base_of(name)):
+        elif _is_nameless_variance(name, info.shape, base_of(name)):
             found.add(name)
             if previous is not None and infos[previous].shape == info.shape:
                 found.add(previous)
@@ -46,7 +49,14 @@ def normalisation_statistics(
 
 
 def is_named_variance(name: str) -> bool:
-    return _VARIANCE.fullmatch(_last_part(name)) is not None
+    return _VARIANCE.search(_dotted(name)) is not None
+
+
+def is_surely_variance(name: str, shape: tuple[int, ...], base: NDArray[Any] | None) -> bool:
+    """By its name and its base alone."""
+    if is_named_variance(name):
+        return base is None or not has_negative(base)
+    return _is_nameless_variance(name, shape, base)
 
 
 def rounded_below_zero(
@@ -93,12 +103,12 @@ def _signed(values: NDArray[Any]) -> NDArray[Any]:
     return values.view(f"i{values.itemsize}")
 
 
-def _is_nameless_variance(name: str, info: TensorInfo, base: NDArray[Any] | None) -> bool:
-    is_nameless = _last_part(name).removeprefix("arr_").isdigit()
-    if not is_nameless or len(info.shape) != 1 or base is None:
+def _is_nameless_variance(name: str, shape: tuple[int, ...], base: NDArray[Any] | None) -> bool:
+    is_nameless = _dotted(name).rpartition(".")[2].removeprefix("arr_").isdigit()
+    if not is_nameless or len(shape) != 1 or base is None:
         return False
     return bool(base.any()) and not has_negative(base)
 
 
-def _last_part(name: str) -> str:
-    return name.replace("/", ".").rpartition(".")[2]
+def _dotted(name: str) -> str:
+    return name.replace("/", ".")

@@ -1,5 +1,8 @@
 """A `Site` gets the server's model bit for bit, in as few bytes as it can."""
 
+import warnings
+from collections import namedtuple
+
 import ml_dtypes
 import numpy as np
 import pytest
@@ -75,6 +78,56 @@ def test_a_model_that_apply_patch_made_goes_down_as_that_patch(tmp_path, bits):
             key: it + 0.01 * np.tanh(99 * result.change[key]) for key, it in unrounded.items()
         }
         model = apply_patch(make_patch(unrounded, base=model, bits=bits), base=model)
+
+
+@pytest.mark.parametrize("dtype", [np.float16, ml_dtypes.bfloat16])
+@pytest.mark.parametrize("size", [1e-6, 1e-5, 1e-4, 1e-3, 1e-2])
+def test_the_words_of_a_rounded_16_bit_model_are_found_again(dtype, size):
+    rng, feed = np.random.default_rng(1), ModelFeed(8)
+    unrounded = MODEL["w"] / 50
+    model = unrounded.astype(dtype)
+    unrounded = model.astype(np.float32)
+    feed.publish(model)
+    for _ in range(3):
+        feed.delivered("a")
+        unrounded = unrounded + (size * rng.normal(size=COUNT)).astype(np.float32)
+        held, model = model, apply_patch(make_patch(unrounded, base=model, bits=8), base=model)
+        feed.publish(model)
+        assert len(feed.patch_for("a")) < COUNT + 200
+        assert apply_patch(feed.patch_for("a"), base=held).tobytes() == model.tobytes()
+
+
+@pytest.mark.parametrize("bits", [None, 32])
+def test_the_change_is_measured_from_the_model_that_was_sent(tmp_path, bits):
+    def train(name, model, config):
+        return Layer(model.weight + np.float32(2**-7), model.steps + WEIGHTS[name]), 1
+
+    federation, Layer = Federation(tmp_path), namedtuple("Layer", "weight steps")
+    federation.train = train
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "this round matches a named tuple")
+        result = federation.server(bits=bits).round(Layer(np.full(300, 5, np.float32), 7))
+    np.testing.assert_allclose(result.change.weight, 2**-7, rtol=1e-6)
+    assert result.change.steps == 2
+
+
+def test_a_late_request_leaves_the_base_that_a_second_sum_needs(tmp_path):
+    def exchange(messages):
+        for name, message in messages.items():
+            is_request = "task" in envelope.from_bytes(Kind.SERVER_MESSAGE, message)
+            if name == "d" and is_request and not late:
+                late.append(message)
+                continue
+            yield name, federation.handle(name, message)
+            if name == "d" and is_request:
+                federation.handle("d", late[0])
+
+    federation, late = Watched(tmp_path, "abcd", threshold=2 / 3), []
+    server = federation.server(exchange, bits=16)
+    server.round(MODEL)
+    federation.train = lambda name, model, config: ({"frozen": model["frozen"] + 1}, 1)
+    result = server.round(MODEL | {"bias": MODEL["bias"] + 1})  # "frozen" needs a second sum
+    assert (result.nodes, result.skipped) == (tuple("abcd"), ())
 
 
 def test_any_other_model_arrives_unrounded_and_the_log_says_how_to_save_bytes(

@@ -81,6 +81,39 @@ def test_format_2_keeps_variances_from_going_negative_and_warns(tmp_path, batch_
     assert outputs(result.mean).isfinite().all()
 
 
+@pytest.mark.parametrize(
+    "name", ["bn1_running_var", "bn/moving_variance:0", "bn/var/value", "bn/~/var_ema/average"]
+)
+def test_each_frameworks_statistics_are_exact(name):
+    update = {name: np.exp(3 * normal(0))}
+    mean = secagg.simulate([update] * 3, base={name: np.ones(5000, np.float32)}, bits=8).mean
+    np.testing.assert_array_equal(mean[name], update[name])
+
+
+def test_an_exact_tensor_that_would_not_fit_fails_before_the_upload(tmp_path):
+    """In the second sum, a refusal would tell the server of the values and count as no failure."""
+    parties, base = Parties(tmp_path), {"var": np.ones(1000, np.float32)}
+    collector = parties.hub.open_round(1, like=base, base=base, bits=16, format_version=3)
+    with pytest.raises(secagg.RangeError, match="'var'"):
+        parties.node("a").join(collector.request, base=base).protect({"var": base["var"] * 1e20})
+
+
+def test_noise_takes_no_nameless_variance_below_zero():
+    base = [np.full(300, 1e-3, np.float32)]
+    assert secagg.simulate([base] * 3, base=base, noise=secagg.Noise(1.0, 1.0)).mean[0].min() == 0
+
+
+@pytest.mark.filterwarnings("ignore::RuntimeWarning")
+def test_the_bound_holds_for_a_tensor_that_was_wrongly_taken_for_a_variance():
+    base, update = np.ones(300, np.float32), np.full(300, 0.5, np.float32)
+    update[0] = -0.03  # just beyond the bound on the rounding
+    results = [
+        secagg.simulate([update] * 3, base=base, bits=8, scales={"values": 1.75}) for _ in range(30)
+    ]
+    assert any(result.mean[0] == 0 for result in results)
+    assert all(abs(result.mean[0] - update[0]) <= result.error_bound for result in results)
+
+
 def test_frozen_statistics_cost_only_their_size(tmp_path):
     base, parties = {"running_var": np.ones(2048, np.float32)}, Parties(tmp_path)
     result = parties.run(1, dict.fromkeys("abc", base), base=base, bits=16, format_version=3)
@@ -92,7 +125,8 @@ def test_frozen_statistics_cost_only_their_size(tmp_path):
     [
         ("exp_avg_sq", 0.0, "lattice"),
         ("exp_avg_sq", None, "lattice"),
-        ("nu", 0.3, "lom"),
+        ("nu/dense/kernel", 0.0, "lattice"),
+        ("velocity", 0.3, "lom"),
         ("7", 0.3, "lom"),
         ("7", None, "lattice"),
     ],
@@ -101,9 +135,10 @@ def test_frozen_statistics_cost_only_their_size(tmp_path):
 def test_no_second_moment_comes_back_negative(name, start, scheme):
     updates = [{name: (normal(seed) ** 2).reshape(50, 100)} for seed in range(3)]
     for update in updates:
-        update[name][:25] = 1e-12
+        update[name][: 25 if name == "7" else 48] = 1e-12
     base = None if start is None else {name: np.full((50, 100), start, np.float32)}
-    result = secagg.simulate(updates, base=base, bits=16, scheme=scheme)
+    with pytest.warns(RuntimeWarning, match="under one step.*add its error bound"):
+        result = secagg.simulate(updates, base=base, bits=16, scheme=scheme)
     exact = np.mean([update[name] for update in updates], axis=0)
     assert result.mean[name].min() == 0
     assert np.abs(result.mean[name] - exact).max() <= result.error_bound
