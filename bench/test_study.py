@@ -172,7 +172,7 @@ class NextLetter(TrainingPlan):
         return Transformer()
 
     def init_optimizer(self):
-        return torch.optim.SGD(self.model.parameters(), lr=0.3)
+        return torch.optim.SGD(self.model.parameters(), lr=1)
 
     def training_data(self, data):
         return TensorDataset(data)
@@ -187,7 +187,10 @@ class NextLetter(TrainingPlan):
 
 @pytest.mark.filterwarnings("ignore:at bits=8")
 def test_a_language_model_under_fedadam(report):
-    """Each site has a tenth of Python's help texts, and so topics of its own."""
+    """Each site has a tenth of Python's help texts, and so topics of its own.
+
+    The rates are the best of three settings in plain runs with the first seed.
+    """
     text = " ".join(" ".join(topics[name] for name in sorted(topics)).split())
     letters = torch.tensor(list(text.encode("ascii", "ignore")))
     rows = letters.unfold(0, CONTEXT + 1, CONTEXT)
@@ -196,7 +199,7 @@ def test_a_language_model_under_fedadam(report):
 
     def losses(**options):
         for seed in range(SEEDS):
-            strategy = FedAdam(learning_rate=0.02)
+            strategy = FedAdam(learning_rate=0.01, beta1=0.5)
             experiment = Experiment(
                 NextLetter, data, args=args, strategy=strategy, seed=seed, **options
             )
