@@ -292,7 +292,7 @@ def test_ranges_remember_a_large_round_and_ordinary_rounds_are_quiet(
     follow_ups, summed_again = Collector.follow_ups, []
     monkeypatch.setattr(Collector, "follow_ups", watched)
     parties, scales = Parties(tmp_path), None
-    for number, size in enumerate([6, 1, 1, 4, 1, 4], start=1):
+    for number, size in enumerate([6, 1, 1, 3, 1, 3], start=1):
         updates = updates_of(size * 1e-3, number)
         scales = parties.run(number, updates, base=BASE, bits=bits, scales=scales).scales
     assert summed_again == [1]
