@@ -16,6 +16,7 @@ import pytest
 from huggingface_hub import hf_hub_download
 from integrations.flower_deployment import Deployment, Network
 from integrations.sites import make_ruled_sites
+from safetensors.numpy import load_file
 
 SITES, ROUNDS = [1, 2, 3], 3
 LINK_HOST, NODES_HOST = "192.0.2.1", "192.0.2.2"  # from a range that no real network uses
@@ -47,7 +48,7 @@ def network():
 
 
 def run(folder, network, *, secure):
-    """Return each round's seconds and bytes, and its score."""
+    """Return each round's seconds and bytes, and how far the run moved each weight."""
     make_ruled_sites(folder)
     weights = hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors")
     (folder / "model.safetensors").symlink_to(weights)
@@ -62,13 +63,15 @@ def run(folder, network, *, secure):
     assert (folder / "marks.json").exists(), process.output
     noted = json.loads((folder / "marks.json").read_text())
     assert len(noted["scores"]) == ROUNDS, process.output
-    return np.diff(noted["marks"], axis=0), noted["scores"]
+    first, last = load_file(weights), load_file(folder / "last.safetensors")
+    moved = [(last[name] - first[name]).ravel() for name in first if name.endswith("weight")]
+    return np.diff(noted["marks"], axis=0), np.concatenate(moved)
 
 
 def test_resnet_behind_100_megabits(report, tmp_path, network):
-    plain, plain_scores = run(tmp_path / "plain", network, secure=False)
-    secure, secure_scores = run(tmp_path / "secure", network, secure=True)
-    assert secure_scores == pytest.approx(plain_scores, rel=1e-5)
+    plain, plain_moved = run(tmp_path / "plain", network, secure=False)
+    secure, secure_moved = run(tmp_path / "secure", network, secure=True)
+    assert np.linalg.norm(secure_moved - plain_moved) < np.linalg.norm(plain_moved) / 100
 
     label = "Flower, ResNet-18, 3 sites, 100 Mbit/s"
     for part, rounds in [("first round", slice(1)), ("later rounds", slice(1, None))]:

@@ -54,6 +54,16 @@ class Recorder(AnalyticsReceiver):
 ADD_RECORDER = "from recorder import Recorder\nrecipe._job.to_server(Recorder())\n"
 
 
+def simulate(app, workspace):
+    """Run the app's job, and return all that it printed."""
+    variables = {"SECAGG_TEST_RUNTIME": "nvflare", "SEEN": str(workspace)}
+    with loopback_namespace() as enter:
+        command = [*enter, sys.executable, "job.py", workspace]
+        with Process(command, log=workspace / "job.log", cwd=app, **variables) as simulator:
+            simulator.wait()
+    return simulator.output
+
+
 def test_sized_rounds_give_the_weighted_mean_and_outlive_a_failed_site(tmp_path):
     keys = tmp_path / "secure/local/secagg"
     subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
@@ -63,14 +73,10 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_failed_site(tmp_path)
     job = (app / "job.py").read_text()
     (app / "job.py").write_text(job.replace("run = ", f"{ADD_RECORDER}run = "))
 
-    variables = {"SECAGG_TEST_RUNTIME": "nvflare", "SEEN": str(tmp_path)}
-    with loopback_namespace() as enter:
-        command = [*enter, sys.executable, "job.py", tmp_path]
-        with Process(command, log=tmp_path / "job.log", cwd=app, **variables) as simulator:
-            simulator.wait()
+    output = simulate(app, tmp_path)
 
     results = tmp_path / "secure/server/simulate_job"
-    bounds = [float(bound) for bound in re.findall(r"error bound ([\d.e-]+)", simulator.output)]
+    bounds = [float(bound) for bound in re.findall(r"error bound ([\d.e-]+)", output)]
     assert len(bounds) == 2
     assert max(bounds) < 1e-3
     second = torch.load(tmp_path / "site-1-1")["got"]
@@ -92,3 +98,51 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_failed_site(tmp_path)
     assert_is_weighted_mean(best, [second], [1])
     assert torch.load(results / "app_server/FL_global_model.pt")["meta_props"]["secagg_scales"]
     assert json.loads((tmp_path / "site-1.json").read_text()) == ["streamed", 0.25, 7]
+
+
+# NVFlare takes bytes of over 10 MB out of a message, and a patch of this model is larger.
+WIDE_MODEL = """
+import torch
+
+class Net(torch.nn.Sequential):
+    def __init__(self):
+        super().__init__(torch.nn.Linear(80, 70_000), torch.nn.Tanh(), torch.nn.Linear(70_000, 2))
+"""
+
+# The example's optimizer. It also saves each model, and removes site-2's after the first round.
+WATCHED_FEDADAM = """
+import os, pathlib, torch
+from fedadam import FedAdam
+
+class Watched(FedAdam):
+    def update_model(self, model, aggr_result):
+        folder, model = pathlib.Path(os.environ["SEEN"]), super().update_model(model, aggr_result)
+        params = {name: torch.tensor(values) for name, values in model.params.items()}
+        torch.save(params, folder / f"made-{self.current_round}")
+        if self.current_round == 0:
+            (held,) = folder.glob("secure/site-2/**/*.model")
+            held.unlink()
+        return model
+"""
+
+
+def test_fedadams_patches_reach_the_scripts_and_a_lost_model_is_sent_whole(tmp_path):
+    keys = tmp_path / "secure/local/secagg"
+    subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
+    app = shutil.copytree(EXAMPLES / "nvflare", tmp_path / "app")
+    (app / "train.py").write_text(SPY.replace("site-4-1", "") + (app / "train.py").read_text())
+    (app / "model.py").write_text(WIDE_MODEL)
+    (app / "watched.py").write_text(WATCHED_FEDADAM)
+    job = (app / "job.py").read_text().replace("bits=16,", "bits=16, controller=Watched,")
+    (app / "job.py").write_text(f"from watched import Watched\n{job}")
+
+    output = simulate(app, tmp_path)
+
+    assert output.count("summed 4 sites") == 2
+    assert re.findall(r"secagg: (.*) get the whole model", output) == ["'site-2'"]
+    assert "full width" not in output
+    made = torch.load(tmp_path / "made-0")
+    for site in NAMES:
+        got = torch.load(tmp_path / f"{site}-1")["got"]
+        assert list(got) == list(made)
+        assert all(torch.equal(got[name], made[name]) for name in made)

@@ -23,10 +23,10 @@ def train(message, context):
     random, trained = np.random.default_rng([site, round]), ArrayRecord()
     for name, array in message.content["arrays"].items():
         values = array.numpy()
-        if values.dtype.kind == "f":
-            values *= 1 + random.standard_normal(values.shape, np.float32) / 1000
-        else:
+        if name.endswith("num_batches_tracked"):  # By name, as plain FedAvg makes floats of these.
             values += 1
+        else:
+            values *= 1 + random.standard_normal(values.shape, np.float32) / 1000
         trained[name] = Array(values)
     metrics = MetricRecord({"num-examples": 100 * site})
     return Message(RecordDict({"arrays": trained, "metrics": metrics}), reply_to=message)

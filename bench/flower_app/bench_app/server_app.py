@@ -8,7 +8,7 @@ import psutil
 from flwr.app import Array, ArrayRecord
 from flwr.serverapp import ServerApp
 from flwr.serverapp.strategy import FedAvg
-from safetensors.numpy import load_file
+from safetensors.numpy import load_file, save_file
 
 from secagg.integrations.flower import SecaggStrategy
 
@@ -38,5 +38,7 @@ def main(grid, context):
     model = load_file(folder / "model.safetensors")
     arrays = ArrayRecord({name: Array(values) for name, values in model.items()})
     result = strategy.start(grid, arrays, config["rounds"], evaluate_fn=mark)
+    last = {name: array.numpy() for name, array in result.arrays.items()}
+    save_file(last, folder / "last.safetensors")
     scores = [metrics["size"] for metrics in result.evaluate_metrics_clientapp.values()]
     (folder / "marks.json").write_text(json.dumps({"marks": marks, "scores": scores}))
