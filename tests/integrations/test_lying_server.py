@@ -7,11 +7,15 @@ from integrations.sites import NAMES, make_ruled_sites
 from secagg import DropoutError, PeerError
 from secagg._parties.coordinator import Coordinator, RoundOptions
 from secagg._parties.metrics import PlainMetrics
-from secagg._parties.site_steps import join, reply_to
+from secagg._parties.site_steps import Arrival, reply_to
 from secagg._parties.steps import Shown
 
 MODEL = {"w": np.zeros(300, np.float32)}
 SHOWN = Shown(in_order=b"task", unordered=b"task")
+
+
+def join(site, opened):
+    return Arrival(site, opened.request).join(SHOWN, MODEL)
 
 
 def start(folder, **options):
@@ -33,24 +37,24 @@ def start(folder, **options):
 def test_a_second_sum_is_never_answered_from_another_requests_update(tmp_path):
     def upload(opened, name, place):
         change = {"w": np.eye(300, dtype=np.float32)[place]}
-        return join(sites[name], opened.request, SHOWN, MODEL).protect(change, 1, {})
+        return join(sites[name], opened).protect(change, 1, {})
 
     sites, server, exchange = start(tmp_path, bits=16)
     first, other = (server.open_round(n, NAMES, tag="t", model=MODEL, shown=SHOWN) for n in (1, 2))
     uploads = [(name, upload(first, name, 0)) for name in NAMES]
     upload(other, "site-1", 1)  # Its size is that of the first.
     with pytest.raises(DropoutError, match="site-1"):
-        first.finish(uploads, exchange)
+        first.finish(uploads, exchange, pytest.fail)
 
 
 def test_a_request_that_trains_twice_at_once_keeps_the_update_that_was_sent(tmp_path):
     sites, server, exchange = start(tmp_path, bits=16)
     opened = server.open_round(1, NAMES, tag="t", model=MODEL, shown=SHOWN)
-    twin, *joined = (join(sites[n], opened.request, SHOWN, MODEL) for n in ["site-1", *NAMES])
+    twin, *joined = (join(sites[n], opened) for n in ["site-1", *NAMES])
     sent, other = np.eye(300, dtype=np.float32)[:2]
     uploads = [each.protect({"w": sent}, 1, {}) for each in joined]
     assert twin.protect({"w": other}, 1, {}) == uploads[0]
-    mean = opened.finish(zip(NAMES, uploads, strict=True), exchange).result.mean
+    mean = opened.finish(zip(NAMES, uploads, strict=True), exchange, pytest.fail).result.mean
     np.testing.assert_allclose(mean["w"], sent, atol=1e-3)
 
 
@@ -60,7 +64,7 @@ def test_a_plain_mean_of_a_weighted_metric_is_refused(tmp_path, monkeypatch):
     sites, server, _ = start(tmp_path)
     opened = server.open_round(1, NAMES, tag="t", model=MODEL, shown=SHOWN, metrics=["loss"])
     with pytest.raises(PeerError, match="in another way"):
-        join(sites["site-1"], opened.request, SHOWN, MODEL)
+        join(sites["site-1"], opened)
 
 
 class Unweighted(PlainMetrics):

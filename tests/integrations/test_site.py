@@ -21,7 +21,7 @@ from secagg import (
 from secagg._codec.parcel import checked, parcel
 from secagg._node.site_folder import SiteFolder
 from secagg._parties.coordinator import Coordinator, RoundOptions
-from secagg._parties.site_steps import join, reply_to
+from secagg._parties.site_steps import Arrival, reply_to
 from secagg._parties.steps import HELLO, Shown
 
 VALUES = {"w": np.ones(5000, np.float32)}
@@ -49,8 +49,12 @@ def open_round(server, names=NAMES):
     return server.open_round(1, names, tag="train", model=VALUES, shown=SHOWN)
 
 
+def join(folder, request, name="site-1"):
+    return Arrival(site(folder, name), request).join(SHOWN, VALUES)
+
+
 def upload(folder, request, name="site-1"):
-    return join(site(folder, name), request, SHOWN, VALUES).protect(VALUES, 2, {})
+    return join(folder, request, name).protect(VALUES, 2, {})
 
 
 @pytest.mark.parametrize(
@@ -69,7 +73,7 @@ def test_a_policy_as_strong_as_the_sites_is_accepted(tmp_path, policy, options):
     make_sites(tmp_path, **policy)
     opened = open_round(start(tmp_path, **options))
     uploads = [(name, upload(tmp_path, opened.request, name)) for name in NAMES]
-    result = opened.finish(uploads, exchange_with(tmp_path)).result
+    result = opened.finish(uploads, exchange_with(tmp_path), pytest.fail).result
     assert result.total_weight == 8
     np.testing.assert_array_equal(result.mean["w"], VALUES["w"])
 
@@ -139,10 +143,10 @@ def test_the_first_roster_is_kept_and_logged(tmp_path, caplog):
 def test_a_request_gets_one_upload(tmp_path):
     make_sites(tmp_path)
     request = open_round(start(tmp_path)).request
-    first, second = (join(site(tmp_path), request, SHOWN, VALUES) for _ in range(2))
+    first, second = (join(tmp_path, request) for _ in range(2))
     reply = first.protect(VALUES, 1, {})
     assert second.protect({"w": 2 * VALUES["w"]}, 1, {}) == reply
-    assert join(site(tmp_path), request, SHOWN, VALUES) == reply
+    assert join(tmp_path, request) == reply
     shutil.rmtree(tmp_path / "site-1-state/secagg-outbox")
     with pytest.raises(PeerError, match="never sends a second"):
         upload(tmp_path, request)
@@ -241,4 +245,6 @@ def test_a_listed_roster_runs_without_absent_sites_and_outsiders(tmp_path):
     Identity.generate("site-4").save(tmp_path / "site-4.key", overwrite=True)
     opened = open_round(start(tmp_path, roster=[tmp_path / f"{name}.pub" for name in NAMES]))
     uploads = [(name, upload(tmp_path, opened.request, name)) for name in opened.cohort]
-    assert list(opened.finish(uploads, exchange_with(tmp_path)).result.nodes) == NAMES[:3]
+    assert (
+        list(opened.finish(uploads, exchange_with(tmp_path), pytest.fail).result.nodes) == NAMES[:3]
+    )
