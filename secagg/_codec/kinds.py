@@ -122,6 +122,12 @@ def identify(start: Buffer) -> tuple[Kind, int] | None:
     return None
 
 
+def claimed_kind(message: object) -> Kind | None:
+    """As `identify`, without the version. What is no bytes has no kind."""
+    found = identify(message) if isinstance(message, Buffer) else None
+    return None if found is None else found[0]
+
+
 def expect(start: Buffer, *expected: Kind) -> tuple[Kind, int]:
     """As `identify`, but only for one of `expected` (any, if none), in a version that we read."""
     wanted = " or ".join(kind.label for kind in expected) or "message or file"

@@ -14,7 +14,7 @@ from .._base.errors import PeerError, UsageError
 from .._base.files import PathLike
 from .._base.unpicklable import Unpicklable
 from .._codec import wire
-from .._codec.kinds import Kind, identify
+from .._codec.kinds import Kind, claimed_kind
 from .._codec.streams import Writable, check_writable, write_reply
 from .._native.base import Buffer
 from .._protocol import shares as _shares
@@ -22,6 +22,7 @@ from .._protocol.graph import Graph
 from .._protocol.header import Header
 from .._protocol.identity import Identity, sign
 from .._protocol.keys import RoundKeys
+from .._protocol.refusals import refusal, second_list
 from .._protocol.request import Request
 from .._protocol.roster import AGGREGATOR
 from .._protocol.second_sum import SecondSum
@@ -171,12 +172,10 @@ class Node(Unpicklable):
         content = header.unseal(keys, AGGREGATOR, message)
         record = self._file.find(header.digest)
         if record is None:
-            raise _shares.refusal(
-                f"this node made no upload for that request of round {header.round}"
-            )
+            raise refusal(f"this node made no upload for that request of round {header.round}")
         graph = Graph(self.session, wire.positions(record.cohort))
         if not graph.survives_dropouts:
-            raise _shares.refusal("this session has no threshold, and so no follow-ups")
+            raise refusal("this session has no threshold, and so no follow-ups")
 
         if header.kind == Kind.SIGNATURE_ASK:
             _shares.check_survivors(graph, self._position, content)
@@ -185,11 +184,11 @@ class Node(Unpicklable):
             reply = header.reply(Kind.SIGNATURE_REPLY).seal(keys, AGGREGATOR, signature)
             record = self._file.keep_signature(header.digest, content, reply)
             if record.survivors != content:
-                raise _shares.second_list()
+                raise second_list()
             return record.signature_reply or reply
 
         if record.survivors is None:
-            raise _shares.refusal("this node has signed no survivor list")
+            raise refusal("this node has signed no survivor list")
         shares = _shares.release(
             self.session, graph, keys, header.digest, record.survivors, content
         )
@@ -241,8 +240,7 @@ def file_of(node: Node) -> Path:
 
 
 def is_second_sum(ask: Buffer) -> bool:
-    found = identify(ask)
-    return found is not None and found[0] is Kind.SECOND_SUM_ASK
+    return claimed_kind(ask) is Kind.SECOND_SUM_ASK
 
 
 def open_second_sum(node: Node, ask: Buffer) -> SecondSum:

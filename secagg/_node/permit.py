@@ -9,9 +9,9 @@ from pathlib import Path
 
 from .._base.errors import PeerError, RuleError, StorageError, UsageError
 from .._codec import wire
-from .._protocol import shares
 from .._protocol.agreement import roster_of
 from .._protocol.graph import Graph
+from .._protocol.refusals import refusal
 from .._protocol.request import Request
 from . import guard
 from .accounting import Cost
@@ -26,7 +26,7 @@ from .task import Task
 def check_list(record: SpentRound, counted: bytes) -> None:
     """Under rules a later sum covers exactly the nodes that counted, whatever the threshold."""
     if record.earlier is not None and counted != record.cohort:
-        raise shares.refusal("a later sum must cover every node that counted in its round")
+        raise refusal("a later sum must cover every node that counted in its round")
 
 
 def failures_of(file: NodeFile) -> Failures:

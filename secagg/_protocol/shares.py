@@ -23,8 +23,7 @@ from .._native.vectors import SEED_BYTES
 from .graph import Graph
 from .identity import SIGNATURE_BYTES, has_signed
 from .keys import NONCE_BYTES, TAG_BYTES, RoundKeys
-from .refusals import refusal as refusal
-from .refusals import second_list as second_list
+from .refusals import refusal
 from .session import Session
 
 

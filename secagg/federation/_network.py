@@ -10,7 +10,7 @@ from typing import Any, TypeVar
 from .. import Aggregator, Session, Terms, drive
 from .._aggregator.driver import Collecting
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
-from .._codec.kinds import Kind, identify
+from .._codec.kinds import Kind, claimed_kind
 from .._parties.attendance import Attendance
 from .._parties.model_feed import ModelFeed
 from .._parties.steps import SILENT, NoReply
@@ -254,8 +254,8 @@ class Network:
     def _received(self, name: str, message: object) -> bytes:
         """Return what a collector takes of a site's message, and note what it cost."""
         payload, for_good = read_work_reply(message)
-        work, found = self.costs.work[name], identify(payload)
-        if found is None or found[0] is not Kind.TRAINING_REPLY:
+        work = self.costs.work[name]
+        if claimed_kind(payload) is not Kind.TRAINING_REPLY:
             work.uploaded += len(payload)
             return payload
         reply = TrainingReply.from_bytes(payload)

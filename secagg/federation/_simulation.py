@@ -13,7 +13,7 @@ import torch
 
 from .. import Terms
 from .._base.errors import DropoutError, PeerError, UsageError
-from .._codec.kinds import Kind, identify
+from .._codec.kinds import Kind, claimed_kind
 from .._node.site_folder import SiteFolder
 from .._protocol.graph import whole_groups
 from .._torch.seeds import derive_seed
@@ -157,8 +157,7 @@ class SimulatedNetwork(Network):
     ) -> Iterator[tuple[str, bytes | PeerError]]:
         for name in names:  # One at a time, as each holds the model.
             message = messages[name]
-            found = identify(message)
-            self._kind = None if found is None else found[0]
+            self._kind = claimed_kind(message)
             yield from super()._exchange([name], {name: message}, tickets)
             record = self._workers[name].node.last_round
             if self._kind is Kind.TRAINING_REQUEST:

@@ -1,1 +1,1 @@
-"""The plan that a user writes: its hooks, its approval, its data and its seeds."""
+"""The plan that a user writes: its hooks, its approval and its data."""

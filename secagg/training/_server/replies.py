@@ -3,7 +3,7 @@
 from collections.abc import Callable, Iterator, Mapping
 
 from ..._base.errors import PeerError
-from ..._codec.kinds import Kind, identify
+from ..._codec.kinds import Kind, claimed_kind
 from .._wire.messages import TrainingReply
 from .sums import Sum
 
@@ -35,11 +35,9 @@ class ReplyCollector:
 
         A failure reply raises `PeerError`.
         """
-        if isinstance(reply, bytes | bytearray | memoryview) and self._sum.request is not None:
-            found = identify(reply)
-            if found is not None and found[0] in _ANSWERS:
-                return self.add_answer(reply)
         if not isinstance(reply, TrainingReply):
+            if self._sum.request is not None and claimed_kind(reply) in _ANSWERS:
+                return self.add_answer(reply)
             reply = TrainingReply.from_bytes(reply)
         if not reply.ok:
             if reply.node in self._sum.cohort:

@@ -13,7 +13,7 @@ from ... import Node
 from ..._base.errors import StorageError
 from ..._base.files import read_file
 from ..._codec.container import decoding, unpack_file
-from ..._codec.kinds import TELLING_BYTES, Kind, identify
+from ..._codec.kinds import TELLING_BYTES, Kind, claimed_kind
 from ..._parties.array_file import read_arrays, write_arrays
 from ..._parties.held_model import HeldModel
 from ..._parties.run_files import RunFiles, run_of
@@ -131,8 +131,8 @@ class KeptStore:
 def _read(path: Path) -> tuple[dict[str, Any], Tensors, Tensors, Tensors]:
     """The fields, the values that differ from the model, the model, and the aux vars."""
     with path.open("rb") as file:
-        found = identify(file.read(TELLING_BYTES))
-    if found is not None and found[0] is Kind.KEPT_UPDATE:  # Release 0.2 wrote it.
+        kind = claimed_kind(file.read(TELLING_BYTES))
+    if kind is Kind.KEPT_UPDATE:  # Release 0.2 wrote it.
         fields, blobs = unpack_file(Kind.KEPT_UPDATE, read_file(path))
         changed, model, aux = map(unpack_tensors, blobs)
         return fields, changed, model, aux

@@ -13,7 +13,7 @@ from ... import Node
 from ..._base.checks import instance, real, text, whole
 from ..._base.errors import PeerError, UsageError
 from ..._base.files import PathLike, as_path, make_folder
-from ..._codec.kinds import Kind, identify
+from ..._codec.kinds import Kind, claimed_kind
 from ..._native.base import Buffer
 from ..._node.disclosure import MetricsAre
 from ..._parties.held_model import HeldModel
@@ -124,7 +124,7 @@ class TrainingNode:
         Whatever goes wrong comes back as a failure reply. A secure message that the node has
         answered gets the same reply again, until it answers the next request.
         """
-        kind = _kind_of(message)
+        kind = claimed_kind(message)
         if kind is not Kind.SUM_REQUEST and kind not in _ASKS:
             return self._run(message, abort, is_trial=False)
         step = "answer" if kind in _ASKS else "read_request"
@@ -275,13 +275,6 @@ class StudyNode(TrainingNode):
             make_folder(self._models)
             return HeldModel(self._models, run_name(None))
         return HeldModel(self._folder, run_name(self.secagg))
-
-
-def _kind_of(message: object) -> Kind | None:
-    if not isinstance(message, bytes | bytearray | memoryview):
-        return None
-    found = identify(message)
-    return None if found is None else found[0]
 
 
 def _by_name(plans: Iterable[type[TrainingPlan]]) -> dict[str, type[TrainingPlan]]:
