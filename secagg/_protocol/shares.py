@@ -23,7 +23,7 @@ from .._native.vectors import SEED_BYTES
 from .graph import Graph
 from .identity import SIGNATURE_BYTES, has_signed
 from .keys import NONCE_BYTES, TAG_BYTES, RoundKeys
-from .refusals import refusal
+from .refusals import refusal, second_list
 from .session import Session
 
 
