@@ -143,22 +143,31 @@ def students_t_steps(seed):
     return {f"layer{index}": np.zeros(2000) for index in range(10)}, trained
 
 
-@pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize("steps", [sgd_steps, students_t_steps])
 @pytest.mark.filterwarnings("ignore::RuntimeWarning")
-def test_second_sums_under_heavy_tails(report, summed_again, steps, bits):
+def test_second_sums_under_heavy_tails(report, monkeypatch, summed_again, steps):
+    """The tail grows heavy only once most rows are learnt, so 400 plain rounds come first."""
     rounds, nodes = 100, 5
     torch.set_num_threads(1)
-    for seed in SEEDS:
-        (model, trained), scales = steps(seed), None
-        for _ in range(1 + rounds):
-            updates = [trained(model) for _ in range(nodes)]
-            result = simulate(updates, base=model, bits=bits, scales=scales)
-            model, scales = result.mean, result.scales
-    share = (len(summed_again) - len(SEEDS)) / (len(SEEDS) * rounds)
-    report(
-        f"{steps.__name__}, bits={bits}: later rounds with a second sum", share, "", at_most=0.05
-    )
+
+    def share(bits):
+        summed_again.clear()
+        for seed in SEEDS:
+            (model, trained), scales = steps(seed), None
+            for _ in range(400):
+                updates = [trained(model) for _ in range(nodes)]
+                model = {name: sum(each[name] for each in updates) / nodes for name in model}
+            for _ in range(1 + rounds):
+                updates = [trained(model) for _ in range(nodes)]
+                result = simulate(updates, base=model, bits=bits, scales=scales)
+                model, scales = result.mean, result.scales
+        return (len(summed_again) - len(SEEDS)) / (len(SEEDS) * rounds)
+
+    label = f"Later rounds with a second sum, {steps.__name__}"
+    for bits in (16, 8):
+        report(f"{label}, bits={bits}", share(bits), "", at_most=0.05)
+    monkeypatch.setattr("secagg._values.sizes._FADING", 0)
+    report(f"{label}, with ranges from the last round alone", share(16), "", at_least=0.15)
 
 
 def test_the_demos_accuracy(report, summed_again, tmp_path_factory):

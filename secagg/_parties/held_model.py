@@ -66,6 +66,16 @@ class HeldModel:
         self._on_disk = model
         return model
 
+    def base_of_update(self, digest: bytes) -> Snapshot:
+        """As `load`, for a sum that follows an upload. No model can be sent along with that."""
+        try:
+            return self.load(digest)
+        except LacksModelError:
+            raise PeerError(
+                "the site has lost its copy of this round's model since it trained; go on to a "
+                "new round"
+            ) from None
+
     def keep(self, model: Snapshot) -> None:
         """Store it in place of the last one. Call this only once its request has been admitted."""
         if model is not self._on_disk:

@@ -237,7 +237,7 @@ def _recall(
     if old := read_old_update(path):
         return old
     kept, fields = read_arrays(path)
-    base = held.load(bytes.fromhex(fields["base"]))
+    base = held.base_of_update(bytes.fromhex(fields["base"]))
     parts: dict[str, Arrays] = {"values": base.leaves(copy=False, library="numpy"), "aux": {}}
     for key, array in kept.leaves(copy=False, library="numpy").items():
         part, _, name = key.partition("/")

@@ -9,6 +9,7 @@ import torch
 
 from .._base.errors import UsageError
 from .._values.base import Snapshot
+from .._values.tensors import restore
 
 Tensors = Mapping[str, torch.Tensor]
 
@@ -112,6 +113,14 @@ def views_of(model: Snapshot) -> dict[str, torch.Tensor]:
     A digest covers neither the order of names nor the array library, so both are fixed here.
     """
     return dict(sorted(model.leaves(copy=False, library="torch:cpu").items()))
+
+
+def copies_of(model: Snapshot) -> dict[str, torch.Tensor]:
+    """As `views_of`, for a user's code. No digest covers ties, so no two share memory."""
+    return {
+        name: restore(model.array(name).copy(), info.dtype, "torch:cpu")
+        for name, info in sorted(model.infos.items())
+    }
 
 
 def pack_tensors(tensors: Tensors) -> bytes:

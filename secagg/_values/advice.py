@@ -131,6 +131,16 @@ def warn_if_sums_split(layout: Layout) -> None:
         )
 
 
+def warn_that_dither_adds_up(names: list[str]) -> None:
+    """For an optimizer that adds up the sized changes of these 16-bit tensors."""
+    if names:
+        _warn(
+            f"the server's optimizer adds up the changes of {quoted(names, _NAMED)}, which are "
+            "16-bit floats. Sites that train in 16 bits dither them, so weights drift that no "
+            "site has moved; keep the parameters in float32, and use autocast for speed"
+        )
+
+
 def warn_if_statistics_are_rounded(layout: Layout, names: set[str]) -> None:
     if names := names.intersection(layout.sized):
         _warn(

@@ -161,14 +161,19 @@ class Snapshot(Base):
             own[name] = tensors.restore(values, info.dtype, library or info.library)
         return {name: own[first] for name, first in self.first_names.items()}
 
-    def base_for(self, model: Any) -> Base:
-        """A base in which the tensors that are this snapshot's own memory are not hashed again."""
-        base = Base(model)
-        names = {_place(array): name for name, array in self._arrays.items()}
-        for name, array in base._arrays.items():
-            if array.flags.c_contiguous and _place(array) in names:
-                base._tensor_digests[name] = self.tensor_digest(names[_place(array)])
-        return base
+    def base_for(self, model: Any) -> "Snapshot":
+        """For views of this snapshot, which are not hashed again, and tensors of nobody else's."""
+        infos, first_names, arrays = _read(model)
+        arrays = {name: np.asarray(array, order="C") for name, array in arrays.items()}
+        own = {_place(array): name for name, array in self._arrays.items()}
+        digests = {
+            name: self.tensor_digest(own[_place(array)])
+            for name, array in arrays.items()
+            if _place(array) in own
+        }
+        return Snapshot(
+            infos, {name: arrays[first] for name, first in first_names.items()}, digests
+        )
 
     def checksums(self) -> dict[str, bytes]:
         return self._for_each_name(checksum)

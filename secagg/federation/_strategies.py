@@ -8,7 +8,7 @@ import torch
 
 from .._base.checks import instance, real
 from .._torch.tensors import Tensors, cast_like
-from .._values.advice import ErasedChangeWarning
+from .._values.advice import ErasedChangeWarning, warn_that_dither_adds_up
 from .._values.statistics import is_named_variance
 from ..training import NodeUpdate, TrainingResult
 from ..training._api import first_controls
@@ -137,7 +137,11 @@ def _train_for_optimizer(round: Round, aux: Tensors | None = None) -> TrainingRe
     """An optimizer steps from the change before any cast, so no cast can erase that."""
     with warnings.catch_warnings():
         warnings.simplefilter("ignore", ErasedChangeWarning)
-        return round.train(aux=aux)
+        trained = round.train(aux=aux)
+    if trained.scales and not round.state:  # the optimizer's first step, in a sized round
+        halves = (name for name in round.trainable if round.previous[name].element_size() == 2)
+        warn_that_dither_adds_up(list(halves))
+    return trained
 
 
 @dataclass(frozen=True, kw_only=True)

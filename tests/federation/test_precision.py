@@ -26,7 +26,9 @@ from secagg.federation import (
 from secagg.federation._settings import described
 from secagg.training import JointPrivacy, TrainingArgs, TrainingPlan
 
-pytestmark = pytest.mark.filterwarnings("ignore:an exact sum of 16-bit", "ignore:at bits=8")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore:an exact sum of 16-bit", "ignore:at bits=8", "ignore:the server's optimizer"
+)
 
 OWN_ROW = {f"s{row}": torch.full((10,), row) for row in range(6)}
 LOSS = TrainingArgs(validation_ratio=0.2, metrics="loss")
@@ -77,6 +79,41 @@ def test_an_optimizer_adds_up_steps_that_bfloat16_cannot_hold(strategy, options)
     wide = moved("float32", strategy=strategy, scheme="plain")
     assert wide > 2**-7
     assert narrow == pytest.approx(wide, abs=2**-8 + 1e-3)
+
+
+def test_an_optimizer_warns_once_that_it_adds_up_the_dither():
+    with pytest.warns(RuntimeWarning) as seen:
+        moved("bfloat16", 2, strategy="fedavgm", bits=16)
+    assert sum("'weight'" in str(w.message) and "drift" in str(w.message) for w in seen) == 1
+
+
+class Observer(nn.Module):
+    """It keeps the very tensor that it is loaded with, and writes to it while it is scored."""
+
+    def __init__(self):
+        super().__init__()
+        self.peak = torch.zeros(())
+
+    def get_extra_state(self):
+        return self.peak
+
+    def set_extra_state(self, state):
+        self.peak = state
+
+    def forward(self, rows):
+        if not self.training:
+            self.peak.add_(rows.max())
+        return rows
+
+
+class Observed(OwnRow):
+    def init_model(self):
+        return nn.Sequential(super().init_model(), Observer())
+
+
+def test_a_layer_cannot_write_into_the_model_that_its_site_holds():
+    experiment = Experiment(Observed, OWN_ROW, model_args={"dtype": "float32"}, args=LOSS)
+    assert experiment.run(2).parameters["1._extra_state"] == 0
 
 
 def test_scaffold_steps_from_the_change_before_its_cast():

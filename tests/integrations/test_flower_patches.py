@@ -272,6 +272,7 @@ def test_steps_that_are_too_small_for_a_16_bit_model_add_up(folder, caplog):
     stepped = secure(folder, inner, bits=16).start(grid, record(model), 5).arrays["w"].numpy()
     np.testing.assert_array_equal(stepped, model["w"] + np.float16(4 * step), strict=True)
     assert "erases most" not in caplog.text
+    assert caplog.text.count("weights drift") == 1
 
 
 def test_an_optimizer_goes_on_from_the_model_that_it_is_given(folder):

@@ -108,6 +108,14 @@ def test_ties_in_a_whole_model_which_no_digest_covers_do_not_reach_the_script(tm
     Run(tmp_path).start(1, {"in": WEIGHT, "out": WEIGHT.copy()}, alter=tie)
 
 
+def test_a_model_in_another_array_library_is_refused(tmp_path):
+    def as_torch(task):
+        task["DXO"]["data"]["w"] = pytest.importorskip("torch").tensor(WEIGHT)
+
+    with pytest.raises(DropoutError, match=r"site-1: .*not the one that the request names"):
+        Run(tmp_path).start(1, {"w": WEIGHT}, alter=as_torch)
+
+
 @pytest.mark.parametrize("dtype", ["float32", "bfloat16"])
 def test_a_torch_model_arrives_as_tensors(tmp_path, dtype):
     torch = pytest.importorskip("torch")

@@ -21,6 +21,7 @@ from ..._codec.parcel import Parcel
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
 from ..._parties.open_round import OpenRound, Outcome
+from ..._values.advice import warn_that_dither_adds_up
 from .._warnings import WarningLog
 from ._buffers import buffers_of, settled, warn_if_turned_negative
 from ._mean_only import check_mean_only, has_own_start
@@ -250,6 +251,8 @@ class SecaggStrategy(Strategy):
             reply = self._reply(sent, outcome, change)
             steps, metrics = self._inner("aggregate_train", round, [reply])
         parameters = {name: each for name, each in sent.model.items() if name not in sent.buffers}
+        with self._warnings.catching():
+            warn_that_dither_adds_up([name for name, it in parameters.items() if it.itemsize == 2])
         stepped = self._unrounded.moved(parameters, steps, bits)
         warn_if_turned_negative(stepped, sent.model, mean)
         model = {**mean, **stepped}

@@ -36,9 +36,13 @@ def shown_by(task_name: str, shareable: Shareable) -> Shown:
     )
     try:
         unordered = {"outline": to_json(outline), "params": params}
-        # The model's own digest leaves out the order, and any constants among the tensors.
-        names, constants = list(tree.flatten(params)[0]), tree.model_digest(outline_of(params))
-        in_order = json.dumps([outline, names, constants.hex()]).encode()
+        # The model's own digest leaves out the order, the array library, and any constants.
+        is_torch = {
+            name: tensors.describe(name, leaf).library.startswith("torch")
+            for name, leaf in tree.flatten(params)[0].items()
+        }
+        constants = tree.model_digest(outline_of(params))
+        in_order = json.dumps([outline, is_torch, constants.hex()]).encode()
     except (TypeError, ValueError) as error:
         raise UsageError(f"a model's meta and metrics must be fit for JSON: {error}") from error
     return Shown(in_order=in_order, unordered=unordered)

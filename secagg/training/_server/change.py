@@ -35,8 +35,7 @@ def warn_if_erased(change: Tensors, mean: Tensors, model: Tensors) -> None:
     if kept < moved / 2:
         warnings.warn(
             "the cast to 16 bits erases most of the mean change, so plain averaging hardly moves "
-            "this model. Keep the model in float32, or use a server optimizer, which adds up "
-            "result.change in float32",
+            "this model. Keep the parameters in float32, and use autocast for speed",
             ErasedChangeWarning,
             stacklevel=1,
         )

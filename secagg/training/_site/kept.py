@@ -107,7 +107,9 @@ class KeptStore:
         with decoding(str(path), StorageError):
             fields, changed, model, aux = _read(path)
             if "model_digest" in fields and self._held is not None:
-                fields["held"] = self._held.load(bytes.fromhex(fields.pop("model_digest")))
+                fields["held"] = self._held.base_of_update(
+                    bytes.fromhex(fields.pop("model_digest"))
+                )
                 model = views_of(fields["held"])
             fields["packing"] = Packing(**fields["packing"])
             fields["metrics"] = {name: float(each) for name, each in fields["metrics"].items()}

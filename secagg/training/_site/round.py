@@ -22,14 +22,14 @@ from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
 from ..._parties.held_model import LacksModelError
 from ..._schemes.registry import SCHEMES
 from ..._torch.seeds import derive_seed, seeded
-from ..._torch.tensors import detached, layout_mismatch, views_of
+from ..._torch.tensors import copies_of, layout_mismatch, views_of
 from ..._values.base import Snapshot
 from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model
 from .._failures import AbortError, PlanError, RefusalError
 from .._fitting.corrections import Correction, FedProx, ScaffoldCorrection
 from .._fitting.loop import train
 from .._fitting.rows import Rows, read_rows, stand_in
-from .._plans.plan import borrowed_parameters, build_plan, has_hook
+from .._plans.plan import borrowed_parameters, build_plan
 from .._wire.args import DifferentialPrivacy, JointPrivacy
 from .._wire.layout import build_upload, is_noised, metrics_tensors, uploaded_model
 from .._wire.messages import TrainingRequest, binding, plain_id
@@ -157,8 +157,8 @@ class NodeRound:
 
     def _merge_parameters(self) -> None:
         plan, parameters = self._plan, self._request.parameters
-        if self._model is not None and has_hook(plan, "load_shared_parameters"):
-            parameters = detached(parameters)  # A plan's own version may write to them.
+        if self._model is not None:  # A plan or a layer may keep what it is given, and write to it.
+            parameters = copies_of(self._model)
         plan.load_shared_parameters(parameters)
         self._state.load_persistent(plan)
         check_packing(self._request, plan)
