@@ -8,7 +8,7 @@ import time
 import numpy as np
 import peers
 import pytest
-from rounds import NARROW, WEIGHT, Parties, update
+from rounds import NARROW, Parties, update
 
 NODES, VALUES = 10, 10_000_000
 SIZED, CLIPPED, DEFAULT = (
@@ -92,29 +92,6 @@ def test_two_threads(race, report, threads, parties, values, forms):
     best = race(in_a_row=3, **{n: parties.protecting(values, **it) for n, it in forms.items()})
     for name, seconds in best.items():
         report(f"Protect, 2 threads: {name}", nanoseconds(seconds), "wall ns")
-
-
-def test_joining_as_the_adapters_do(race, report, threads, parties, values, forms):
-    """They bind the model that they sent, and in a sized round it is the base too."""
-    threads(1)
-    node, base = parties.node(parties.names[0]), forms[SIZED]["base"]
-    flower = peers.flower_masking_step(NODES, values)
-
-    def step(options, **bound):
-        def call(request):
-            return node.join(request, **bound).protect(values, weight=WEIGHT)
-
-        return lambda: parties.open_round(values, **options | bound).request, call
-
-    contenders = {
-        f"base, {SIZED}": step(forms[SIZED], base=base),
-        f"model and base, {SIZED}": step(forms[SIZED], base=base, model=base),
-        f"model, {DEFAULT}": step({}, model=base),
-    }
-    best = race(rounds=3, in_a_row=2, clock=time.process_time, flower=flower, **contenders)
-    for name in contenders:
-        report(f"Join and protect: {name}", nanoseconds(best[name]), "CPU ns")
-        report(f"Flower / join and protect: {name}", best["flower"] / best[name])
 
 
 def test_add_against_numpy(race, report, threads, parties, values, forms):
