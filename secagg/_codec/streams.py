@@ -36,11 +36,17 @@ def write_all(file: Writable, data: Buffer) -> None:
         rest = rest[written:]
 
 
+def flush(file: Writable) -> None:
+    """A simple writer has no `flush`, and needs none."""
+    if hasattr(file, "flush"):
+        file.flush()
+
+
 def write_reply(file: Writable, reply: bytes) -> bytes:
     """For a short reply that can be made again. It returns no bytes, as the long ones do."""
     try:
         write_all(file, reply)
-        getattr(file, "flush", lambda: None)()
+        flush(file)
     except OSError as error:
         raise StorageError(f"cannot write the reply: {error}; answer the ask again") from error
     return b""

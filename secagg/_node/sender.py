@@ -11,7 +11,7 @@ from itertools import chain
 from typing import NamedTuple
 
 from .._base.errors import RangeError, StorageError
-from .._codec.streams import Writable, write_all
+from .._codec.streams import Writable, flush, write_all
 from .._native import gmac
 from .._native.base import Buffer, allocate, wipe
 from .._native.vectors import Mask
@@ -178,8 +178,7 @@ class Sender:
             write_all(into, first)
             for part in rest:
                 write_all(into, part)
-            if hasattr(into, "flush"):
-                into.flush()
+            flush(into)
         except OSError as error:
             raise StorageError(
                 f"the {self._format.kind.label} was cut short: {error}. Part of it may have left, "

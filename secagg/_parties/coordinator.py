@@ -105,16 +105,13 @@ class Coordinator(Generic[Address]):
             self._start(self._terms_for(map(PublicIdentity.load, roster)))
 
     @property
-    def is_sized(self) -> bool:
-        """Whether training rounds take scales."""
-        return self.bits is not None
-
-    @property
     def bits(self) -> int | None:
         """The width of the words, if training rounds are sized."""
+        if self._rounds.noise is not None:
+            return None
         scheme = self._run[0].session.scheme if self._run else self._options.get("scheme")
         default = SCHEMES[scheme].default_bits if scheme in SCHEMES else None
-        return (self._rounds.bits or default) if self._rounds.noise is None else None
+        return self._rounds.bits or default
 
     def greet(
         self, round: int, addresses: Iterable[Address], exchange: ParcelExchange[Address]
@@ -160,12 +157,15 @@ class Coordinator(Generic[Address]):
             if trains:
                 attendance.lost(error)
             raise
-        has_base = trains and (self.is_sized or options.noise is not None)
+        is_sized = trains and self.bits is not None
+        has_base = is_sized or (trains and options.noise is not None)
         request = self._request([attendance.present[name] for name in names], has_base)
         request["session"] = aggregator.session.to_bytes()
         request["metrics"] = to_json(list(metrics))
-        start = self._feed.publish(model) if tree.flatten(model)[0] else Snapshot.copy_of(model)
-        takes_patches = version_of(request) >= 3 and bool(start.infos)
+        # An evaluation without a model must not replace the one that the sites hold.
+        has_model = bool(tree.flatten(model)[0])
+        start = self._feed.publish(model) if has_model else Snapshot.copy_of(model)
+        takes_patches = has_model and version_of(request) >= 3
         if takes_patches:
             request["model"] = start.digest
         if version_of(request) > 1:
@@ -174,7 +174,7 @@ class Coordinator(Generic[Address]):
 
         # A site protects once per number, and a strategy's second start() counts from 1 again.
         number = self._last_numbers[tag] = max(round, self._last_numbers.get(tag, -1) + 1)
-        aux, is_sized = metrics_of(request), has_base and self.is_sized
+        aux = metrics_of(request)
         collector = aggregator.open_round(
             number,
             like=model if trains else {},

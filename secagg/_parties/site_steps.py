@@ -128,7 +128,8 @@ class Arrival:
             )
         # A copy, since the training code may change what it was given, in place.
         start = self._patched or Snapshot.copy_of(model)
-        metrics, base = metrics_of(received), start if "base" in received else None
+        base = start if "base" in received else None
+        metrics = metrics_of(received)
         plain = metrics.like().keys() - metrics.weighted()
         step = self._responder.admit(
             field(received, "request"),
@@ -141,8 +142,9 @@ class Arrival:
         if site.has_policy:
             check_ranges(step.joined, site.config.clip, site.config.max_weight)
         _check_request(step, metrics, has_base=base is not None)
-        is_wanted = base is not None or version_of(received) >= 3
-        if start.infos and is_wanted and not step.is_late():
+        # A second sum needs the base again, and from version 3 the next patch needs the model.
+        is_needed_later = base is not None or version_of(received) >= 3
+        if start.infos and is_needed_later and not step.is_late():
             self._held.keep(start)
         sent = _by_round_names(start, model, by_field=base is not None) if trains else {}
         step.permit.begin()

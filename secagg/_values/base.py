@@ -14,7 +14,6 @@ from .._codec import wire
 from .._native import hashing
 from . import tensors, tree
 from .layout import Declared
-from .statistics import normalisation_statistics
 from .tensors import TensorInfo
 
 _PAGE_BYTES = 4096
@@ -83,9 +82,6 @@ class Base:
         if one is None or other is None or one is other:
             return one is other
         return np.array_equal(bytes_of(one), bytes_of(other))
-
-    def statistics(self) -> set[str]:
-        return normalisation_statistics(self.infos, self.get)
 
     def mismatch(self, declared: Mapping[str, Declared]) -> str | None:
         """The first way in which this cannot be the base of those tensors."""

@@ -18,7 +18,7 @@ from .._base.errors import PeerError, RangeError, StorageError, UsageError
 from .._base.limits import MAX_INTEGER, MAX_TENSOR_NAME_BYTES, MAX_TENSORS
 from .._codec import wire
 from .._codec.kinds import Kind
-from .._codec.streams import Writable, check_writable, read_up_to, write_all
+from .._codec.streams import Writable, check_writable, flush, read_up_to, write_all
 from .._codec.wire import DIGEST_BYTES
 from .._native.base import Buffer
 from .._native.vectors import FLOATS, MAX_FRACTION_BITS, STORAGE
@@ -93,8 +93,7 @@ def write_patch(base_digest: bytes, entries: Sequence[PatchEntry], into: Writabl
     try:
         for part in parts:
             write_all(into, part)
-        if hasattr(into, "flush"):
-            into.flush()
+        flush(into)
     except OSError as error:
         raise StorageError(f"cannot write the patch: {error}; write it again") from error
     return b""

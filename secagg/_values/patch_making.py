@@ -20,7 +20,7 @@ from .base import Base, Snapshot, bytes_of
 from .coding import Coding, Form, PatchEntry, tied_entry
 from .dither import HALF_FLOATS
 from .patch import write_patch
-from .statistics import has_negative
+from .statistics import has_negative, normalisation_statistics
 from .tensors import TensorInfo, as_float64
 
 _VALUES_AT_ONCE = 2**16  # so that the doubles stay in the cache
@@ -98,8 +98,10 @@ def _narrower(
 ) -> Iterator[PatchEntry]:
     """The entries that are smaller than the raw one, and may give the same values."""
     width = raw.coding.word_bytes  # 0 for a tied tensor
-    if known is not None and known[:3] == raw[:3] and 0 < known.coding.word_bytes < width:
-        yield known
+    if known is not None:
+        is_alike = (known.dtype, known.shape) == (raw.dtype, raw.shape)
+        if is_alike and 0 < known.coding.word_bytes < width:
+            yield known
     if bits is None or raw.dtype not in FLOATS or bits // 8 >= width:
         return
     change = _Change(raw.name, model, base)
@@ -125,7 +127,8 @@ def _mended(entry: PatchEntry, model: Snapshot, base: Snapshot) -> PatchEntry:
 def _rounded_entries(model: Any, base: Base, bits: int) -> Iterator[PatchEntry]:
     bits, target = sizes.checked_bits(bits), Base(model)
     _check_alike(target, base)
-    statistics, listed = base.statistics(), set()
+    statistics = normalisation_statistics(base.infos, base.get)
+    listed = set()
     for name, info in base.infos.items():
         first = base.first_names[name]
         if first != name and target.same(first, name):

@@ -23,7 +23,7 @@ _UNITS = 1 << 256  # in a size of 1
 MAX_SIZE = 2.0**230
 MIN_RANGE, MAX_RANGE = 1 / _UNITS, 2.0**250
 MARGIN = 2  # a tensor's scale may grow this much from one round to the next without a second sum
-_FADING = 0.98  # a round, for the memory of a large scale
+_FADING = 0.98  # the share of a large scale that is still remembered one round later
 # The memory never stands for more than so many times the latest scale, as that costs precision.
 _MOST_REMEMBERED = {8: 2, 16: 6, 32: 6}
 _STALE = 32  # a range that is so many times its scale is worth summing again, if it is also coarse

@@ -302,7 +302,7 @@ class SecaggStrategy(Strategy):
         else:
             model = model_to_evaluate(first.content)
         self._server.greet(round, grid.get_node_ids(), partial(self._exchange, grid, first))
-        if trains and self._server.is_sized:
+        if trains and self._server.bits is not None:
             scales = self._scales.before(only_record(first.content))
         with self._warnings.catching():
             opened = self._server.open_round(
