@@ -1,8 +1,10 @@
 """What narrow words and 16-bit dtypes must not do to a study's model."""
 
 import json
+import random
 import warnings
 from dataclasses import dataclass
+from types import SimpleNamespace
 from typing import ClassVar
 
 import pytest
@@ -13,6 +15,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import UsageError
+from secagg._native import changes
+from secagg._values import sizes
 from secagg.federation import (
     STRATEGIES,
     Clipped,
@@ -222,6 +226,15 @@ class DeadChannels(Digits):
         return torch.optim.SGD(self.model.parameters(), lr=0.01)
 
 
+@pytest.fixture
+def seeded_rounding(monkeypatch):
+    """Further training amplifies a round's rounding, under RegSimAgg up to 500 times."""
+    draws, pointer = random.Random(0), changes.seed_pointer
+    monkeypatch.setattr(changes, "seed_pointer", lambda seed: pointer(draws.randbytes(32)))
+    monkeypatch.setattr(sizes, "secrets", SimpleNamespace(randbelow=draws.randrange))
+
+
+@pytest.mark.usefixtures("seeded_rounding")
 @pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize(
     "strategy",
