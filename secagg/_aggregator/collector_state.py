@@ -1,12 +1,12 @@
 """All that a collector has gathered, and the file that holds it."""
 
-import hashlib
 import json
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
 from .._base.limits import MAX_NODES
+from .._base.openssl import new_sha256
 from .._codec import wire
 from .._codec.file_reader import FileReader
 from .._codec.kinds import Kind
@@ -38,7 +38,7 @@ class CollectorState:
         return file.read(len(starts[0])) in starts
 
     def file_parts(self) -> Iterator[Buffer]:
-        checksum = hashlib.sha256()
+        checksum = new_sha256()
         for part in self._fields():
             checksum.update(part)
             yield part

@@ -3,6 +3,7 @@
 from .._base.checks import instance
 from .._base.errors import UsageError
 from .._base.unpicklable import Uncopyable
+from .._protocol.algorithms import check_round_algorithms
 from .._protocol.identity import Identity
 from .._protocol.session import Session
 
@@ -18,6 +19,7 @@ class AggregatingParty(Uncopyable):
                 f"this identity of {identity.name!r} is not the session's aggregator; use the one "
                 f"of {session.aggregator.name!r} that the session was made from"
             )
+        check_round_algorithms()
         self._session, self._identity = session, identity
 
     @property

@@ -1,9 +1,9 @@
 """A reader for checksummed files that are too large to hold twice."""
 
-import hashlib
 import os
 from typing import BinaryIO
 
+from .._base.openssl import new_sha256
 from .._native.base import allocate
 from . import wire
 from .kinds import TELLING_BYTES, Kind, expect
@@ -20,7 +20,7 @@ class FileReader(wire.Reader):
         if self._end < len(kind.prefix()):
             raise self.damaged("it is cut short")
         file.seek(0)
-        checksum = hashlib.sha256()
+        checksum = new_sha256()
         while part := file.read(min(_READ_AT_ONCE, self.remaining)):
             checksum.update(part)
         if file.read() != checksum.digest():

@@ -1,6 +1,5 @@
 """The parts that every message and file is made of. docs/reference/format.md gives the whole."""
 
-import hashlib
 from collections.abc import Callable, Iterable, Iterator
 from contextlib import contextmanager
 from typing import Any, BinaryIO, TypeVar
@@ -9,6 +8,7 @@ import numpy as np
 
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import PathLike, as_path
+from .._base.openssl import new_sha256
 from .._native.base import Buffer, allocate
 from .kinds import Kind, expect
 
@@ -18,7 +18,7 @@ T = TypeVar("T")
 
 
 def sha256(*parts: Buffer) -> bytes:
-    state = hashlib.sha256()
+    state = new_sha256()
     for part in parts:
         state.update(part)
     return state.digest()

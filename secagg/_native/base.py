@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from .._base.errors import SecaggError, UsageError
+from .._base.openssl import OpenSSLError
 from .._libsecagg import ffi, lib
 
 __all__ = [
@@ -52,6 +53,11 @@ def kernel_name() -> str:
 
 def check(status: int) -> None:
     """Raise for a status that the caller has not handled itself."""
+    if status == lib.SECAGG_SYSTEM_FAILURE:
+        raise OpenSSLError(
+            "libsecagg cannot get a cipher or a hash from the system's OpenSSL, or else the "
+            "system gave it no random bytes"
+        )
     if status != lib.SECAGG_OK:
         raise SecaggError(f"libsecagg: {ffi.string(lib.secagg_status_text(status)).decode()}")
 

@@ -4,12 +4,12 @@ A step leaves a mark before it reads data, and takes it away once its upload is 
 step that takes the whole process down counts as well.
 """
 
-import hashlib
 import secrets
 from pathlib import Path
 
 from .._base.errors import StorageError
 from .._base.files import make_folder, remove_file, write_file
+from .._base.openssl import new_sha256
 
 _UNDER_WAY, _FAILED = ".running", ".failure"
 
@@ -19,7 +19,7 @@ class Failures:
 
     def __init__(self, folder: Path, name: str) -> None:
         # A node's name is the user's text, so it never becomes a path.
-        self._folder = folder / f"failures-{hashlib.sha256(name.encode()).hexdigest()[:16]}"
+        self._folder = folder / f"failures-{new_sha256(name.encode()).hexdigest()[:16]}"
 
     def count(self) -> int:
         """The steps that have failed, have crashed or are under way."""

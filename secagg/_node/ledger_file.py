@@ -13,7 +13,6 @@ The checksums find accidents. They have no key, so they do not stop someone who 
 file, and they cannot tell that the whole file was replaced by an older copy.
 """
 
-import hashlib
 import json
 import secrets
 import sqlite3
@@ -28,6 +27,7 @@ from typing import Any, NamedTuple, TypeVar
 
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import new_file
+from .._base.openssl import new_sha256
 from .._codec import wire
 from .._codec.kinds import Kind
 from .accounting import Cost, CostTotals, one_step_of
@@ -270,7 +270,7 @@ def _next_hash(chain: bytes, row: _Fetched) -> bytes:
         raise _Damaged("an entry's time or purpose is not text") from None
     lengths = _TEXT_LENGTHS.pack(len(time), len(purpose))
     cost = _encoded_cost(row[_COST_COLUMNS])
-    return hashlib.sha256(chain + lengths + time + purpose + cost).digest()
+    return new_sha256(chain + lengths + time + purpose + cost).digest()
 
 
 def _unusable(path: Path, error: Exception) -> StorageError:

@@ -18,6 +18,7 @@ from .._codec.kinds import Kind, claimed_kind
 from .._codec.streams import Writable, check_writable, write_reply
 from .._native.base import Buffer
 from .._protocol import shares as _shares
+from .._protocol.algorithms import check_round_algorithms
 from .._protocol.graph import Graph
 from .._protocol.header import Header
 from .._protocol.identity import Identity, sign
@@ -210,6 +211,7 @@ def admit(
     node: Node, request: Buffer, task: Task, *, model: Any = None, base: Any = None
 ) -> Admitted:
     """`Node.join`, for a caller that knows more of what the request asks."""
+    check_round_algorithms()
     parsed = checked_request(node, request, task, model)
     try:
         graph = Graph(node.session, parsed.cohort)

@@ -11,6 +11,7 @@ from .._base.errors import PeerError, RuleError, SecaggError, StorageError, Usag
 from .._base.files import PathLike, as_path, write_file, write_once
 from .._base.unpicklable import Unpicklable
 from .._protocol.agreement import differences, options_in_words
+from .._protocol.algorithms import check_round_algorithms
 from .._protocol.identity import Identity, PublicIdentity, check_signing_keys
 from .._protocol.session import Session, Terms
 from . import guard
@@ -159,6 +160,7 @@ class SiteFolder(Unpicklable):
 
     def ticket_for(self, held: str | None = None) -> str:
         """The ticket for a greeting: the one that the server holds if it still serves, or a new."""
+        check_round_algorithms()  # before the other sites spend a round that counts on this one
         if held is not None and self.runs.is_valid(held):
             return held
         return self.runs.issue_ticket()

@@ -8,6 +8,7 @@ from typing import Any
 
 from .._base.checks import whole
 from .._base.errors import PeerError, RuleError, UsageError
+from .._base.openssl import OpenSSLError
 from .._codec.parcel import Parcel, field, json_field, parcel
 from .._node.disclosure import FAILED, FailureIs
 from .._node.guard import check_ranges
@@ -184,6 +185,9 @@ def refusal_for(error: Exception) -> NoReply:
     if isinstance(error, PeerError):
         log.error("secagg: refused the server's message: %s", error)
         return NoReply(str(error), for_good=isinstance(error, RuleError))
+    if isinstance(error, OpenSSLError):
+        log.error("secagg: this site cannot take part: %s", error)
+        return NoReply(str(error), for_good=True)
     # Any other error may name the site's own paths. A full disk can pass, and a bad setting cannot.
     log.error("secagg: this site cannot take part", exc_info=error)
     return NoReply(

@@ -16,6 +16,7 @@ from .._base.unpicklable import Unpicklable
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._codec.stored import Stored
+from .algorithms import check_key_algorithms
 
 KEY_BYTES = 32
 SIGNATURE_BYTES = 64
@@ -58,6 +59,7 @@ class Identity(Stored, Unpicklable):
     _instead = "save it to a file, and call Identity.load in the other process"
 
     def __init__(self, name: str, signing_key: bytes, exchange_key: bytes, /) -> None:
+        check_key_algorithms()
         self._signer = Ed25519PrivateKey.from_private_bytes(signing_key)
         self._exchanger = X25519PrivateKey.from_private_bytes(exchange_key)
         self._keys = signing_key + exchange_key
@@ -74,6 +76,7 @@ class Identity(Stored, Unpicklable):
 
         Raises:
             UsageError: `name` is empty, too long, or not printable text.
+            SecaggError: OpenSSL's configuration forbids the keys' algorithms.
         """
         return cls(name, os.urandom(KEY_BYTES), os.urandom(KEY_BYTES))
 

@@ -1,6 +1,5 @@
 """Nested containers of tensors: their leaves by name, and their outline as JSON data."""
 
-import hashlib
 import json
 from collections.abc import Callable, Mapping
 from typing import Any
@@ -10,6 +9,7 @@ import numpy as np
 from .._base.checks import quoted, text
 from .._base.errors import UsageError
 from .._base.limits import MAX_NESTING, MAX_TENSOR_NAME_BYTES, MAX_TENSORS
+from .._base.openssl import new_sha256
 from .._codec import wire
 from . import containers
 from . import tensors as _tensors
@@ -139,7 +139,7 @@ def model_digest(model: Any) -> bytes:
     """Hash names, dtypes, shapes and values, whatever the key order and the array library."""
     walk = _Walk("", by_field=False, bytes_are_leaves=True)
     walk.visit(model, ())
-    state = hashlib.sha256(b"secagg model")
+    state = new_sha256(b"secagg model")
     for name, leaf in sorted((walk.constants | walk.leaves).items()):
         if isinstance(leaf, containers.Container):
             state.update(wire.text(name) + wire.text("") + wire.text(json.dumps(leaf.detail)))

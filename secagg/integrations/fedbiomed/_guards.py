@@ -1,6 +1,5 @@
 """Errors that Fed-BioMed's handlers catch too, and warnings about what its format allows."""
 
-import hashlib
 import threading
 import warnings
 from collections import OrderedDict
@@ -10,6 +9,7 @@ from typing import Any
 from ..._base import errors
 from ..._base.checks import whole
 from ..._base.limits import MAX_INTEGER
+from ..._base.openssl import new_sha256
 
 try:
     from fedbiomed.common.exceptions import FedbiomedSecaggCrypterError as _TheirError
@@ -54,7 +54,7 @@ def check_vectors(params: Any) -> None:
 
 def note_masks(seeds: Iterable[bytes], current_round: int) -> None:
     """Warn if this process has used one of these secrets in this round before."""
-    names = {hashlib.sha256(b"%d:" % current_round + seed).digest() for seed in seeds}
+    names = {new_sha256(b"%d:" % current_round + seed).digest() for seed in seeds}
     with _lock:
         reused = any(name in _used_masks for name in names)
         _used_masks.update(dict.fromkeys(names))

@@ -1,6 +1,5 @@
 """Fed-BioMed's Joye-Libert: unsigned slots in 1,024 bits, one key, and a 256-bit hash."""
 
-import hashlib
 import math
 from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
@@ -8,6 +7,7 @@ from contextlib import contextmanager
 import numpy as np
 
 from ..._base.errors import PeerError
+from ..._base.openssl import new_sha256
 from ..._native.base import secret_buffer
 from ..._native.jl import Group, Keys
 from ..._native.vectors import Run
@@ -110,7 +110,7 @@ def _base(biprime: int, current_round: int, index: int) -> int:
     period = (index << 512 | current_round).to_bytes(1024, "big")
     digests = b""
     for counter in range(1, 8):  # more than one only if the first shares a factor with N
-        digests += hashlib.sha256(period + bytes([counter])).digest()
+        digests += new_sha256(period + bytes([counter])).digest()
         if math.gcd(base := int.from_bytes(digests, "big"), biprime) == 1:
             return base
     raise CrypterUsageError("biprime has small factors; it must be a product of two large primes")

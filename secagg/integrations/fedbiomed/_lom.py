@@ -6,6 +6,7 @@ from array import array
 import numpy as np
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms
 
+from ..._base.openssl import needing
 from ..._native.fedbiomed import CHACHA_NONCE_BYTES, add_masks
 from ..._native.vectors import SEED_BYTES, Mask
 from ._guards import CrypterPeerError, CrypterUsageError, check_vectors, checked, note_masks
@@ -75,7 +76,8 @@ class SecaggLomCrypter:
 
 
 def _seed(secret: bytes, nonce: bytes, current_round: int) -> bytes:
-    encryptor = Cipher(algorithms.ChaCha20(secret, nonce), None).encryptor()
+    with needing("ChaCha20"):
+        encryptor = Cipher(algorithms.ChaCha20(secret, nonce), None).encryptor()
     return encryptor.update(current_round.to_bytes(16, "big")).ljust(SEED_BYTES, b"\0")
 
 

@@ -1,6 +1,5 @@
 """Parcels and models as Flower's records."""
 
-import hashlib
 import json
 from collections.abc import Iterable, Iterator, Mapping, MutableMapping
 from typing import Any
@@ -11,6 +10,7 @@ from flwr.common.constant import ErrorCode
 from numpy.typing import NDArray
 
 from ..._base.errors import UsageError
+from ..._base.openssl import new_sha256
 from ..._codec.parcel import Parcel, to_json
 from ..._node.disclosure import FAILED
 from ..._parties.arrays import as_arrays
@@ -137,4 +137,4 @@ def sort_keys(mapping: MutableMapping[str, Any]) -> None:
 
 
 def run_config_digest(context: Context) -> bytes:
-    return hashlib.sha256(to_json(context.run_config)).digest()
+    return new_sha256(to_json(context.run_config)).digest()
