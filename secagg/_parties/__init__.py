@@ -4,6 +4,7 @@ A site's side, from the bottom up:
 
 - `responder` admits a request, protects an update, answers follow-ups and records failures.
   Training nodes and the command line use it directly.
+- `abandoned` lets a runtime tell it that the server has given a request up.
 - `site_steps` does so for the parcels of `steps`, which the Flower and NVFlare adapters carry.
 - `held_model` keeps the last model on disk, and applies patches to it.
 - `site` is the public `Site`, which carries the same parcels as bytes.

@@ -11,7 +11,7 @@ from .._base.errors import DropoutError, PeerError, UsageError
 from .._protocol.graph import Graph, whole_groups
 from .._protocol.identity import PublicIdentity
 from .._protocol.session import Session, roster_of
-from .steps import SILENT, NoReply
+from .steps import GONE, SILENT, NoReply
 
 LONGEST_REST = 15  # rounds
 MOST_LOST_ROUNDS = 3  # in a row
@@ -73,6 +73,7 @@ class Attendance(Generic[Address, M]):
         for name in [name for name in self.present if self._addresses[name] not in connected]:
             self._log.warning("secagg: site %r is no longer connected", name)
             del self.present[name]
+            self.reasons[self._addresses[name]] = GONE
         # One that has been away may come back mended.
         self._rest_until = {a: until for a, until in self._rest_until.items() if a in connected}
         settled = self._outsiders | {self._addresses[name] for name in self.present}

@@ -207,7 +207,6 @@ class Coordinator(Generic[Address]):
         uploads: Replies[Address],
         exchange: ParcelExchange[Address],
         resend: Resend[Address],
-        explain: ParcelExchange[Address] | None = None,
     ) -> Outcome:
         """Take the replies to a round's request, and run its follow-ups, as `OpenRound.finish`.
 
@@ -219,7 +218,7 @@ class Coordinator(Generic[Address]):
         assert self._run is not None
         attendance = self._run[1]
         try:
-            outcome = round.finish(uploads, exchange, resend, explain)
+            outcome = round.finish(uploads, exchange, resend)
         except DropoutError as error:
             if round.trains:
                 _note_failures(attendance, round)

@@ -22,9 +22,6 @@ Replies = Iterable[tuple[Address, object]]  # each a parcel or a NoReply
 ParcelExchange = Callable[[Mapping[Address, Parcel]], Replies[Address]]
 Resend = Callable[[list[Address]], Replies[Address]]  # sends the task again, with the whole model
 
-# Where a runtime can send only a code for a refusal, the server asks for the reason in this step.
-EXPLAIN = b"explain"
-
 _UNREADABLE = NoReply("its reply was refused; the server's log says why")
 _WHERE_TO_LOOK = "A site that failed has the cause in last-failure.txt, in its state folder."
 _SET_UP = (
@@ -49,6 +46,7 @@ class OpenRound(Generic[Address]):
 
     Attributes:
         failures: each site that was silent, has refused or has failed, by name.
+        takes_patches: whether all its sites read them.
     """
 
     def __init__(
@@ -66,14 +64,19 @@ class OpenRound(Generic[Address]):
         self.failures: dict[str, NoReply] = {}
         self._collector, self._survives_dropouts = collector, survives_dropouts
         self._addresses = {name: address for address, name in cohort.items()}
-        self._feed = feed
+        self._feed, self.takes_patches = feed, feed is not None
+
+    @property
+    def has_first_sum(self) -> bool:
+        """Whether the server has seen a sum already, and lacks only the second."""
+        return self._collector.needs_values
 
     def patch_for(self, address: Address) -> bytes | None:
         """What stands in for the model at that site, or None if it needs the whole."""
         return None if self._feed is None else self._feed.patch_for(self.cohort[address])
 
     def whole_model(self) -> bytes:
-        """A patch for any site, for a carrier that has no way of its own to send a model."""
+        """A patch for any site, for a carrier that cannot send the model in its own way."""
         assert self._feed is not None
         return self._feed.whole()
 
@@ -82,9 +85,8 @@ class OpenRound(Generic[Address]):
         uploads: Replies[Address],
         exchange: ParcelExchange[Address],
         resend: Resend[Address],
-        explain: ParcelExchange[Address] | None = None,
     ) -> Outcome:
-        """Run the follow-ups. If the round fails, `explain` asks the silent sites why."""
+        """Add the uploads up, and run the follow-ups."""
         has_uploads = False
 
         def carry(messages: Mapping[str, bytes]) -> Iterator[tuple[str, object]]:
@@ -101,9 +103,7 @@ class OpenRound(Generic[Address]):
         try:
             result = drive(self._collector, carry)
         except DropoutError as error:
-            if not (self._survives_dropouts and self._collector.needs_values):
-                if explain is not None:
-                    self._ask_why(explain)
+            if not (self._survives_dropouts and self.has_first_sum):
                 raise DropoutError(self._explanation(error.pending), error.pending) from None
             result = self._collector.finish(partial=True)
             log.warning(
@@ -154,12 +154,6 @@ class OpenRound(Generic[Address]):
         pending = set(self._collector.pending)
         self.failures |= {name: reason for name, reason in reasons.items() if name in pending}
 
-    def _ask_why(self, explain: ParcelExchange[Address]) -> None:
-        silent = [self._addresses[name] for name, why in self.failures.items() if why == SILENT]
-        for address, reply in explain(dict.fromkeys(silent, parcel(EXPLAIN))):
-            if isinstance(reply, NoReply) and address in silent:
-                self.failures[self.cohort[address]] = reply
-
     def _summary(self, result: Result) -> str:
         missing = [name for name in self._addresses if name not in result.nodes]
         without = f", without {quoted(missing)}" if missing else ""
@@ -178,6 +172,6 @@ class OpenRound(Generic[Address]):
             lines.append(_WHERE_TO_LOOK)
         if len(failed) == len(self.cohort):
             lines.append(_SET_UP)
-        elif SILENT in replies.values() and not self._survives_dropouts:
+        elif not self._survives_dropouts and len(replies) < len(self.cohort):
             lines.append(_THRESHOLD)
         return "\n".join(lines)

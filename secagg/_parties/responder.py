@@ -28,6 +28,7 @@ from .._node.node import (
 from .._node.round import checked_base, protect_via_draft
 from .._node.task import Task, request_id
 from .._schemes.scheme import Progress
+from .abandoned import check_not_abandoned
 from .outbox import Outbox
 from .run_files import RunFiles
 
@@ -211,7 +212,7 @@ class Responder:
 
         Raises:
             RuleError: the site's rules forbid every such request.
-            PeerError: this request is damaged, spent or against the protocol.
+            PeerError: this request is damaged, spent, abandoned or against the protocol.
         """
         file = self._outbox.path(request_id(request), source)
         with self._outbox.locked():
@@ -219,6 +220,7 @@ class Responder:
                 # The rules are not asked again: this very reply may have used the budget up.
                 checked_base(checked_request(self.node, request, task, model), base)
                 return Answered(file)
+            check_not_abandoned()
             admitted = admit(self.node, request, task, model=model, base=base)
             if admitted.joined.spent:
                 raise SpentError(

@@ -49,6 +49,7 @@ class NoReply(NamedTuple):
 
 
 SILENT = NoReply("no reply in time")
+GONE = NoReply("the runtime reports that it is no longer connected")
 
 
 @dataclass(frozen=True, kw_only=True, eq=False)

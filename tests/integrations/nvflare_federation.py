@@ -10,8 +10,9 @@ import pytest
 from integrations.sites import NAMES, assert_is_weighted_mean, make_sites
 from nvflare.apis.event_type import EventType
 from nvflare.apis.filter import Filter
-from nvflare.apis.fl_constant import FilterKey, FLContextKey
+from nvflare.apis.fl_constant import FilterKey, FLContextKey, ReservedKey, ReservedTopic, ReturnCode
 from nvflare.apis.fl_context import FLContextManager
+from nvflare.apis.shareable import make_reply
 from nvflare.apis.signal import Signal
 from nvflare.apis.utils.decomposers import flare_decomposers
 from nvflare.apis.utils.task_utils import apply_filters
@@ -34,6 +35,7 @@ from secagg.integrations.nvflare import (
 PARTS = "secagg.integrations.nvflare"
 MODEL = {"w": np.linspace(-1, 1, 40, dtype=np.float32), "steps": np.array(5)}
 WEIGHTS = dict(zip(NAMES, [10, 20, 30, 45], strict=True))
+RUNNER = SimpleNamespace(parent_target="server", task_check_timeout=5)
 PRIVACY = {
     "scopes": [
         {
@@ -78,11 +80,18 @@ class Federation:
         (root / "local/privacy.json").write_text(json.dumps(PRIVACY))
         workspace = Workspace(str(root), "site")
         self.scope = create_privacy_manager(workspace, names_only=False).default_scope
-        engine = SimpleNamespace(get_workspace=lambda: workspace)
+        engine = SimpleNamespace(get_workspace=lambda: workspace, send_aux_request=self.check_task)
         self.contexts = {name: FLContextManager(engine, name, "job") for name in [*names, "server"]}
         self.script, self.job_filters, self.replies, self.tasks = script, True, [], []
         self.server_filter, self.executor = None, SecaggExecutor()
         self.downloads = {name: [] for name in names}  # the size of each task
+        self.dead = set()  # the sites that NVFlare has found dead
+        self.given_up = set()  # the sites whose task has ended on the server before they ask
+
+    def check_task(self, *, targets, topic, request, fl_ctx, **unused):
+        assert (topic, request.get_header(ReservedKey.TASK_ID)) == (ReservedTopic.TASK_CHECK, "id")
+        is_gone = fl_ctx.get_identity_name() in self.given_up
+        return {targets[0]: make_reply(ReturnCode.TASK_UNKNOWN if is_gone else ReturnCode.OK)}
 
     def leave_server(self, controller, task_name, task):
         context = self.contexts["server"].new_context()
@@ -97,6 +106,8 @@ class Federation:
         context = self.contexts[site].new_context()
         context.set_prop(FLContextKey.TASK_NAME, task_name, private=True, sticky=False)
         context.set_prop(FLContextKey.SCOPE_OBJECT, self.scope, private=True, sticky=False)
+        context.set_prop(FLContextKey.TASK_ID, "id", private=True, sticky=False)
+        context.set_prop(FLContextKey.RUNNER, RUNNER, private=True, sticky=False)
 
         def filtered(chain, direction, part: Filter, data):
             job = {f"train{FilterKey.DELIMITER}{direction}": [part]} if self.job_filters else {}
@@ -124,7 +135,9 @@ class Federation:
         controller.fl_ctx = self.contexts["server"].new_context()
         controller.abort_signal = Signal()
 
-        def broadcast(*, task_name, data, targets, callback, **unused):
+        def broadcast(*, task_name, data, targets, callback, timeout, **unused):
+            assert targets
+            assert isinstance(timeout, int)
             for site in targets:
                 task = copy.deepcopy(FLModelUtils.to_shareable(data))
                 sent = serialised(self.leave_server(controller, task_name, task))
@@ -134,11 +147,17 @@ class Federation:
                 if task_name == "train":
                     alter(task)
                 try:
-                    reply = FLModelUtils.from_shareable(self.run(site, task_name, task))
-                except (PeerError, UsageError):
+                    result = self.run(site, task_name, task)
+                except PeerError:
+                    result = make_reply(ReturnCode.TASK_DATA_FILTER_ERROR)
+                except UsageError:
+                    result = make_reply(ReturnCode.TASK_RESULT_FILTER_ERROR)
+                except TimeoutError:  # A test's way to lose a reply.
                     continue
-                reply.meta["client_name"] = site
-                callback(reply)
+                if controller._accept_train_result(site, result, controller.fl_ctx):
+                    reply = FLModelUtils.from_shareable(result)
+                    reply.meta["client_name"] = site
+                    callback(reply)
 
         with pytest.MonkeyPatch.context() as patch:
             patch.setattr(
@@ -146,10 +165,9 @@ class Federation:
                 ".BaseModelController.broadcast_model",
                 staticmethod(broadcast),
             )
-            controller.sample_clients = lambda count=None: self.names
             clients = [SimpleNamespace(name=name) for name in self.names]
             controller.engine = SimpleNamespace(get_clients=lambda: clients, get_cell=lambda: None)
-            controller.get_client_disconnect_time = lambda name: None
+            controller.get_client_disconnect_time = lambda name: 1.0 if name in self.dead else None
             controller.get_num_standing_tasks = lambda: 0
             controller.fire_event = lambda *event, **details: None
             controller.run()

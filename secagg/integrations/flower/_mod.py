@@ -2,6 +2,7 @@
 
 import traceback
 from contextlib import ExitStack
+from functools import partial
 
 from flwr.app import ArrayRecord, Context, Message, MessageType
 from flwr.clientapp.typing import ClientAppCallable
@@ -10,6 +11,7 @@ from ..._base.errors import RuleError, UsageError
 from ..._codec.parcel import Parcel, checked, field, json_field
 from ..._node.disclosure import FAILED
 from ..._node.site_folder import SiteFolder
+from ..._parties.abandoned import unless_abandoned
 from ..._parties.arrays import as_arrays
 from ..._parties.site_steps import (
     Arrival,
@@ -19,6 +21,7 @@ from ..._parties.site_steps import (
     reply_to,
 )
 from ..._parties.steps import HELLO, KEY, PROTECT, NoReply, log, version_of
+from ._carrier import has_expired
 from ._records import (
     Model,
     as_reply,
@@ -52,7 +55,7 @@ class SecaggMod:
 
     def __call__(self, message: Message, context: Context, call_next: ClientAppCallable) -> Message:
         # Flower sends an exception's text to the server, so none may escape.
-        with ExitStack() as stack:
+        with unless_abandoned(partial(has_expired, message)), ExitStack() as stack:
             try:
                 simulated = self._simulation and is_simulated(context)
                 if simulated:

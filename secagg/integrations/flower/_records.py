@@ -1,7 +1,7 @@
 """Parcels and models as Flower's records."""
 
 import json
-from collections.abc import Iterable, Iterator, Mapping, MutableMapping
+from collections.abc import Mapping, MutableMapping
 from typing import Any
 
 import numpy as np
@@ -56,14 +56,9 @@ def as_reply(message: Message, reply: Parcel | NoReply) -> Message:
     return Message(Error(code, _MARK + reply.to_text()), reply_to=message)
 
 
-def parcels_of(replies: Iterable[Message]) -> Iterator[tuple[int, object]]:
-    """Yield each node's id, with its parcel or a `NoReply`."""
-    for reply in replies:
-        if reply.has_error():
-            reason = reply.error.reason or f"error {reply.error.code}"
-            yield reply.metadata.src_node_id, NoReply.from_text(reason.removeprefix(_MARK))
-        else:
-            yield reply.metadata.src_node_id, from_content(reply.content)
+def from_error(error: Error) -> NoReply:
+    """Undo `as_reply`. Flower's own errors keep their words."""
+    return NoReply.from_text((error.reason or f"error {error.code}").removeprefix(_MARK))
 
 
 def only_record(content: RecordDict) -> ArrayRecord:

@@ -8,7 +8,15 @@ from functools import cache, partial
 from logging import INFO, WARNING
 from typing import Any
 
-from flwr.app import ArrayRecord, ConfigRecord, Message, MetricRecord, RecordDict
+from flwr.app import (
+    DEFAULT_TTL,
+    ArrayRecord,
+    ConfigRecord,
+    Message,
+    Metadata,
+    MetricRecord,
+    RecordDict,
+)
 from flwr.common import log
 from flwr.serverapp import Grid
 from flwr.serverapp.strategy import Result, Strategy
@@ -24,6 +32,7 @@ from ..._parties.open_round import OpenRound, Outcome
 from ..._values.advice import warn_that_dither_adds_up
 from .._warnings import WarningLog
 from ._buffers import buffers_of, settled, warn_if_turned_negative
+from ._carrier import parcels_of, send, ttl_for
 from ._mean_only import check_mean_only, has_own_start
 from ._optimizer import UnroundedModel, is_optimizer, set_current, starting_from_zero
 from ._records import (
@@ -32,7 +41,6 @@ from ._records import (
     model_to_evaluate,
     only_arrays,
     only_record,
-    parcels_of,
     shown_by,
     to_content,
     with_model,
@@ -51,7 +59,8 @@ class _Sent:
     round: OpenRound[int]
     model: Model
     buffers: set[str]
-    message: Message
+    message: Message  # the inner strategy's
+    envelopes: list[Metadata]  # of the messages that went out in its place
     grid: Grid
 
 
@@ -72,7 +81,7 @@ class SecaggStrategy(Strategy):
         skip_failed_rounds: keeps the model and goes on, where a round would raise `DropoutError`.
             The run still stops if too many sites refuse for good, or three rounds in a row fail.
         simulation: runs with throwaway keys, in place of `identity`, and protects nothing.
-        timeout: the wait, in seconds, for each exchange that needs no training.
+        timeout: the wait, in seconds, for each exchange that needs no training. None is no limit.
         needs_only_mean: your word that a strategy's own code reads no single site's reply.
 
     Raises:
@@ -102,7 +111,7 @@ class SecaggStrategy(Strategy):
         buffers: Iterable[str] = (),
         skip_failed_rounds: bool = False,
         simulation: bool = False,
-        timeout: float = 600,
+        timeout: float | None = 600,
         needs_only_mean: bool = False,
     ) -> None:
         check_mean_only(strategy, vouched=needs_only_mean)
@@ -136,8 +145,9 @@ class SecaggStrategy(Strategy):
             groups=groups,
         )
         self._buffers = name_list("buffers", buffers)
-        self._skips, self._vouched, self._timeout = skip_failed_rounds, needs_only_mean, timeout
-        self._task_timeout = _TASK_TIMEOUT
+        self._skips, self._vouched = skip_failed_rounds, needs_only_mean
+        self._timeout = ttl_for(timeout)
+        self._task_timeout: float | None = None  # None if `start` has not seen it
         self._scales, self._unrounded = Scales(), UnroundedModel()
         self._warnings = WarningLog(partial(log, WARNING, "%s"))
         self._run_config = b""
@@ -150,12 +160,13 @@ class SecaggStrategy(Strategy):
     def start(self, *arguments: Any, **options: Any) -> Result:
         """Run the rounds. If the inner strategy has a `start` of its own, that one runs."""
         self._last_failure, self._has_trained = None, False
-        self._task_timeout = options.get("timeout", _TASK_TIMEOUT)
         if not has_own_start(self.strategy):
-            if len(arguments) > 3:  # grid, initial_arrays, num_rounds, timeout
-                self._task_timeout = arguments[3]
+            # The arguments are grid, initial_arrays, num_rounds and timeout.
+            timeout = arguments[3] if len(arguments) > 3 else options.get("timeout", _TASK_TIMEOUT)
+            self._task_timeout = ttl_for(timeout)
             result = super().start(*arguments, **options)
         elif self._vouched:
+            self._task_timeout = ttl_for(options["timeout"]) if "timeout" in options else None
             with self._in_place_of_inner_steps():
                 result = self.strategy.start(*arguments, **options)
         else:
@@ -315,30 +326,47 @@ class SecaggStrategy(Strategy):
                 metrics=self._metrics[tag],
                 scales=scales,
             )
-        sent = self._sent[tag] = _Sent(opened, model, buffers, first, grid)
-        return self._tasks(sent, {node: opened.patch_for(node) for node in opened.cohort})
+        patches = {node: opened.patch_for(node) for node in opened.cohort}
+        about, ttl = first.metadata, self._task_ttl(first.metadata.ttl)
+        outgoing = [
+            Message(content, node, about.message_type, ttl=ttl, group_id=about.group_id)
+            for node, content in self._contents(opened, first, patches).items()
+        ]
+        envelopes = [message.metadata for message in outgoing]
+        self._sent[tag] = _Sent(opened, model, buffers, first, envelopes, grid)
+        return outgoing
 
-    def _tasks(self, sent: _Sent, patches: Mapping[int, bytes | None]) -> list[Message]:
-        """Each node's message. Where its patch is None, the message holds the whole model."""
-        request = {**sent.round.request, "weighted_by_key": self._weighted_by_key.encode()}
+    def _task_ttl(self, chosen: float) -> float:
+        """A shorter TTL that the inner strategy has chosen holds, as it does without secagg."""
+        if self._task_timeout is None:
+            return chosen
+        return self._task_timeout if chosen == DEFAULT_TTL else min(chosen, self._task_timeout)
+
+    def _contents(
+        self, round: OpenRound[int], task: Message, patches: Mapping[int, bytes | None]
+    ) -> dict[int, RecordDict]:
+        """What each node is sent. Where its patch is None, that holds the whole model."""
+        request = {**round.request, "weighted_by_key": self._weighted_by_key.encode()}
 
         @cache  # Nodes that need the same share their records, which Flower then hashes once.
         def content(patch: bytes | None) -> RecordDict:
             if patch is None:
-                return RecordDict({**sent.message.content, **to_content(request)})
-            without_model = with_model(sent.message.content, {})
+                return RecordDict({**task.content, **to_content(request)})
+            without_model = with_model(task.content, {})
             return RecordDict({**without_model, **to_content({**request, "patch": patch})})
 
-        return [_like(sent.message, content(patch), node) for node, patch in patches.items()]
+        return {node: content(patch) for node, patch in patches.items()}
 
     def _finish(self, sent: _Sent, replies: Iterable[Message]) -> Outcome:
         def resend(nodes: list[int]) -> Iterator[tuple[int, object]]:
-            tasks = self._tasks(sent, dict.fromkeys(nodes))
-            return parcels_of(sent.grid.send_and_receive(tasks, timeout=self._task_timeout))
+            contents = self._contents(sent.round, sent.message, dict.fromkeys(nodes))
+            about, timeout = sent.message.metadata, self._task_timeout or _TASK_TIMEOUT
+            return send(sent.grid, contents, about.message_type, timeout, about.group_id)
 
+        uploads = parcels_of(replies, sent.envelopes)
         exchange = partial(self._exchange, sent.grid, sent.message)
         with self._warnings.catching(steps_from_change=self._optimizer_bits() is not None):
-            outcome = self._server.finish(sent.round, parcels_of(replies), exchange, resend)
+            outcome = self._server.finish(sent.round, uploads, exchange, resend)
         log(INFO, "%s", outcome.summary)
         return outcome
 
@@ -355,13 +383,9 @@ class SecaggStrategy(Strategy):
         self, grid: Grid, model: Message, parcels: Mapping[int, Parcel]
     ) -> Iterator[tuple[int, object]]:
         # Mods see only the message types that have a handler, so every step takes the task's type.
-        messages = [_like(model, to_content(sent), node) for node, sent in parcels.items()]
-        for node, reply in parcels_of(grid.send_and_receive(messages, timeout=self._timeout)):
+        about = model.metadata
+        contents = {node: to_content(sent) for node, sent in parcels.items()}
+        for node, reply in send(grid, contents, about.message_type, self._timeout, about.group_id):
             if isinstance(reply, dict) and isinstance(reply.get("run_config"), bytes):
                 self._run_config = self._run_config or reply["run_config"]
             yield node, reply
-
-
-def _like(model: Message, content: RecordDict, node_id: int) -> Message:
-    about = model.metadata
-    return Message(content, node_id, about.message_type, ttl=about.ttl, group_id=about.group_id)

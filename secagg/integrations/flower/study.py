@@ -2,6 +2,7 @@
 
 import time
 from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import partial
 from logging import WARNING
 from pathlib import Path
 from typing import Any
@@ -14,14 +15,18 @@ from flwr.serverapp import Grid
 from ..._base.checks import real
 from ..._base.files import PathLike
 from ..._codec.parcel import checked, field
+from ..._parties.abandoned import unless_abandoned
 from ..._parties.site_steps import refusal_for
-from ..._parties.steps import KEY
+from ..._parties.steps import GONE, KEY
 from ...federation import RemoteSites, StudySite
 from .._study import for_study, study_parcel
+from ._carrier import has_expired, send
 from ._mod import config_path
-from ._records import as_reply, from_content, parcels_of, to_content
+from ._records import as_reply, from_content, to_content
 
 __all__ = ["GridSites", "StudyApp"]
+
+_MESSAGE_TYPE = f"{MessageType.QUERY}.{KEY}"
 
 
 class GridSites(RemoteSites):
@@ -49,6 +54,7 @@ class GridSites(RemoteSites):
         wait: float = 600,
     ) -> None:
         self._grid, self._timeout = grid, real("timeout", timeout, above=True)
+        self._ever_connected: set[int] = set()
         super().__init__(
             self._carry, identity=identity, terms=terms, roster=roster, addresses=grid.get_node_ids
         )
@@ -62,14 +68,17 @@ class GridSites(RemoteSites):
 
     def _carry(self, messages: Mapping[Any, bytes]) -> Iterator[tuple[int, bytes | str]]:
         connected = set(self._grid.get_node_ids())
-        outgoing = [
-            Message(to_content(study_parcel(message)), node, f"{MessageType.QUERY}.{KEY}")
+        self._ever_connected |= connected
+        # The SuperLink takes no message for a node that has signed off.
+        contents = {
+            node: to_content(study_parcel(message))
             for node, message in messages.items()
             if node in connected
-        ]
-        if outgoing:
-            replies = self._grid.send_and_receive(outgoing, timeout=self._timeout)
-            yield from for_study(parcels_of(replies))
+        }
+        for node in (messages.keys() & self._ever_connected) - connected:
+            yield node, GONE.to_text()
+        if contents:
+            yield from for_study(send(self._grid, contents, _MESSAGE_TYPE, self._timeout))
 
 
 class StudyApp(ClientApp):
@@ -89,7 +98,8 @@ class StudyApp(ClientApp):
             # Flower sends an exception's text to the server, so none may escape.
             try:
                 task = field(checked(from_content(message.content)), "message")
-                reply = open_site(Path(config_path(context)), context).handle(task)
+                with unless_abandoned(partial(has_expired, message)):
+                    reply = open_site(Path(config_path(context)), context).handle(task)
             except Exception as error:
                 return as_reply(message, refusal_for(error))
             return as_reply(message, study_parcel(reply))

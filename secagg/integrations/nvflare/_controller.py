@@ -2,7 +2,9 @@
 
 import copy
 import math
+import random
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import asdict
 from fractions import Fraction
 from functools import partial
@@ -18,14 +20,16 @@ from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 from nvflare.app_common.workflows.fedavg import FedAvg
 
 from ... import Noise, SparseGraph
-from ..._base.checks import name_list
+from ..._base.checks import name_list, real
 from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
+from ..._parties.open_round import Outcome
+from ..._parties.steps import GONE
 from ..._parties.terms_option import check_one_source
 from ..._values.tree import model_digest
 from .._warnings import WarningLog
-from ._carrier import exchange
+from ._carrier import AbortedError, CarryingController
 from ._delivery import Delivery
 from ._tasks import OUTLINE, STEP_TASK, own_folder, shown_by
 
@@ -33,7 +37,7 @@ _PER_SITE_OPTIONS = ("aggregator", "aggregation_weights", "exclude_vars")
 _SCALES = "secagg_scales"  # in the model's meta, which persistors save and load with it
 
 
-class SecaggController(FedAvg):  # type: ignore[misc]
+class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
     """NVFlare's FedAvg workflow, on the secure mean. Other arguments are `FedAvg`'s.
 
     The arguments go into the job's JSON, so `threshold` may be text such as "2/3", and `sparse`
@@ -50,7 +54,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         key_metric: if it is among `metrics`, it picks the best model.
         bits: with `noise`, `clip` and `max_weight`, as in `Aggregator.open_round`.
         train_timeout: the wait, in seconds, for training. A slower site counts as dropped.
-        timeout: the wait for each other exchange.
+        timeout: the wait for each other exchange. For either, 0 means no limit.
 
     Raises:
         UsageError: an option needs single sites' updates, or does not go with the others.
@@ -76,8 +80,8 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         noise: Noise | Mapping[str, Any] | None = None,
         clip: float | None = None,
         max_weight: int | None = None,
-        train_timeout: int = 3600,
-        timeout: int = 600,
+        train_timeout: float = 3600,
+        timeout: float = 600,
         **kwargs: Any,
     ) -> None:
         if refused := [name for name in _PER_SITE_OPTIONS if kwargs.get(name)]:
@@ -99,7 +103,8 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         self._groups = None if groups is None else [name_list("a group", g) for g in groups]
         self._bits, self._noise = bits, asdict(noise) if isinstance(noise, Noise) else noise
         self._clip, self._max_weight = clip, max_weight
-        self._train_timeout, self._timeout = math.ceil(train_timeout), math.ceil(timeout)
+        self._train_timeout = real("train_timeout", train_timeout)
+        self._timeout = real("timeout", timeout)
         check_one_source(terms, roster, self._terms_options())
         self._round_options().check(self._metrics)
         self._roster = None if roster is None else [str(path) for path in roster]
@@ -121,7 +126,15 @@ class SecaggController(FedAvg):  # type: ignore[misc]
             **self._terms_options(),
         )
         self._warnings = WarningLog(self.warning)
-        super().run()
+        with suppress(AbortedError):
+            super().run()
+
+    def sample_clients(self, num_clients: int | None = None) -> list[str]:
+        """As FedAvg's, but without the sites that NVFlare has found dead."""
+        connected = self._carrier.connected()
+        if num_clients and num_clients < len(connected):
+            return random.sample(connected, num_clients)
+        return connected
 
     def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
         if (
@@ -140,30 +153,7 @@ class SecaggController(FedAvg):  # type: ignore[misc]
         task = copy.copy(data)
         task.meta = dict(data.meta)
         saved_scales = task.meta.pop(_SCALES, None)
-        bound = shown_by(task_name, FLModelUtils.to_shareable(task))
-        carry = partial(exchange, self, timeout=self._timeout)
-        self._server.greet(data.current_round, self.sample_clients(), carry)
-        with self._warnings.catching():
-            opened = self._server.open_round(
-                data.current_round,
-                targets,
-                tag=task_name,
-                model=data.params,
-                shown=bound,
-                metrics=self._metrics,
-                scales=self._last_scales or saved_scales,
-            )
-        delivery = Delivery(self, task_name, task, opened, self._train_timeout)
-        try:
-            with self._warnings.catching():
-                outcome = self._server.finish(
-                    opened, delivery.uploads(), carry, delivery.resend, delivery.explain
-                )
-        except (DropoutError, StalledError) as error:
-            self._check_delivered(task_name, task)
-            raise DropoutError(str(error), error.pending) from None
-        finally:
-            self._delivered = None
+        outcome, delivery = self._complete_round(task_name, task, targets, saved_scales)
         if len(delivery.kinds) != 1:
             raise PeerError("some sites sent weights and others differences; use one transfer type")
         self.info(outcome.summary)
@@ -178,6 +168,47 @@ class SecaggController(FedAvg):  # type: ignore[misc]
             meta={**meta, _SCALES: result.scales} if result.scales else meta,
         )
         self._note_best_model()
+
+    def _complete_round(
+        self,
+        task_name: str,
+        task: FLModel,
+        targets: list[str],
+        saved_scales: Mapping[str, float] | None,
+    ) -> tuple[Outcome, Delivery]:
+        """Plain FedAvg does without a site that dies. If a sum cannot, the others train again."""
+        carry = partial(self._carrier.exchange, timeout=self._timeout)
+        while True:  # The coordinator gives up after three lost rounds in a row.
+            # A subclass may have its own `sample_clients`.
+            connected = [site for site in self.sample_clients() if not self._carrier.is_dead(site)]
+            self._server.greet(task.current_round, connected, carry)
+            with self._warnings.catching():
+                opened = self._server.open_round(
+                    task.current_round,
+                    targets,
+                    tag=task_name,
+                    model=task.params,
+                    shown=shown_by(task_name, FLModelUtils.to_shareable(task)),
+                    metrics=self._metrics,
+                    scales=self._last_scales or saved_scales,
+                )
+            delivery = Delivery(self._carrier, task_name, task, opened, self._train_timeout)
+            try:
+                with self._warnings.catching():
+                    outcome = self._server.finish(
+                        opened, delivery.uploads(), carry, delivery.resend
+                    )
+                return outcome, delivery
+            except (DropoutError, StalledError) as error:
+                self._check_delivered(task_name, task)
+                only_dead_failed = set(opened.failures.values()) == {GONE}
+                # Two sums over one model would differ by the dead site's update. So there must have
+                # been none, and no part of that site's upload, whose reason would not be `GONE`.
+                if isinstance(error, StalledError) or opened.has_first_sum or not only_dead_failed:
+                    raise DropoutError(str(error), error.pending) from None
+                self.warning(f"secagg: {error}\nThe round is run again, with the other sites.")
+            finally:
+                self._delivered = None
 
     def _get_aggregated_result(self) -> FLModel:
         return self._mean

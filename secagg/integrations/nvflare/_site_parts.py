@@ -1,6 +1,7 @@
 """The site's side in NVFlare. No part takes arguments, since a job's come from the server."""
 
 from collections.abc import Mapping
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -14,21 +15,29 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel
 
 from ..._base.errors import PeerError, UsageError
-from ..._codec.parcel import Parcel, checked, field
-from ..._node.disclosure import FAILED
+from ..._codec.parcel import Parcel
 from ..._node.site_folder import SiteFolder
-from ..._parties.open_round import EXPLAIN
+from ..._parties.abandoned import unless_abandoned
 from ..._parties.site_steps import Arrival, JoinedRound, must_sort_keys, refusal_for, reply_to
-from ..._parties.steps import KEY, NoReply, version_of
+from ..._parties.steps import SILENT, NoReply, version_of
 from ..._values.base import Base
 from ._private_log import private_log
-from ._tasks import OUTLINE, STEP_TASK, own_folder, params_of, put_model, shown_by, sort_keys
+from ._site_mail import cleared, is_cleared, is_task_gone, serve, take_parcel
+from ._tasks import (
+    EXPLAIN,
+    OUTLINE,
+    STEP_TASK,
+    own_folder,
+    params_of,
+    put_model,
+    shown_by,
+    sort_keys,
+)
 
-# Private properties of the context. The first two last for one task. They also let a filter run
+# Private properties of the context. The first lasts for one task. It also lets the input filter run
 # twice, as it does when both the site's privacy.json and the job name it.
 _JOINED = "secagg.joined"  # the round and whether it has a base
-_CLEARED = "secagg.cleared"  # the one reply that may leave
-_REFUSAL = "secagg.refusal"
+_REFUSAL = "secagg.refusal"  # why our filters stopped the last task; SILENT if they did not
 
 _MODEL_KINDS = (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF, DataKind.FL_MODEL)
 
@@ -42,14 +51,14 @@ class SecaggInputFilter(Filter):  # type: ignore[misc]
             return shareable
         try:
             site = _site(fl_ctx)
-            received = take_parcel(shareable)
+            received = take_parcel(shareable, fl_ctx)
             if received is None:
                 site.check_plain(task_name)
             else:
-                _join(site, checked(received), task_name, shareable, fl_ctx)
+                _join(site, received, task_name, shareable, fl_ctx)
         except Exception as error:
             refusal = refusal_for(error)
-            fl_ctx.set_prop(_REFUSAL, refusal, private=True, sticky=True)
+            _note_refusal(refusal, fl_ctx)
             raise PeerError(refusal.reason) from None
         return shareable
 
@@ -58,7 +67,7 @@ class SecaggOutputFilter(Filter):  # type: ignore[misc]
     """Replaces a result with a masked upload, and lets no other result leave."""
 
     def process(self, shareable: Shareable, fl_ctx: FLContext) -> Shareable:
-        if shareable is fl_ctx.get_prop(_CLEARED):
+        if is_cleared(shareable, fl_ctx):
             return shareable
         if fl_ctx.get_prop(_JOINED) is None:
             return _plain(shareable, fl_ctx)
@@ -73,6 +82,7 @@ class SecaggOutputFilter(Filter):  # type: ignore[misc]
                 except Exception as error:
                     reply = joined.fail(error)
         if isinstance(reply, NoReply):
+            _note_refusal(reply, fl_ctx)
             raise UsageError(
                 "the result could not be protected; the cause is in last-failure.txt, in the "
                 "site's state folder"
@@ -86,37 +96,17 @@ class SecaggExecutor(Executor):  # type: ignore[misc]
     def execute(
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
-        try:
-            received = checked(take_parcel(shareable))
-            if field(received, "step") == EXPLAIN:
-                reply = fl_ctx.get_prop(_REFUSAL, NoReply(FAILED))
-            else:
-                reply = reply_to(_site(fl_ctx), received)
-        except Exception as error:
-            reply = refusal_for(error)
-        return cleared(reply, fl_ctx)
+        def answer(received: Parcel) -> Parcel | NoReply:
+            refusal: NoReply = fl_ctx.get_prop(_REFUSAL, SILENT)
+            _note_refusal(SILENT, fl_ctx)
+            return refusal if received["step"] == EXPLAIN else reply_to(_site(fl_ctx), received)
+
+        return serve(shareable, fl_ctx, answer)
 
 
 def config_path(fl_ctx: FLContext) -> Path:
     # By name, because the simulator gives every site a copy of one local folder.
     return own_folder(fl_ctx) / f"{fl_ctx.get_identity_name()}.json"
-
-
-def take_parcel(shareable: Shareable) -> object:
-    try:
-        return from_shareable(shareable).meta.pop(KEY, None)
-    except ValueError:  # not a model, as with submit_model
-        return None
-
-
-def cleared(
-    reply: Parcel | NoReply, fl_ctx: FLContext, data_kind: str = DataKind.WEIGHTS
-) -> Shareable:
-    """Return a parcel or a reason as the task's result, which the output filter then lets out."""
-    content = reply.to_text() if isinstance(reply, NoReply) else reply
-    shareable = DXO(data_kind, data={KEY: content}).to_shareable()
-    fl_ctx.set_prop(_CLEARED, shareable, private=True, sticky=False)
-    return shareable
 
 
 def _site(fl_ctx: FLContext) -> SiteFolder:
@@ -133,9 +123,14 @@ def _join(
         put_model(shareable, params_of(shareable), Base(params_of(shareable)))
     elif must_sort_keys(site, received):
         sort_keys(shareable)
-    joined = arrival.join(shown_by(task_name, shareable), params_of(shareable))
+    with unless_abandoned(partial(is_task_gone, fl_ctx)):
+        joined = arrival.join(shown_by(task_name, shareable), params_of(shareable))
     fl_ctx.set_prop(_JOINED, (joined, "base" in received), private=True, sticky=False)
-    fl_ctx.set_prop(_REFUSAL, NoReply(FAILED), private=True, sticky=True)
+    _note_refusal(SILENT, fl_ctx)
+
+
+def _note_refusal(reason: NoReply, fl_ctx: FLContext) -> None:
+    fl_ctx.set_prop(_REFUSAL, reason, private=True, sticky=True)
 
 
 def _kind_of(result: Shareable) -> Any:

@@ -17,6 +17,7 @@ from ..._values import tensors, tree
 from ..._values.base import Base
 
 STEP_TASK = "secagg"  # every step but training
+EXPLAIN = b"explain"  # the step that asks a site why one of our filters refused
 OUTLINE = "secagg_outline"  # in the meta of a task whose params come as a patch
 
 

@@ -1,9 +1,9 @@
 """Studies over NVFlare: a controller and an executor to subclass, and a recipe that joins them."""
 
-import math
 import threading
 from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
+from contextlib import suppress
 from pathlib import Path
 from typing import Any
 
@@ -11,28 +11,28 @@ from nvflare.apis.executor import Executor
 from nvflare.apis.fl_context import FLContext
 from nvflare.apis.shareable import Shareable
 from nvflare.apis.signal import Signal
-from nvflare.app_common.workflows.model_controller import ModelController
 from nvflare.job_config.api import FedJob
 from nvflare.recipe.spec import Recipe
 
 from ..._base.checks import instance, name_list, real
 from ..._base.errors import UsageError
-from ..._codec.parcel import Parcel, checked, field
+from ..._codec.parcel import Parcel, field
 from ..._node.site_folder import SiteFolder
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import NoReply
 from ..._parties.terms_option import check_one_source
 from ...federation import RemoteSites, StudySite
 from .._study import for_study, study_parcel
-from ._carrier import exchange
+from ._carrier import AbortedError, CarryingController
 from ._private_log import private_log
-from ._site_parts import cleared, config_path, take_parcel
+from ._site_mail import serve
+from ._site_parts import config_path
 from ._tasks import STEP_TASK, own_folder
 
 __all__ = ["StudyController", "StudyExecutor", "StudyRecipe"]
 
 
-class StudyController(ModelController, ABC):  # type: ignore[misc]
+class StudyController(CarryingController, ABC):
     """The server's workflow. Subclass it, and write `run_study`.
 
     Args:
@@ -78,18 +78,14 @@ class StudyController(ModelController, ABC):  # type: ignore[misc]
             identity=folder / self._identity,
             terms=None if self._terms is None else folder / self._terms,
             roster=None if self._roster is None else [folder / path for path in self._roster],
-            addresses=self._connected,
+            addresses=self._carrier.connected,
         )
-        self.run_study(sites, folder)
-
-    def _connected(self) -> list[str]:
-        names = [client.name for client in self.engine.get_clients()]
-        return [name for name in names if not self.get_client_disconnect_time(name)]
+        with suppress(AbortedError):
+            self.run_study(sites, folder)
 
     def _carry(self, messages: Mapping[Any, bytes]) -> Iterator[tuple[str, bytes | str]]:
-        connected = set(self._connected())
-        parcels = {site: study_parcel(m) for site, m in messages.items() if site in connected}
-        return for_study(exchange(self, parcels, math.ceil(self._timeout)))
+        parcels = {site: study_parcel(message) for site, message in messages.items()}
+        return for_study(self._carrier.exchange(parcels, self._timeout))
 
 
 class StudyExecutor(Executor, ABC):  # type: ignore[misc]
@@ -105,12 +101,11 @@ class StudyExecutor(Executor, ABC):  # type: ignore[misc]
     def execute(
         self, task_name: str, shareable: Shareable, fl_ctx: FLContext, abort_signal: Signal
     ) -> Shareable:
-        try:
-            message = field(checked(take_parcel(shareable)), "message")
+        def answer(received: Parcel) -> Parcel | NoReply:
             with private_log(SiteFolder.load(config_path(fl_ctx))):
-                return cleared(self._serve(message, fl_ctx, abort_signal), fl_ctx)
-        except Exception as error:
-            return cleared(refusal_for(error), fl_ctx)
+                return self._serve(field(received, "message"), fl_ctx, abort_signal)
+
+        return serve(shareable, fl_ctx, answer)
 
     def _serve(self, message: bytes, fl_ctx: FLContext, abort_signal: Signal) -> Parcel | NoReply:
         try:
