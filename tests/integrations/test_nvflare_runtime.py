@@ -54,9 +54,9 @@ class Recorder(AnalyticsReceiver):
 ADD_RECORDER = "from recorder import Recorder\nrecipe._job.to_server(Recorder())\n"
 
 
-def simulate(app, workspace):
+def simulate(app, workspace, **variables):
     """Run the app's job, and return all that it printed."""
-    variables = {"SECAGG_TEST_RUNTIME": "nvflare", "SEEN": str(workspace)}
+    variables |= {"SECAGG_TEST_RUNTIME": "nvflare", "SEEN": str(workspace)}
     with loopback_namespace() as enter:
         command = [*enter, sys.executable, "job.py", workspace]
         with Process(command, log=workspace / "job.log", cwd=app, **variables) as simulator:
@@ -100,14 +100,17 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_failed_site(tmp_path)
     assert json.loads((tmp_path / "site-1.json").read_text()) == ["streamed", 0.25, 7]
 
 
-# NVFlare takes bytes of over 10 MB out of a message, and a patch of this model is larger.
+# An upload, a patch and the first tensor of this model are all over the limit. The first piece of
+# each is over 10 MiB, from where NVFlare takes bytes out of a message's body.
+BLOB_LIMIT = 14_000_000
 WIDE_MODEL = """
 import torch
 
 class Net(torch.nn.Sequential):
     def __init__(self):
-        super().__init__(torch.nn.Linear(80, 70_000), torch.nn.Tanh(), torch.nn.Linear(70_000, 2))
+        super().__init__(torch.nn.Linear(80, 90_000), torch.nn.Tanh(), torch.nn.Linear(90_000, 2))
 """
+ASK_OFTEN = 'recipe._job.to_server({"server": {"task_request_interval": 0.1}})\n'
 
 # The example's optimizer. It also saves each model, and removes site-2's after the first round.
 WATCHED_FEDADAM = """
@@ -126,7 +129,7 @@ class Watched(FedAdam):
 """
 
 
-def test_fedadams_patches_reach_the_scripts_and_a_lost_model_is_sent_whole(tmp_path):
+def test_fedadams_patches_and_a_lost_model_reach_the_scripts_past_the_size_limit(tmp_path):
     keys = tmp_path / "secure/local/secagg"
     subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
     app = shutil.copytree(EXAMPLES / "nvflare", tmp_path / "app")
@@ -134,9 +137,10 @@ def test_fedadams_patches_reach_the_scripts_and_a_lost_model_is_sent_whole(tmp_p
     (app / "model.py").write_text(WIDE_MODEL)
     (app / "watched.py").write_text(WATCHED_FEDADAM)
     job = (app / "job.py").read_text().replace("bits=16,", "bits=16, controller=Watched,")
+    job = job.replace("run = ", f"{ASK_OFTEN}run = ")
     (app / "job.py").write_text(f"from watched import Watched\n{job}")
 
-    output = simulate(app, tmp_path)
+    output = simulate(app, tmp_path, NVFLARE_STREAMING_MAX_BLOB_SIZE=str(BLOB_LIMIT))
 
     assert output.count("summed 4 sites") == 2
     assert re.findall(r"secagg: (.*) get the whole model", output) == ["'site-2'"]

@@ -25,7 +25,7 @@ class AbortedError(UsageError):
     """The job is ending. NVFlare has logged why, so a workflow just returns."""
 
 
-class Task(NamedTuple):
+class SharedTask(NamedTuple):
     """What some sites are all sent."""
 
     sites: list[str]
@@ -74,7 +74,7 @@ class Carrier:
         for reply in self.send(STEP_TASK, tasks, timeout):
             yield reply.site, reply.content
 
-    def send(self, name: str, tasks: list[Task], timeout: float) -> Iterator[Reply]:
+    def send(self, name: str, tasks: list[SharedTask], timeout: float) -> Iterator[Reply]:
         """Yield each reply as it comes, so that uploads need not pile up in memory."""
         ready = []
         for task in tasks:
@@ -84,7 +84,9 @@ class Carrier:
                 if site in fitting:
                     continue
                 try:
-                    ready.append(Task([site], task.model, self._put(site, task.parcel, timeout)))
+                    ready.append(
+                        SharedTask([site], task.model, self._put(site, task.parcel, timeout))
+                    )
                 except PeerError as error:
                     yield Reply(site, NoReply(str(error)))
         large = []
@@ -130,7 +132,7 @@ class Carrier:
         (reply,) = self._run(STEP_TASK, [_step(site, sent)], timeout)
         return opened(reply.content)
 
-    def _run(self, name: str, tasks: list[Task], timeout: float) -> Iterator[Reply]:
+    def _run(self, name: str, tasks: list[SharedTask], timeout: float) -> Iterator[Reply]:
         self._check_abort()
         arrivals = self._arrivals = queue.SimpleQueue()
         for task in tasks:
@@ -151,7 +153,7 @@ class Carrier:
             yield Reply(site, GONE if self.is_dead(site) else SILENT)
 
     def _schedule(
-        self, name: str, task: Task, timeout: float, arrivals: queue.SimpleQueue[Reply]
+        self, name: str, task: SharedTask, timeout: float, arrivals: queue.SimpleQueue[Reply]
     ) -> None:
         alive = [site for site in task.sites if not self.is_dead(site)]
         if not alive:  # NVFlare would take no targets to mean all.
@@ -202,5 +204,5 @@ class CarryingController(ModelController):  # type: ignore[misc]
         return bool(super()._accept_train_result(client_name, result, fl_ctx, is_unknown_task))
 
 
-def _step(site: str, sent: Parcel) -> Task:
-    return Task([site], FLModel(params={}), sent)
+def _step(site: str, sent: Parcel) -> SharedTask:
+    return SharedTask([site], FLModel(params={}), sent)

@@ -11,7 +11,7 @@ from ..._codec.parcel import parcel
 from ..._parties.open_round import OpenRound
 from ..._parties.steps import SILENT, NoReply
 from ..._values import tree
-from ._carrier import Carrier, Task, returned
+from ._carrier import Carrier, SharedTask, returned
 from ._tasks import EXPLAIN, OUTLINE, outline_of
 
 _EXPLAIN_SECONDS = 30
@@ -78,9 +78,9 @@ class Delivery:
         """Unlike a tensor, these bytes can go in pieces."""
         return self._round.whole_model()
 
-    def _task_for(self, sites: list[str], patch: bytes | None) -> Task:
+    def _task_for(self, sites: list[str], patch: bytes | None) -> SharedTask:
         if patch is None:
-            return Task(sites, self._task, self._round.request)
+            return SharedTask(sites, self._task, self._round.request)
         model = copy.copy(self._task)
         model.params, model.meta = {}, model.meta | {OUTLINE: outline_of(dict(model.params))}
-        return Task(sites, model, {**self._round.request, "patch": patch})
+        return SharedTask(sites, model, {**self._round.request, "patch": patch})
