@@ -7,7 +7,7 @@ from pathlib import Path
 from .._base.files import write_file
 from .arguments import Commands, add_command
 from .outputs import check_output
-from .table_options import Notes, add_file_options, beside_the_result, file_options
+from .table_options import Notes, add_file_options, beside_the_result, file_options, missing_codes
 
 
 def declare_predict(commands: Commands) -> None:
@@ -39,6 +39,7 @@ def _predict(arguments: Namespace) -> None:
             arguments.file,
             file_options(arguments),
             keep=arguments.keep,
+            missing_codes=missing_codes(arguments),
             plan=arguments.plan,
             note=notes,
         )

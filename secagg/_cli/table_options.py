@@ -7,12 +7,14 @@ from collections.abc import Callable, Iterator
 from contextlib import contextmanager, redirect_stdout
 from typing import TYPE_CHECKING
 
+from .._base.errors import UsageError
 from .arguments import Parser
 from .core_warnings import warnings_to
 from .terminal import warn
 
 if TYPE_CHECKING:
     from .._tables.reader import FileOptions
+    from .._tables.roles import MissingCode
 
 
 def add_file_options(parser: Parser) -> None:
@@ -21,6 +23,13 @@ def add_file_options(parser: Parser) -> None:
     add("--encoding", help="such as cp1251 (default: found out)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',' (default: found out)")
     add("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns)")
+    add(
+        "--missing-code",
+        action="append",
+        default=[],
+        metavar="[COLUMN=]CODE",
+        help="a value that means missing, such as age=999, or -9999 for all columns; repeatable",
+    )
 
 
 def file_options(arguments: Namespace) -> "FileOptions":
@@ -30,6 +39,19 @@ def file_options(arguments: Namespace) -> "FileOptions":
         "decimal": arguments.decimal,
         "sheet": arguments.sheet,
     }
+
+
+def missing_codes(arguments: Namespace) -> "list[MissingCode]":
+    from .._tables.roles import MissingCode
+
+    codes = []
+    for text in arguments.missing_code:
+        # The last sign, since a column may be called "Pain (choice=Head)".
+        column, _, code = text.rpartition("=")
+        if not code.strip():
+            raise UsageError(f"--missing-code {text!r} has no code; write it as in age=999")
+        codes.append(MissingCode(column or None, code.strip()))
+    return codes
 
 
 class Notes:

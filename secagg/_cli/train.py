@@ -9,7 +9,7 @@ from .._base.errors import UsageError
 from .._schemes.registry import SCHEMES
 from .._table_study.settings import DEFAULT_DELTA, STRATEGY_NAMES, TableSettings
 from .arguments import Commands, add_command, fraction, given, whole
-from .table_options import Notes, add_file_options, beside_the_result, file_options
+from .table_options import Notes, add_file_options, beside_the_result, file_options, missing_codes
 from .terminal import show
 
 
@@ -27,8 +27,8 @@ def declare_train(commands: Commands) -> None:
     add("--group", metavar="COLUMN", help="such as the patient, whose rows are held out together")
     for option, summary in (
         ("--ignore", "leave out"),
-        ("--categorical", "read as categories"),
-        ("--numeric", "read as numbers, though it looks like an identifier"),
+        ("--categorical", "read as categories, such as codes that look like numbers"),
+        ("--numeric", "read as numbers, though it looks like an identifier or a code"),
     ):
         add(option, action="append", default=[], metavar="COLUMN", help=f"{summary}; repeatable")
     add("--missing", choices=("drop", "impute"), help="drop such rows (default), or fill in means")
@@ -57,11 +57,12 @@ def declare_train(commands: Commands) -> None:
 def _train(arguments: Namespace) -> None:
     # Imported here, so that the other commands start without the reader of tables.
     from .._table_study.study import train_on_tables
-    from .._tables.records import Roles
+    from .._tables.roles import Roles
 
     _check_files(arguments.files, arguments.site)
     roles = Roles(
         **given(arguments, "label", "site", "group", "task", "ignore", "categorical", "numeric"),
+        missing_codes=missing_codes(arguments),
         impute=arguments.missing == "impute",
     )
     settings = TableSettings(

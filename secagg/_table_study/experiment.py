@@ -11,7 +11,8 @@ import numpy as np
 from .. import noise_multiplier
 from .._base.errors import UsageError
 from .._tables.columns import Booleans
-from .._tables.records import Records, Roles
+from .._tables.records import Records
+from .._tables.roles import Roles
 from .._tables.scaling import fit_preprocessing
 from .._tables.split import training_rows
 from .._tables.sums import ExactSums, NoisySums

@@ -10,11 +10,12 @@ import numpy as np
 
 from .._base.errors import UsageError
 from .._base.extras import require
-from .._tables.cells import clean, parse_number
+from .._tables.cells import clean, parse_number, quoted
 from .._tables.columns import Floats
 from .._tables.new_rows import encode_rows
 from .._tables.preprocessing import Preprocessing
 from .._tables.reader import FileOptions, read_table
+from .._tables.roles import MissingCode
 from .run_folder import read_features
 from .settings import OnNote
 
@@ -28,6 +29,7 @@ def predict_table(
     options: FileOptions,
     *,
     keep: Sequence[str],
+    missing_codes: Sequence[MissingCode],
     plan: str | None,
     note: OnNote,
 ) -> str:
@@ -41,7 +43,7 @@ def predict_table(
     needed = [each.column for each in preprocessing.inputs]
     table = read_table(file, expect=[*needed, *keep], **options)
     notes = list(table.notes)
-    features, is_usable = encode_rows(table, preprocessing, notes)
+    features, is_usable = encode_rows(table, preprocessing, missing_codes, notes)
     for each in notes:
         note(each)
 
@@ -52,16 +54,32 @@ def predict_table(
         note(f"the model gives no number for {has_failed.sum()} rows, the first on line {line}")
 
     answer_names = ["prediction", *(f"probability_{name}" for name in preprocessing.classes)]
-    kept_columns = [table.cells(name) for name in keep]
+    asked_as = {table.column_names.find(name): name for name in keep}  # each column once
+    kept_columns = [table.cells(name) for name in asked_as]
+    kept_names = _apart_from(list(asked_as.values()), ["line", *answer_names], note)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_as_text(name) for name in ["line", *keep, *answer_names])
+    writer.writerow(_as_text(name) for name in ["line", *kept_names, *answer_names])
     for row, line in enumerate(table.lines):
         answer = [""] * len(answer_names)
         if is_usable[row] and not has_failed[row]:
             answer = _answer(outputs[row], preprocessing)
         writer.writerow([line, *(_as_text(cells[row]) for cells in kept_columns), *answer])
     return text.getvalue()
+
+
+def _apart_from(kept: list[str], ours: list[str], note: OnNote) -> list[str]:
+    """The names for the kept columns. Of two columns with one name, a reader would lose one."""
+    names: list[str] = []
+    for name in kept:
+        free = name
+        if name.casefold() in map(str.casefold, ours):
+            taken = {each.casefold() for each in (*ours, *kept, *names)}
+            while free.casefold() in taken:
+                free = f"kept_{free}"
+            note(f"wrote the kept column {quoted(name)} as {quoted(free)}: its name is taken")
+        names.append(free)
+    return names
 
 
 def _load_predictor(

@@ -7,7 +7,8 @@ from .._base.errors import UsageError
 from .._node.accounting import epsilon_of
 from .._tables.cells import quoted
 from .._tables.preprocessing import Preprocessing
-from .._tables.records import Records, Roles
+from .._tables.records import Records
+from .._tables.roles import Roles
 from .._tables.scores import Figures, Scored, class_figures, number_figures
 from .._tables.sums import ExactSums, NoisySums
 from ..federation import ExperimentResult

@@ -8,7 +8,8 @@ from typing import TYPE_CHECKING, Any
 from .._base.errors import UsageError
 from .._base.extras import require
 from .._tables.reader import FileOptions, read_table
-from .._tables.records import Roles, gather_records
+from .._tables.records import gather_records
+from .._tables.roles import Roles
 from .settings import OnNote, TableSettings
 
 if TYPE_CHECKING:
@@ -33,8 +34,7 @@ def train_on_tables(
     Raises UsageError for tables that cannot be learned from, or a run that cannot be resumed as
     asked, and StorageError for a file that cannot be read or written.
     """
-    expected = [name for name in (roles.site, roles.label, roles.group) if name is not None]
-    tables = [read_table(path, expect=expected, **options) for path in files]
+    tables = [read_table(path, expect=roles.special, **options) for path in files]
     records = gather_records(tables, roles)
     if not settings.resume:
         tables.clear()  # they take more memory than all that follows

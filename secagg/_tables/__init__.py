@@ -1,6 +1,6 @@
 """Tables as people and spreadsheets save them. What is ambiguous is an error, never a guess."""
 
-from .cells import column_key
+from .names import column_key
 from .reader import read_table
 from .table import Table
 

@@ -1,13 +1,22 @@
 """What one cell says: a text, a number, or nothing."""
 
+import datetime
+import math
 import re
+import shlex
 import unicodedata
+from collections.abc import Iterable
+from decimal import Decimal
 from typing import NamedTuple
 
 _MISSING = {"", "?", "na", "n/a", "n.a.", "nan", "null", "<na>", "\\n"}
-_MISSING |= {"#n/a", "#nv", "#div/0!", "#value!", "#ref!", "#name?", "#num!", "#null!"}
+_MISSING |= {"#n/a", "#nv", "#n/d", "#n/b"}
+# A spreadsheet's other errors, in any language: #DIV/0!, #NAME?, #¡VALOR!, Err:502.
+_ERROR = re.compile(r"#[¡¿]?[^\W\d][\w/]+[!?]|err:5\d\d")
 # In a column of texts these can be answers ("pain: none", "test: -").
 _NO_NUMBER = {"none", "missing", "-", "--", ".", "\u2013", "\u2014"}
+STATA_MISSING = {f".{letter}" for letter in "abcdefghijklmnopqrstuvwxyz_"}  # SAS has them too
+_NO_NUMBER |= STATA_MISSING
 
 _INVISIBLE = re.compile(r"\x1b\[[0-9;]*m|[\x00-\x08\x0e-\x1f\x7f\xad\u200b\u200e\u200f\ufeff]")
 _PLAIN = re.compile(r"-?\d+(?:([.,])\d+)?", re.ASCII)
@@ -39,6 +48,25 @@ class Number(NamedTuple):
         return "." if self.with_comma is None else "," if self.with_point is None else None
 
 
+class StoredNumber(str):
+    """A number that its file stores as one. Its point says nothing of how texts write theirs."""
+
+    __slots__ = ()
+
+
+def cell_text(value: object) -> str:
+    """Return a typed value, such as a workbook's, as the text that a CSV file would hold."""
+    if isinstance(value, float) and math.isfinite(value):
+        digits = repr(float(value)).removesuffix(".0")
+        # With a fourth decimal, 1.234 never equals a text that may mean a thousand and more.
+        return StoredNumber(re.sub(r"\.\d{3}$", r"\g<0>0", digits))
+    if isinstance(value, Decimal):
+        return cell_text(float(value))
+    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
+        return str(value.date())
+    return "" if value is None else clean(str(value))
+
+
 def clean(cell: str) -> str:
     """Return a cell as it looks on screen: accents composed, spaces single, nothing invisible."""
     if not (cell.isascii() and cell.isprintable()):
@@ -46,17 +74,16 @@ def clean(cell: str) -> str:
     return " ".join(cell.split())
 
 
-def column_key(name: str) -> str:
-    """Return what stays of a column's name whatever its letter case, spaces and underscores."""
-    return re.sub(r"[ _]", "", unicodedata.normalize("NFKC", clean(name)).casefold())
-
-
 def is_missing(cell: str, *, among_numbers: bool = False) -> bool:
     folded = cell.lower()
-    return folded in _MISSING or (among_numbers and folded in _NO_NUMBER)
+    if folded in _MISSING or (among_numbers and folded in _NO_NUMBER):
+        return True
+    return folded.startswith(("#", "err:")) and bool(_ERROR.fullmatch(folded))
 
 
 def parse_number(cell: str) -> Number | None:
+    if isinstance(cell, StoredNumber):
+        return Number(float(cell), float(cell))
     if plain := _PLAIN.fullmatch(cell):  # most cells
         value, mark = float(cell.replace(",", ".")), plain[1]
         if not mark:
@@ -88,3 +115,8 @@ def parse_number(cell: str) -> Number | None:
 def quoted(cell: str) -> str:
     """Return a cell for a message: short, and on one line."""
     return repr(cell if len(cell) <= 40 else cell[:37] + "...")
+
+
+def missing_code_option(column: str, codes: Iterable[str]) -> str:
+    """Return the flags that declare these codes, for a message: ready to be pasted into a shell."""
+    return " ".join(f"--missing-code {shlex.quote(f'{column}={code}')}" for code in codes)

@@ -3,21 +3,17 @@
 import codecs
 import math
 import re
+import unicodedata
 from collections.abc import Iterator
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
 from .._base.extras import require
+from .formats import SAVE_AS_CSV
 
 if TYPE_CHECKING:
     from charset_normalizer import CharsetMatch
 
-_NOT_TEXT = {
-    b"\xd0\xcf\x11\xe0": "an old .xls workbook, or one with a password",
-    b"\x1f\x8b": "compressed with gzip",
-    b"PAR1": "a Parquet file",
-    b"%PDF": "a PDF",
-}
 # What spreadsheets write around the world. Among all that exist, short texts are guessed badly.
 _ENCODINGS = [
     *("utf_8", "utf_16_le", "utf_16_be"),
@@ -33,9 +29,6 @@ def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[s
     A byte-order mark settles the encoding, and failing that `encoding` does.
     Raises UsageError if the bytes are no text, or are not valid in that encoding.
     """
-    for magic, kind in _NOT_TEXT.items():
-        if data.startswith(magic):
-            raise UsageError(f"{source} is {kind}; save the table as CSV or .xlsx")
     require("training", "charset_normalizer")
     from charset_normalizer import from_bytes
     from charset_normalizer.utils import identify_sig_or_bom
@@ -49,10 +42,22 @@ def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[s
         _sample(data), cp_isolation=_ENCODINGS, threshold=math.inf, preemptive_behaviour=False
     )
     if not matches:
-        raise UsageError(f"cannot tell the encoding of {source}; name it, or save it as UTF-8")
+        raise UsageError(f"{source} is no text in a usual encoding; name it, or {SAVE_AS_CSV}")
     for match in sorted(matches, key=_preference):
         name = _name(match)
         yield _decode(data, source, name), None if name == "utf_8" else name
+
+
+def check_is_text(text: str, source: str) -> None:
+    """Some encoding fits almost any bytes, but gives characters that nobody types."""
+    start = text[:4096]
+    untyped = [
+        each
+        for each in start
+        if unicodedata.category(each) in ("Cc", "Cn", "Co") and each not in "\t\n\r\f\x1a\x1b"
+    ]
+    if len(untyped) > max(3, len(start) / 50):
+        raise UsageError(f"{source} is no text, nor in another format that is read; {SAVE_AS_CSV}")
 
 
 def _sample(data: bytes) -> bytes:

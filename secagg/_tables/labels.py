@@ -1,5 +1,6 @@
 """What a model is to predict: a class, or a number."""
 
+import re
 from collections.abc import Sequence
 
 import numpy as np
@@ -8,26 +9,31 @@ from .._base.errors import UsageError
 from .cells import quoted
 from .columns import Codes, TableColumn, as_categories, as_numbers
 from .limits import MAX_CLASSES
+from .missing_codes import note_missing_codes
+from .number_codes import written_as_codes
+from .roles import Roles
 from .table import Table
 
 FEWEST_HOLDERS = 5  # of a category or class that is named in what a run writes
 RARE = "(rare)"
 
 
-def read_labels(
-    tables: Sequence[Table], name: str, task: str | None, notes: list[str]
-) -> TableColumn:
-    """Numbers are classes where they are few enough, unless `task` says which they are."""
-    if task == "regression":
-        return as_numbers(tables, name)
+def read_labels(tables: Sequence[Table], roles: Roles, notes: list[str]) -> TableColumn:
+    """Numbers are classes where they are few enough, unless the roles say which they are."""
+    name, task = roles.label, roles.task
+    if name in roles.categorical:
+        task = "classification"
     numbers = None
-    if any(table.is_numeric(name) for table in tables):
+    is_numeric = name not in roles.categorical and any(table.is_numeric(name) for table in tables)
+    if is_numeric or task == "regression":
         numbers = as_numbers(tables, name)
-        classes = np.unique(numbers.values[~numbers.gaps])
-        codes = np.where(numbers.gaps, np.nan, np.searchsorted(classes, numbers.values))
-        labels = TableColumn(name, codes, [f"{number:.15g}" for number in classes])
+        note_missing_codes(numbers, notes)
+        if task == "regression":
+            return numbers
+        labels = _classes_of_numbers(tables, numbers)
     else:
-        labels = as_categories(tables, name)
+        labels = _classes_of_texts(tables, name)
+        note_missing_codes(labels, notes, is_feature=False)
     count, rows = len(labels.categories or ()), len(labels.values)
     has = f"the label {quoted(name)} has {count} different values"
     if count <= min(MAX_CLASSES, max(2, rows // 2)):
@@ -41,6 +47,27 @@ def read_labels(
         )
     notes.append(f"{has}, too many for classes, so it is predicted as a number (--task regression)")
     return numbers
+
+
+def _classes_of_numbers(tables: Sequence[Table], numbers: TableColumn) -> TableColumn:
+    """Codes keep their spelling: 0117 is not 117, and a prediction of 042 must not say 42."""
+    if written_as_codes(tables, numbers.name):
+        return _classes_of_texts(tables, numbers.name)
+    classes = np.unique(numbers.values[~numbers.gaps])
+    codes = np.where(numbers.gaps, np.nan, np.searchsorted(classes, numbers.values))
+    return TableColumn(numbers.name, codes, [f"{number:.15g}" for number in classes])
+
+
+def _classes_of_texts(tables: Sequence[Table], name: str) -> TableColumn:
+    """Where all are whole numbers, 2 comes before 10."""
+    labels = as_categories(tables, name)
+    texts = labels.categories or ()
+    if not all(re.fullmatch(r"-?\d{1,18}", text) for text in texts):
+        return labels
+    order = sorted(range(len(texts)), key=lambda code: int(texts[code]))
+    codes = labels.values.copy()
+    codes[~labels.gaps] = np.argsort(order)[labels.values[~labels.gaps].astype(int)]
+    return TableColumn(name, codes, [texts[code] for code in order])
 
 
 def pool_rare_classes(

@@ -1,4 +1,4 @@
-"""The largest table that is read. Each limit is checked before the memory is taken."""
+"""The largest table that is read. Limits are checked before the memory is taken, where we can."""
 
 from .._base.errors import UsageError
 

@@ -1,21 +1,39 @@
 """A table of new rows as the inputs of a trained model."""
 
+from collections.abc import Sequence
+from dataclasses import replace
+
 import numpy as np
 
+from .._base.errors import UsageError
 from .cells import quoted
-from .columns import Booleans, Floats, TableColumn, as_categories, as_numbers, category_key, counted
+from .columns import Booleans, Floats, TableColumn, as_numbers, coded, counted
 from .limits import check_cells
+from .missing_codes import looks_like_code, note_numbers, suspected_numbers
 from .preprocessing import Input, Preprocessing, feature_matrix
+from .roles import MissingCode, resolve_codes
 from .table import Table
 
 _FAR = 5  # standard deviations
+_ENOUGH_ROWS = 20  # for their mean, or a pattern in their values, to say more than one patient does
+# Many rows are in another unit if their mean differs by a factor, and by some deviations.
+_UNIT_TESTS = ((1.8, 1.5), (8, 0.5))
 
 
 def encode_rows(
-    table: Table, preprocessing: Preprocessing, notes: list[str]
+    table: Table, preprocessing: Preprocessing, more_codes: Sequence[MissingCode], notes: list[str]
 ) -> tuple[Floats, Booleans]:
-    """Return the standardised features, and which rows the model can be applied to."""
+    """Return the standardised features, and which rows the model can be applied to.
+
+    The missing codes of the training hold here too, and `more_codes` add to them.
+    """
     check_cells(f"{table.source}, as features,", len(table) * len(preprocessing.mean))
+    more_codes = resolve_codes(table.column_names, more_codes)
+    codes = {
+        name: [*known.missing_codes, *(c.code for c in more_codes if c.column in (None, name))]
+        for name, known in _inputs_by_column(table, preprocessing.inputs).items()
+    }
+    table = table.with_missing(codes)
     columns = [_column(table, each, notes) for each in preprocessing.inputs]
     features = feature_matrix(preprocessing.inputs, columns)
     missing = np.isnan(features).sum(1)
@@ -27,24 +45,64 @@ def encode_rows(
         notes.append(f"filled missing values with the training rows' mean: {gaps}")
     if not usable.all():
         notes.append(f"no prediction for {(~usable).sum()} of {len(table)} rows; missing: {gaps}")
-    with np.errstate(over="ignore"):
-        far = (np.abs(features - preprocessing.mean) > _FAR * preprocessing.scale).sum(0)
-    for feature, count in zip(preprocessing.described(), far, strict=True):
-        if feature["category"] is None and 2 * count > len(table):
-            notes.append(
-                f"column {quoted(feature['column'])} is mostly far from the training rows' mean of "
-                f"{feature['mean']:.4g}; is it in the same unit?"
-            )
+    for feature, values in zip(preprocessing.described(), features.T, strict=True):
+        if feature["category"] is None:
+            _note_strange(feature["column"], values, feature["mean"], feature["scale"], notes)
     return preprocessing.standardised(features), usable
+
+
+def _inputs_by_column(table: Table, inputs: Sequence[Input]) -> dict[str, Input]:
+    """A model may use both x and X, and then one column of the table cannot stand for both."""
+    found: dict[str, Input] = {}
+    for each in inputs:
+        name = table.column_names.find(each.column)
+        if name in found:
+            raise UsageError(
+                f"the run uses both {quoted(found[name].column)} and {quoted(each.column)}, and "
+                f"{table.source} has only {quoted(name)}; name each column exactly"
+            )
+        found[name] = each
+    return found
+
+
+def _note_strange(name: str, values: Floats, mean: float, scale: float, notes: list[str]) -> None:
+    """Note the numbers that seem to be missing codes, or in another unit than in training."""
+    values = values[~np.isnan(values)]
+    with np.errstate(over="ignore"):
+        is_far = np.abs(values - mean) > _FAR * scale
+    codes = set(filter(looks_like_code, np.unique(values[is_far]).tolist()))
+    if len(values) >= _ENOUGH_ROWS:
+        codes.update(suspected_numbers(values))
+    note_numbers(name, sorted(codes), notes)
+    is_plain = ~np.isin(values, list(codes))
+    if 2 * is_far[is_plain].sum() > is_plain.sum() or _is_rescaled(values[is_plain], mean, scale):
+        notes.append(
+            f"column {quoted(name)} is mostly far from the training rows' mean of {mean:.4g}; "
+            "is it in the same unit and codes?"
+        )
+
+
+def _is_rescaled(values: Floats, mean: float, scale: float) -> bool:
+    """A smaller unit than in training moves no value far: all just lie close to zero."""
+    if len(values) < _ENOUGH_ROWS:
+        return False
+    with np.errstate(over="ignore"):
+        own = float(values.mean())
+    smaller, larger = sorted((abs(own), abs(mean)))
+    return any(
+        larger > factor * smaller and abs(own - mean) > deviations * scale
+        for factor, deviations in _UNIT_TESTS
+    )
 
 
 def _column(table: Table, known: Input, notes: list[str]) -> TableColumn:
     if known.is_numeric:
         return as_numbers([table], known.column)
-    column, name = as_categories([table], known.column), quoted(known.column)
+    column = coded(known.column, table.texts(known.column), as_written=known.as_written)
+    name = quoted(known.column)
     found = column.categories or ()
-    keys = {category_key(each or "") for each in known.categories or known.features}
-    new = [code for code, category in enumerate(found) if category_key(category) not in keys]
+    keys = {known.key(each) for each in known.categories or known.features}
+    new = [code for code, category in enumerate(found) if known.key(category) not in keys]
     if not new:
         return column
     is_new = np.isin(column.values, new)
@@ -58,4 +116,4 @@ def _column(table: Table, known: Input, notes: list[str]) -> TableColumn:
     notes.append(f"column {name}: took {shown} ({is_new.sum()} rows) as {taken}")
     if known.categories is None or known.has_rare:
         return column
-    return TableColumn(column.name, np.where(is_new, np.nan, column.values), found)
+    return replace(column, values=np.where(is_new, np.nan, column.values))

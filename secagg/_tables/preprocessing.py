@@ -9,7 +9,7 @@ import numpy as np
 
 from .columns import Floats, TableColumn, category_key
 
-LATEST_VERSION = 2
+LATEST_VERSION = 3
 # The fields that are stored as they are, with their types. The first release stored none of them.
 _SETTINGS: dict[str, Any] = {
     "label_mean": int | float,
@@ -27,24 +27,30 @@ class Input:
 
     Its `categories` are all that may be named. With `has_rare` there were others too, which
     are 0 in every feature. The first release kept no list of them, so it may be unknown.
+    `as_written` and `missing_codes` say how its cells are read, in new rows as in training.
     """
 
     column: str
     features: Sequence[str | None] = (None,)
     categories: Sequence[str] | None = None
     has_rare: bool = False
+    as_written: bool = False
+    missing_codes: Sequence[str] = ()
 
     @property
     def is_numeric(self) -> bool:
         return self.features[0] is None
+
+    def key(self, category: str | None) -> str:
+        return category_key(category or "", self.as_written)
 
     def fill(self, column: TableColumn, out: Floats) -> None:
         """Write the column's features into the zeros of `out`, with NaN in the gaps."""
         if self.is_numeric:
             out[:, 0] = column.values
             return
-        feature_of = {category_key(name or ""): index for index, name in enumerate(self.features)}
-        for_category = [feature_of.get(category_key(name), -1) for name in column.categories or ()]
+        feature_of = {self.key(name): index for index, name in enumerate(self.features)}
+        for_category = [feature_of.get(self.key(name), -1) for name in column.categories or ()]
         rows = np.flatnonzero(~column.gaps)
         features = np.array(for_category, int)[column.values[rows].astype(int)]
         has_feature = features >= 0
@@ -100,14 +106,22 @@ class Preprocessing:
         ]
 
     def as_json(self) -> dict[str, Any]:
-        # A reader of version 1 would get other numbers from these models, and not notice.
-        needs_version_2 = self.private or not self.classes
+        as_written = [each.column for each in self.inputs if each.as_written]
+        codes = {each.column: each.missing_codes for each in self.inputs if each.missing_codes}
+        # A reader of an earlier version would get other numbers from these models, and not notice.
+        version = 1
+        if as_written or codes:
+            version = 3
+        elif self.private or not self.classes:
+            version = 2
         return {
-            "version": 2 if needs_version_2 else 1,
+            "version": version,
             "features": self.described(),
             "classes": self.classes,
             "categories": {each.column: each.categories for each in self.inputs if each.categories},
             "has_rare": [each.column for each in self.inputs if each.has_rare],
+            "as_written": as_written,
+            "missing_codes": codes,
             **{name: getattr(self, name) for name in _SETTINGS},
         }
 
@@ -139,10 +153,13 @@ def _inputs_from_json(content: dict[str, Any]) -> list[Input]:
         # The first release listed no categories. Its features are all of them, unless it is one.
         implied = features if len(features) > 1 else None
         categories = content.get("categories", {}).get(column, implied)
-        _check_texts([column, *(categories or ())])
+        codes = content.get("missing_codes", {}).get(column, ())
+        _check_texts([column, *(categories or ()), *codes])
         if features != [None]:
             _check_texts(features)
-        inputs.append(Input(column, features, categories, column in content.get("has_rare", ())))
+        has_rare = column in content.get("has_rare", ())
+        as_written = column in content.get("as_written", ())
+        inputs.append(Input(column, features, categories, has_rare, as_written, codes))
     if feature_names(inputs) != names:
         raise ValueError("a column's features do not stand together")
     return inputs

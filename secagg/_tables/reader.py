@@ -4,23 +4,27 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Collection, Iterable, Iterator
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from itertools import islice
 from typing import NamedTuple, TypedDict
 
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path, read_file
-from .cells import clean, column_key, parse_number, quoted
-from .decoding import readings
+from .cells import clean, parse_number, quoted
+from .decoding import check_is_text, readings
+from .formats import FileFormat, unpack
+from .frames import read_frame, read_other_sheets
 from .limits import MAX_COLUMNS, check_bytes, check_cells, check_limit
-from .table import Table, no_such_column
-from .workbook import ZIP_MAGIC, Sheet, read_sheets
+from .names import column_key, no_such_column
+from .table import Table
+from .totals import total_rows
+from .workbook import UNCOMPUTED, Sheet, read_sheets, sheet_notes
 
 # In order of preference: commas also occur inside numbers and texts.
 _SEPARATORS = "\t;|,"
 _HEADER_WITHIN_ROWS = 100
-_TOTAL = re.compile(r"(grand )?(totals?|totale|sum|summe|gesamt|average|mean):?", re.IGNORECASE)
+_FENCE = re.compile(r"```\w*")  # around a table that was copied from Markdown
 
 
 class FileOptions(TypedDict, total=False):
@@ -40,7 +44,7 @@ class _Row(NamedTuple):
 
 
 class _Start(NamedTuple):
-    separator: str
+    separator: str | None  # None on a sheet
     line: int  # of the header, or of the first row where there is none
     names: list[str]
 
@@ -58,7 +62,7 @@ def read_table(
     decimal: str | None = None,
     sheet: str | None = None,
 ) -> Table:
-    """Read delimited text or an .xlsx workbook, with a row or more and the columns in `expect`.
+    """Read a file in any `FileFormat`, with a row or more and the columns in `expect`.
 
     Those names tell the header from any title above it, and the table's sheet from the others.
     With `header=False` the columns are named "1", "2" and so on. `encoding`, `decimal`
@@ -71,33 +75,85 @@ def read_table(
     source = str(path)
     with suppress(OSError):  # reading it says why
         check_bytes(source, as_path(path).stat().st_size)
-    data = read_file(path)
-    if data.startswith(ZIP_MAGIC):
-        sheets = read_sheets(data, source, sheet, decimal or ".")
-        found, start, notes = _locate_sheet(sheets, source, expect, header)
-    else:
-        text, start, guessed = _locate(data, source, expect, header, encoding)
-        check_cells(source, text.count(start.separator))
-        found = _rows(text, start.separator)
-        notes = []
-        if guessed:
-            notes.append(
-                f"{source} is not UTF-8; read it as {guessed} (if its texts look wrong, name its "
-                "encoding with --encoding)"
-            )
-    named_columns = sum(1 for name in start.names if name)
-    check_limit(source, named_columns, MAX_COLUMNS, "columns", "keep fewer")
-    rows = _body(found, source, start, header, notes)
-    names, columns = [], []
-    for index, name in enumerate(start.names):
-        column = [_cell(row, index) for row in rows]
+    data, kind = unpack(read_file(path), source)
+    if kind is FileFormat.TEXT:
+        return _from_text(data, source, expect, header, encoding, decimal)
+    if kind is FileFormat.XLSX:
+        return _from_sheets(read_sheets(data, source, sheet), source, expect, header, decimal)
+    if kind in (FileFormat.XLS, FileFormat.ODS):
+        sheets = read_other_sheets(data, source, kind, sheet)
+        return _from_sheets(sheets, source, expect, header, decimal)
+    table = read_frame(data, source, kind, encoding, decimal)
+    _check_columns(source, table.names)
+    for name in expect:
+        table.column_names.find(name)
+    return table
+
+
+def _from_text(
+    data: bytes,
+    source: str,
+    expect: Collection[str],
+    header: bool,
+    encoding: str | None,
+    decimal: str | None,
+) -> Table:
+    text, start, guessed = _locate(data, source, expect, header, encoding)
+    assert start.separator is not None
+    check_cells(source, text.count(start.separator))
+    notes = []
+    if guessed:
+        notes.append(
+            f"{source} is not UTF-8; read it as {guessed} (if its texts look wrong, name its "
+            "encoding with --encoding)"
+        )
+    rows = _body(_rows(text, start.separator), source, start, header, notes)
+    return _table(source, start, _columns(rows, start), rows, decimal, notes)
+
+
+def _from_sheets(
+    sheets: list[Sheet], source: str, expect: Collection[str], header: bool, decimal: str | None
+) -> Table:
+    sheet, start = _locate_sheet(sheets, source, expect, header)
+    notes = [
+        f"{source}: skipped the {'hidden ' if each.is_hidden else ''}sheet {quoted(each.title)} "
+        "(--sheet chooses one)"
+        for each in sheets
+        if each is not sheet and (each.rows or each.is_hidden)
+    ]
+    found = (_Row(*row) for row in sheet.rows)
+    rows = _body(found, source, start, header, notes, sheet.markup.summary_rows)
+    columns = _columns(rows, start)
+    notes += sheet_notes(sheet.markup, source, start.names, columns, [row.line for row in rows])
+    return _table(source, start, columns, rows, decimal, notes)
+
+
+def _check_columns(source: str, names: Sequence[str]) -> None:
+    check_limit(source, sum(1 for name in names if name), MAX_COLUMNS, "columns", "keep fewer")
+
+
+def _columns(rows: list[_Row], start: _Start) -> list[list[str]]:
+    return [[_cell(row, index) for row in rows] for index in range(len(start.names))]
+
+
+def _table(
+    source: str,
+    start: _Start,
+    columns: list[list[str]],
+    rows: list[_Row],
+    decimal: str | None,
+    notes: list[str],
+) -> Table:
+    """The table of those columns that have a name."""
+    names, named = [], []
+    for number, (name, column) in enumerate(zip(start.names, columns, strict=True), 1):
         if name:
             names.append(name)
-            columns.append(column)
+            named.append(column)
         elif any(column):
-            notes.append(f"{source}: skipped column {index + 1}, which has no name")
+            notes.append(f"{source}: skipped column {number}, which has no name")
     lines = [row.line for row in rows]
-    return Table(source, names, columns, lines, start.separator, decimal, notes)
+    return Table(source, names, named, lines, start.separator, decimal, notes)
 
 
 def _rows(text: str, separator: str) -> Iterator[_Row]:
@@ -120,31 +176,35 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
         except csv.Error:
             yield _Row(line, [], broken=True)
         else:
-            if any(cells) and not cells[0].startswith("```"):
+            if any(cells):
                 yield _Row(line, cells, spans=tuple(taken) if len(taken) > 1 else ())
 
 
 def _locate_sheet(
-    sheets: dict[str, Sheet], source: str, expect: Collection[str], header: bool
-) -> tuple[Iterable[_Row], _Start, list[str]]:
-    """Return the rows of the one sheet that has the expected columns."""
+    sheets: list[Sheet], source: str, expect: Collection[str], header: bool
+) -> tuple[Sheet, _Start]:
+    """Return the one sheet that has the expected columns."""
     wanted = {column_key(name) for name in expect}
-    filled = {title: [_Row(*row) for row in rows] for title, rows in sheets.items() if rows}
-    if not filled:
-        raise UsageError(f"{source} holds no table")
-    starts = {
-        title: _find_start({",": rows[:_HEADER_WITHIN_ROWS]}, wanted, header)
-        for title, rows in filled.items()
-    }
-    fit = [title for title, start in starts.items() if wanted <= start.keys]
-    if not fit:
-        nearest = max(starts.values(), key=lambda start: len(wanted & start.keys))
-        raise _lacking(source, nearest, expect, header)
-    if len(fit) > 1:
-        titles = ", ".join(map(quoted, fit))
+    located = []
+    for sheet in sheets:
+        if head := [_Row(*row) for row in sheet.rows[:_HEADER_WITHIN_ROWS]]:
+            start = _find_start({",": head}, wanted, header)
+            located.append((sheet, start._replace(separator=None)))
+    fit = [(sheet, start) for sheet, start in located if wanted <= start.keys]
+    if len(fit) == 1:
+        return fit[0]
+    if fit:
+        titles = ", ".join(quoted(sheet.title) for sheet, _ in fit)
         raise UsageError(f"{source} has a table on each of {titles}; choose one (--sheet)")
-    notes = [f"{source}: skipped the sheet {quoted(title)}" for title in filled if title != fit[0]]
-    return filled[fit[0]], starts[fit[0]], notes
+    problems = [f"{source} holds no table"]
+    if located:
+        nearest = max((start for _, start in located), key=lambda start: len(wanted & start.keys))
+        problems = [str(_lacking(source, nearest, expect, header))]
+        if UNCOMPUTED in nearest.names:
+            problems.append("formulas have no saved value, so open and save it in a spreadsheet")
+    if hidden := [quoted(sheet.title) for sheet in sheets if sheet.is_hidden]:
+        problems.append(f"--sheet reads a hidden sheet: {', '.join(hidden)}")
+    raise UsageError("; ".join(problems))
 
 
 def _locate(
@@ -155,6 +215,8 @@ def _locate(
     first = None
     for raw, guessed in readings(data, source, encoding):
         text = raw.replace("\0", "").replace("\ufeff", "")
+        if first is None:
+            check_is_text(text, source)
         heads = {
             separator: list(islice(_rows(text, separator), _HEADER_WITHIN_ROWS))
             for separator in _SEPARATORS
@@ -223,7 +285,7 @@ def _find_first_row(heads: dict[str, list[_Row]]) -> _Start:
     first = rows[0]
     if width > 1:
         # Only a lone text is a title: a short first row of data must be reported, not skipped.
-        first = next((row for row in rows if not _is_remark(row)), first)
+        first = next((row for row in rows if not (_is_remark(row) or _is_fence(row))), first)
     # Separators at the ends of the lines make no columns.
     while width > 1 and not any(_cell(row, width - 1) for row in rows):
         width -= 1
@@ -245,27 +307,45 @@ def _is_remark(row: _Row) -> bool:
     return _words(row.cells[:1]) == 1 and not any(row.cells[1:])
 
 
+def _is_fence(row: _Row) -> bool:
+    return bool(_FENCE.fullmatch(_cell(row, 0))) and not any(row.cells[1:])
+
+
 def _body(
-    found: Iterable[_Row], source: str, start: _Start, header: bool, notes: list[str]
+    found: Iterable[_Row],
+    source: str,
+    start: _Start,
+    header: bool,
+    notes: list[str],
+    summary_lines: Collection[int] = (),
 ) -> list[_Row]:
+    """The rows of data. Every other row gets a note."""
+    _check_columns(source, start.names)
     keys = [column_key(name) for name in start.names]
     width = max(index for index, name in enumerate(start.names) if name) + 1
     rows, skipped = [], []
     for row in found:
         if row.line < start.line:
             skipped.append((row.line, "above the table"))
-        elif not header or not _is_header(row, keys[:width]):
+        elif _is_fence(row):
+            skipped.append((row.line, "a code fence"))
+        elif header and _is_header(row, keys[:width]):
+            if row.line > start.line:
+                skipped.append((row.line, "the header again"))
+        elif row.line in summary_lines:
+            skipped.append((row.line, "totals"))
+        else:
             rows.append(row)
-        elif row.line > start.line:
-            skipped.append((row.line, "the header again"))
     while rows and width > 2 and _is_remark(rows[-1]):
         skipped.append((rows.pop().line, "a remark below the table"))
-    while len(rows) > 1 and _is_total(rows):
-        skipped.append((rows.pop().line, "totals"))
-    for row in rows:
-        if _holds_rows(row, width, start.separator):
-            notes.append(_about_swallowed_rows(row, source, start.separator))
-        _check_width(row, width, source, start.separator)
+    totals = total_rows([row.cells for row in rows])
+    skipped += [(rows[index].line, "totals") for index in totals]
+    rows = [row for index, row in enumerate(rows) if index not in totals]
+    if start.separator is not None:  # on a sheet, no cell can slip into another column
+        for row in rows:
+            if _holds_rows(row, width, start.separator):
+                notes.append(_about_swallowed_rows(row, source, start.separator))
+            _check_width(row, width, source, start.separator)
     if not rows:
         raise UsageError(f"{source} has no rows below its header on line {start.line}")
     notes.extend(f"{source}: skipped line {line} ({why})" for line, why in sorted(skipped))
@@ -285,17 +365,6 @@ def _about_swallowed_rows(row: _Row, source: str, separator: str) -> str:
     if '"' in (cell.strip() for cell in row.spans[0].split(separator)):
         raise UsageError(f'{place}: a ditto mark or lone quote (") {joined}; write the value out')
     return f'{place}: a quote (") {joined}; remove it if they are rows of their own'
-
-
-def _is_total(rows: list[_Row]) -> bool:
-    """Tell whether the last row starts with a word such as "Total" that no other row has there."""
-    *others, last = rows
-    for index, word in enumerate(last.cells):
-        if word:
-            if not _TOTAL.fullmatch(word):
-                return False
-            return all(_cell(row, index) != word for row in others)
-    return False
 
 
 def _check_width(row: _Row, width: int, source: str, separator: str) -> None:

@@ -1,8 +1,8 @@
 """From one or more tables to rows of features, each with its site and its label."""
 
 from collections import Counter
-from collections.abc import Collection, Sequence
-from dataclasses import dataclass
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -10,34 +10,21 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.errors import UsageError
-from . import screening
-from .cells import column_key, quoted
+from . import redcap, screening
+from .cells import missing_code_option, quoted
 from .columns import Booleans, Codes, Floats, TableColumn, as_categories, as_numbers, coded, counted
+from .formats import COMPRESSED_SUFFIXES
 from .labels import FEWEST_HOLDERS, pool_rare_classes, read_labels
 from .limits import MAX_CATEGORIES, MAX_CELLS, MAX_COLUMNS, MAX_SITES, check_limit
+from .missing_codes import note_missing_codes
 from .preprocessing import Input, feature_matrix, feature_names
-from .table import Table, no_such_column
+from .roles import Roles, resolve_roles
+from .site_differences import site_differences
+from .table import CellError, NotANumberError, Table
+from .totals import is_total
 
 # Missing elsewhere, but also Namibia, North America and a province of Thailand.
 _ALSO_PLACES = ("NA", "Na", "Nan")
-
-
-@dataclass(frozen=True, kw_only=True)
-class Roles:
-    """What the user says of the columns. Without `site`, each table is a site.
-
-    `as_first_release` chooses columns and categories as that release did, to resume its runs.
-    """
-
-    label: str
-    site: str | None = None
-    group: str | None = None
-    task: str | None = None
-    ignore: Collection[str] = ()
-    categorical: Collection[str] = ()
-    numeric: Collection[str] = ()
-    impute: bool = False
-    as_first_release: bool = False
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -63,20 +50,23 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
 
     Raises UsageError if the roles do not fit the tables, or nothing is left to learn from.
     """
-    _check_roles(roles)
+    roles, names = resolve_roles(tables, roles)
     notes = [note for table in tables for note in table.notes]
-    sites = _sites(tables, roles, notes)
-    labels = read_labels(tables, roles.label, roles.task, notes)
-    group = [as_categories(tables, roles.group)] if roles.group is not None else []
+    redcap.note_several_rows(tables, roles.group, notes)
+    try:
+        sites, labels, group, columns = _read_columns(tables, roles, names, notes)
+    except CellError as error:
+        raise UsageError(_with_site_and_way_out(error, roles)) from None
+    notes.extend(site_differences(sites, labels, columns))
     needed = [sites, labels, *group]
-    columns = _feature_columns(tables, roles, sites, _complete(needed), notes)
     kept = _rows_to_keep(needed if roles.impute else [*needed, *columns], notes)
     lost = _lost_by_site(sites, kept, notes)
 
     sites, labels = sites.only(kept), labels.only(kept)
     groups = group[0].only(kept).values.astype(np.int64) if group else None
     if labels.values.min() == labels.values.max():
-        raise UsageError(f"every complete row has the same {quoted(roles.label)}; is it the label?")
+        problem = f"every complete row has the same {quoted(roles.label)}; is it the label?"
+        raise UsageError("; ".join([problem, *notes]))
     fewest = 1 if roles.as_first_release else FEWEST_HOLDERS
     if screening.has_near_twins(labels):
         notes.append(f"the label {quoted(roles.label)} has classes {screening.NEAR_TWINS}")
@@ -86,7 +76,7 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
     for whole_column in columns:
         column = whole_column.only(kept)
         if found := _input(column, groups, fewest, notes):
-            inputs.append(found)
+            inputs.append(replace(found, missing_codes=roles.codes_of(column.name)))
             used.append(column)
     if not used:
         raise UsageError("; ".join(["no column is left to learn from", *notes]))
@@ -113,14 +103,39 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
     )
 
 
-def _check_roles(roles: Roles) -> None:
-    keys = [column_key(name) for name in (roles.site, roles.label, roles.group) if name is not None]
-    if len(set(keys)) < len(keys):
-        raise UsageError("the site, the label and the group must be different columns")
-    categorical = {column_key(name) for name in roles.categorical}
-    for name in roles.numeric:
-        if column_key(name) in categorical:
-            raise UsageError(f"{quoted(name)} cannot be both --numeric and --categorical")
+def _read_columns(
+    tables: Sequence[Table], roles: Roles, names: Sequence[str], notes: list[str]
+) -> tuple[TableColumn, TableColumn, list[TableColumn], list[TableColumn]]:
+    """Return the sites, the labels, the group if there is one, and the features' columns."""
+    declared = {*roles.categorical, *roles.numeric}
+    wanted = []
+    for name in names:
+        if name in declared or roles.as_first_release or not redcap.is_bookkeeping(tables, name):
+            wanted.append(name)
+        else:
+            notes.append(
+                f"left out column {quoted(name)}: it is REDCap's record of a form (--numeric or "
+                "--categorical keeps it)"
+            )
+    codes = {name: roles.codes_of(name) for name in (*roles.special, *wanted)}
+    tables = [table.with_missing(codes) for table in tables]
+    sites = _sites(tables, roles, notes)
+    labels = read_labels(tables, roles, notes)
+    group = [as_categories(tables, roles.group)] if roles.group is not None else []
+    if group and screening.has_near_twins(group[0]):
+        notes.append(f"column {quoted(group[0].name)} has groups {screening.NEAR_TWINS}")
+    usable = _complete([sites, labels, *group])
+    return sites, labels, group, _feature_columns(tables, wanted, roles, sites, usable, notes)
+
+
+def _with_site_and_way_out(error: CellError, roles: Roles) -> str:
+    """Often it is one site that writes words where the others write numbers."""
+    message = str(error)
+    if isinstance(error, NotANumberError):
+        message += "; if the column holds codes, pass --categorical"
+    if roles.site is not None and (site := error.table.cells(roles.site)[error.row]):
+        message += f" (the row is from site {quoted(site)})"
+    return message
 
 
 def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> TableColumn:
@@ -142,12 +157,18 @@ def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> TableColu
     check_limit(f"column {quoted(name)}", count, MAX_SITES, "sites", "is --site right?")
     if screening.has_near_twins(sites):
         notes.append(f"column {quoted(name)} has sites {screening.NEAR_TWINS}")
+    note_missing_codes(sites, notes, is_feature=False)
+    for total in filter(is_total, sites.categories or ()):
+        notes.append(
+            f"took {quoted(total)} in column {quoted(name)} as a site's name; if those rows are "
+            f"totals, pass {missing_code_option(name, [total])}"
+        )
     return sites
 
 
 def _site_per_file(tables: Sequence[Table]) -> TableColumn:
     check_limit("the command", len(tables), MAX_SITES, "files", "each is a site, so join some")
-    names = [Path(table.source).stem for table in tables]
+    names = [_file_stem(Path(table.source)) for table in tables]
     if len({name.casefold() for name in names}) < len(names):
         names = [table.source for table in tables]
     order = sorted(names, key=str.casefold)
@@ -155,18 +176,25 @@ def _site_per_file(tables: Sequence[Table]) -> TableColumn:
     return TableColumn("site", np.repeat(codes, [len(table) for table in tables]), order)
 
 
+def _file_stem(path: Path) -> str:
+    is_compressed = path.suffix.lower() in COMPRESSED_SUFFIXES
+    return Path(path.stem).stem if is_compressed else path.stem
+
+
 def _feature_columns(
-    tables: Sequence[Table], roles: Roles, sites: TableColumn, usable: Booleans, notes: list[str]
+    tables: Sequence[Table],
+    names: Sequence[str],
+    roles: Roles,
+    sites: TableColumn,
+    usable: Booleans,
+    notes: list[str],
 ) -> list[TableColumn]:
-    categorical = {column_key(name) for name in roles.categorical}
-    numeric = {column_key(name) for name in roles.numeric}
-    names, columns = _feature_names(tables, roles), []
+    columns = []
     for name in names:
-        key = column_key(name)
-        asked = key in categorical or key in numeric
+        asked = name in roles.categorical or name in roles.numeric
         is_code = screening.is_code(name)
         if asked:
-            is_numeric = key in numeric
+            is_numeric = name in roles.numeric
         else:
             is_numeric = not is_code and any(table.is_numeric(name) for table in tables)
         column = as_numbers(tables, name) if is_numeric else as_categories(tables, name)
@@ -177,13 +205,15 @@ def _feature_columns(
             notes.append(f"left out column {quoted(name)}: {reason}")
             continue
         columns.append(column)
-        doubts = list(screening.doubts(column, tables, sites))
+        doubts = list(screening.doubts(column, tables, is_declared=asked))
         if not (is_numeric or asked or is_code) and any(t.has_numbers(name) for t in tables):
             doubts.append(
                 "mixes numbers with texts, as a detection limit does, so each value counts as a "
-                "category; write numbers throughout, or --ignore it"
+                "category; write numbers throughout, declare texts that mean missing with "
+                "--missing-code, or --ignore it"
             )
         notes.extend(f"column {quoted(name)} {doubt}" for doubt in doubts)
+        note_missing_codes(column, notes)
     return columns
 
 
@@ -205,23 +235,6 @@ def _why_identifier(
     return reason
 
 
-def _feature_names(tables: Sequence[Table], roles: Roles) -> list[str]:
-    """Sorted, so that the order of a file's columns changes nothing."""
-    names = {column_key(name): name for table in reversed(tables) for name in table.names}
-    for name in (*roles.ignore, *roles.categorical, *roles.numeric):
-        if column_key(name) not in names:
-            raise no_such_column(tables[0].source, name, tables[0].names)
-    taken = (roles.label, roles.site or "", roles.group or "", *roles.ignore)
-    keys = sorted(names.keys() - map(column_key, taken))
-    for key in keys:
-        if lacking := [table.source for table in tables if key not in table]:
-            raise UsageError(
-                f"{lacking[0]} lacks the column {quoted(names[key])} that another file has; add "
-                "it, or leave it out with --ignore"
-            )
-    return [names[key] for key in keys]
-
-
 def _complete(columns: Sequence[TableColumn]) -> Booleans:
     return np.asarray(~np.any([column.gaps for column in columns], axis=0))
 
@@ -230,10 +243,11 @@ def _rows_to_keep(columns: Sequence[TableColumn], notes: list[str]) -> Booleans:
     kept = _complete(columns)
     causes = counted((column.name, int(column.gaps.sum())) for column in columns)
     if not kept.any():
-        raise UsageError(
+        problem = (
             f"every row has a missing value ({causes}); fill them in, --ignore such a feature, "
             "or pass --missing impute"
         )
+        raise UsageError("; ".join([problem, *notes]))
     if not kept.all():
         notes.append(f"dropped {(~kept).sum()} of {len(kept)} rows for missing values: {causes}")
     return kept
@@ -277,7 +291,7 @@ def _input(
     is_yes_or_no = len(common) == 2 and not rare
     if is_yes_or_no:  # one feature is enough, as it is 0 just where the other would be 1
         features = [common[1]]
-    return Input(column.name, features, common, has_rare=rare > 0)
+    return Input(column.name, features, common, has_rare=rare > 0, as_written=column.as_written)
 
 
 def _check_size(inputs: Sequence[Input], rows: int) -> None:

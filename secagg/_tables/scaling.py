@@ -9,7 +9,8 @@ from .cells import quoted
 from .columns import Booleans, Floats
 from .moments import noisy_moments, secure_moments
 from .preprocessing import Preprocessing
-from .records import Records, Roles
+from .records import Records
+from .roles import Roles
 from .sums import ExactSums, NoisySums
 
 _NOISY_LIMIT = 4.0  # a noisy scale may be far too small, and one feature must not drown the rest

@@ -3,11 +3,13 @@
 import re
 import unicodedata
 from collections.abc import Iterator, Sequence
+from decimal import Decimal
 
 import numpy as np
 
-from .cells import column_key, quoted
 from .columns import Booleans, Floats, TableColumn
+from .names import column_key
+from .number_codes import why_codes
 from .table import Table
 
 _MOST_TEXTS = 100
@@ -19,10 +21,9 @@ _PERSON = re.compile(
     rf"|(pat|pt|study|sample|admission|hospital|row|serial|account)(id|no|nr|num|number|#)"
     r"|(p|e|u|usubj)?id|identifier|(first|last|full|sur|family|given)?name|unnamed:\d+"
 )
-NEAR_TWINS = "that differ only in spaces, punctuation or width, and count as different ones"
+NEAR_TWINS = "that differ only in spaces, punctuation, zeros or width, and count as different ones"
 _FEW_VALUES = 10  # up to here, a column named "case" or "subject" is an answer, and no person
 _ENOUGH_ROWS = 20  # for a pattern in a column's values to be more than chance
-_SENTINELS = (-9999, -999, -99, -9, 99, 999, 9999, 99999)
 _SERIAL_DATES = (32874, 51136)  # the years 1990 to 2039, as spreadsheets count days
 _DITTO = {'"', "''", "\u3003", "\u201d", "ditto"}
 
@@ -81,10 +82,16 @@ def _is_dense(values: Floats) -> bool:
 def has_near_twins(column: TableColumn) -> bool:
     """Signs stay, since "A+" is not "A-"."""
     names = [unicodedata.normalize("NFKC", name).casefold() for name in column.categories or ()]
-    return len({re.sub(r"[ _*]|[.,;:]$", "", name) for name in names}) < len(names)
+    return len({_bare(name) for name in names}) < len(names)
 
 
-def doubts(column: TableColumn, tables: Sequence[Table], sites: TableColumn) -> Iterator[str]:
+def _bare(name: str) -> str:
+    if re.fullmatch(r"\d+(\.\d+)?", name, re.ASCII):
+        return str(Decimal(name).normalize())
+    return re.sub(r"[ _*]|[.,;:]$", "", name)
+
+
+def doubts(column: TableColumn, tables: Sequence[Table], *, is_declared: bool) -> Iterator[str]:
     """What may make a column that is used mean something else. No cell is quoted."""
     name = column.name
     if column.categories is not None:
@@ -95,24 +102,16 @@ def doubts(column: TableColumn, tables: Sequence[Table], sites: TableColumn) -> 
         return
     if len(tables) > 1 and len({table.unit(name) for table in tables} - {None}) > 1:
         yield "has a sign such as % or $ in some files only; 12% is read as 0.12"
+    if not is_declared and (reason := why_codes(column, tables)):
+        yield (
+            f"{reason}, and is read as numbers; if they are codes, pass --categorical, and "
+            "otherwise --numeric"
+        )
     values = np.unique(column.values[~column.gaps])
     if len(values) <= _FEW_VALUES:
         return
-    spread = values[-2] - values[1]
-    for end, neighbour in ((values[0], values[1]), (values[-1], values[-2])):
-        is_far = abs(end - neighbour) > spread
-        is_only_negative = end < 0 <= neighbour
-        if end in _SENTINELS and (is_far or is_only_negative):
-            yield f"has {end:g} far from its other values; if that means missing, empty the cells"
     is_whole = not (values % 1).any()
     if is_whole and _SERIAL_DATES[0] <= values[0] and values[-1] < _SERIAL_DATES[1]:
         yield "may hold dates, saved as serial numbers; if it does, --ignore it"
     elif is_whole and values[0] >= 10**4 and len(values) == (~column.gaps).sum():
         yield "has long whole numbers that all differ; if it is an identifier, --ignore it"
-    present = ~(column.gaps | sites.gaps)
-    owners, count = sites.values[present].astype(int), len(sites.categories or ())
-    rows = np.bincount(owners, minlength=count)
-    nonzero = np.bincount(owners[column.values[present] != 0], minlength=count)
-    for site in np.flatnonzero((rows >= _ENOUGH_ROWS) & (nonzero == 0)).tolist():
-        where = quoted((sites.categories or ())[site])
-        yield f"is always 0 at site {where}; if that means missing, empty the cells or --ignore it"

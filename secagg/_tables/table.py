@@ -1,26 +1,45 @@
 """A table's columns, as texts or as numbers."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass, field
+import re
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._base.errors import UsageError
-from .cells import Number, column_key, is_missing, parse_number, quoted
+from .cells import Number, clean, is_missing, missing_code_option, parse_number, quoted
+from .names import ColumnNames
+
+_LEADING_ZERO = re.compile(r"[+-]?0\d")
+
+
+class CellError(UsageError):
+    """A cell that cannot be read as asked. `row` counts the table's data rows from 0."""
+
+    table: "Table"
+    row: int
+
+
+class NotANumberError(CellError):
+    """A text in a column that is read as numbers."""
+
+
+def has_leading_zero(cell: str) -> bool:
+    return bool(_LEADING_ZERO.match(cell))
 
 
 @dataclass(frozen=True, repr=False, eq=False)
 class Table:
-    """Columns are found by name, whatever its letter case, spaces and underscores."""
+    """A column is found by its exact name, or else whatever the case, spaces and underscores."""
 
     source: str
     names: Sequence[str]
     columns: Sequence[Sequence[str]]
     lines: Sequence[int]  # where each row starts in the file, from 1
-    separator: str
+    separator: str | None  # None unless the file is delimited text
     decimal: str | None
     notes: Sequence[str]  # what was skipped or guessed, for the user to see
     _parsed: dict[int, dict[str, Number | None]] = field(default_factory=dict)
@@ -29,7 +48,25 @@ class Table:
         return len(self.lines)
 
     def __contains__(self, name: str) -> bool:
-        return column_key(name) in self._indices
+        return bool(self.column_names.alike(name))
+
+    @cached_property
+    def column_names(self) -> ColumnNames:
+        return ColumnNames(self.source, self.names)
+
+    def with_missing(self, codes: Mapping[str, Collection[str]]) -> "Table":
+        """Return the table with the cells emptied that hold one of their column's `codes`.
+
+        Letter case is ignored. A number also matches as 999.0 or 999,0, but not as 0999, which is
+        another code. Raises UsageError if a column is not there.
+        """
+        columns = list(self.columns)
+        for name, own in codes.items():
+            if own:
+                index = self._index(name)
+                matches = self._cells_that_hold(index, own)
+                columns[index] = ["" if cell in matches else cell for cell in columns[index]]
+        return replace(self, columns=columns, _parsed={})
 
     def texts(self, name: str) -> list[str | None]:
         """Return a column's cells, with None for the missing."""
@@ -57,7 +94,7 @@ class Table:
         first = None
         for cell, number in self._distinct(index).items():
             if number is None or math.isinf(number.with_point or number.with_comma or 0):
-                raise self._bad(index, cell, "is not a number; correct it, or leave the cell empty")
+                raise self._not_a_number(index, cell)
             parsed[cell], first = number, first or cell
             if parsed[first].unit != number.unit:
                 raise self._bad(index, cell, f"is not in the unit of {quoted(first)}; use one unit")
@@ -65,22 +102,52 @@ class Table:
         values = {cell: number.value(mark) for cell, number in parsed.items()}
         return np.array([values.get(cell, math.nan) for cell in self.columns[index]], np.float64)
 
-    def error(self, row: int, name: str, problem: str) -> UsageError:
+    def error(
+        self, row: int, name: str, problem: str, kind: type[CellError] = CellError
+    ) -> CellError:
         """Return an error that points at a cell. `row` counts data rows from 0."""
-        column = self.names[self._index(name)]
-        return UsageError(
-            f"{self.source}, line {self.lines[row]}, column {quoted(column)}: {problem}"
-        )
+        column = self.column_names.find(name)
+        error = kind(f"{self.source}, line {self.lines[row]}, column {quoted(column)}: {problem}")
+        error.table, error.row = self, row
+        return error
 
-    def _bad(self, index: int, cell: str, problem: str) -> UsageError:
+    def _bad(
+        self, index: int, cell: str, problem: str, kind: type[CellError] = CellError
+    ) -> CellError:
         row = self.columns[index].index(cell)
-        return self.error(row, self.names[index], f"{quoted(cell)} {problem}")
+        return self.error(row, self.names[index], f"{quoted(cell)} {problem}", kind)
+
+    def _not_a_number(self, index: int, cell: str) -> CellError:
+        texts = [each for each, number in self._distinct(index).items() if number is None]
+        short = [each for each in dict.fromkeys([cell, *texts]) if len(each) <= 40]
+        option = missing_code_option(self.names[index], short[:4]) or "--missing-code"
+        problem = f"is not a number; correct it, or if it means missing, pass {option}"
+        return self._bad(index, cell, problem, NotANumberError)
+
+    def _cells_that_hold(self, index: int, codes: Collection[str]) -> set[str]:
+        texts = {clean(code).casefold() for code in codes}
+        matches = {cell for cell in set(self.columns[index]) if cell.casefold() in texts}
+        declared = [parse_number(text) for text in texts if not has_leading_zero(text)]
+        values = {number.value(number.only_mark or ".") for number in declared if number}
+        numbers = {
+            cell: number
+            for cell, number in self._distinct(index).items()
+            if number and cell not in matches
+        }
+        for cell, number in numbers.items():
+            readings = {number.with_point, number.with_comma} - {None}
+            if has_leading_zero(cell) or not readings & values:
+                continue
+            # 9.999 is the code 9999 only where the decimal mark is a comma.
+            if readings <= values or number.value(self._decimal_mark(index, numbers)) in values:
+                matches.add(cell)
+        return matches
 
     @cached_property
     def _indices(self) -> dict[str, list[int]]:
         indices: dict[str, list[int]] = {}
         for index, name in enumerate(self.names):
-            indices.setdefault(column_key(name), []).append(index)
+            indices.setdefault(name, []).append(index)
         return indices
 
     @cached_property
@@ -95,11 +162,12 @@ class Table:
         }
 
     def _index(self, name: str) -> int:
-        found = self._indices.get(column_key(name), [])
+        found = self._indices[self.column_names.find(name)]
         if len(found) > 1:
-            raise UsageError(f"{self.source} has {len(found)} columns {quoted(name)}; rename one")
-        if not found:
-            raise no_such_column(self.source, name, self.names)
+            raise UsageError(
+                f"{self.source} has {len(found)} columns {quoted(name)}; rename one, or leave "
+                "them out of training with --ignore"
+            )
         return found[0]
 
     def _distinct(self, index: int) -> dict[str, Number | None]:
@@ -129,16 +197,16 @@ class Table:
         unclear = [
             cell for cell, number in parsed.items() if number.with_point != number.with_comma
         ]
-        if not unclear or (self.separator == "," and all("," not in cell for cell in unclear)):
+        if not unclear:
             return "."
-        if len(self._marks) == 1:
+        if self.separator == "," and all("," not in cell for cell in unclear):
+            # Such a file has decimal points as a rule. A quoted "1,5" elsewhere casts doubt on
+            # that, but may as well be a list.
+            if self._marks != {","}:
+                return "."
+        elif len(self._marks) == 1:
             return min(self._marks)
         small, large = sorted((parsed[unclear[0]].value(mark) or 0 for mark in ".,"), key=abs)
         raise self._bad(
             index, unclear[0], f"may be {small:g} or {large:g}; name the decimal mark (--decimal)"
         )
-
-
-def no_such_column(source: str, name: str, names: Sequence[str]) -> UsageError:
-    shown = ", ".join(map(quoted, names[:30])) + (", ..." if len(names) > 30 else "")
-    return UsageError(f"{source} has no column {quoted(name)}; its columns are {shown}")

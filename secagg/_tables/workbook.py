@@ -1,70 +1,137 @@
 """The sheets of an .xlsx workbook, with each cell as the text that a CSV file would hold."""
 
-import datetime
 import io
 import re
-import warnings
 import zipfile
+from bisect import bisect_left, bisect_right
+from collections.abc import Sequence
 from contextlib import closing
+from dataclasses import dataclass, field
 from typing import Any
 
-from .._base.errors import SecaggError, UsageError
-from .cells import clean, quoted
-from .limits import check_bytes, check_cells
+from .._base.errors import UsageError
+from .cells import StoredNumber, cell_text, quoted
+from .formats import FileFormat, reading, require_readers
+from .limits import check_cells
+from .sheet_markup import SheetMarkup, read_markup
 
-ZIP_MAGIC = b"PK\x03\x04"
+UNCOMPUTED = "#UNCOMPUTED!"  # a formula without a value. It is missing, as any error cell is.
+_ZERO_PADDED = re.compile(r"(00+)(?:\.(0+))?")
 
-Sheet = list[tuple[int, list[str]]]  # the rows that hold anything, each with its number
-
-
-def read_sheets(data: bytes, source: str, name: str | None, mark: str) -> dict[str, Sheet]:
-    """The sheet with that name, or all that are visible. Numbers get the decimal `mark`."""
-    try:
-        from openpyxl import load_workbook
-    except ImportError:
-        raise UsageError(f'reading {source} needs openpyxl: pip install ".[federation]"') from None
-    try:
-        with zipfile.ZipFile(io.BytesIO(data)) as archive:
-            check_bytes(f"{source}, unpacked,", sum(part.file_size for part in archive.infolist()))
-        with warnings.catch_warnings():
-            warnings.simplefilter("ignore")  # of styles and extensions, which hold no value
-            with closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book:
-                return {each.title: _rows(each, source, mark) for each in _pick(book, source, name)}
-    except (SecaggError, MemoryError):
-        raise
-    except Exception as error:  # the library has no error class that covers a damaged file
-        raise UsageError(
-            f"{source} is a zip archive, but no .xlsx workbook that can be read; "
-            "save the table as CSV, or as .xlsx again"
-        ) from error
+_Rows = list[tuple[int, list[str]]]  # the rows that hold anything, each with its number
 
 
-def _pick(book: Any, source: str, name: str | None) -> list[Any]:
+@dataclass(frozen=True, repr=False)
+class Sheet:
+    title: str
+    rows: _Rows
+    markup: SheetMarkup = field(default_factory=SheetMarkup)
+    is_hidden: bool = False
+
+
+def read_sheets(data: bytes, source: str, name: str | None) -> list[Sheet]:
+    """The sheet with that name, or all. A hidden one comes without rows, unless it is named."""
+    require_readers(source, FileFormat.XLSX, openpyxl="openpyxl")
+    from openpyxl import load_workbook
+
+    sheets = []
+    with (
+        reading(source, FileFormat.XLSX),
+        closing(load_workbook(io.BytesIO(data), read_only=True, data_only=True)) as book,
+    ):
+        for title in pick_sheets([each.title for each in book.worksheets], source, name):
+            sheet: Any = book[title]
+            if name is None and sheet.sheet_state != "visible":
+                sheets.append(Sheet(title, [], is_hidden=True))
+                continue
+            with sheet._get_source() as xml:  # openpyxl has no public way to a sheet's XML
+                markup = read_markup(xml, zeros_may_be_stand_ins=_asks_to_be_computed(data))
+            sheets.append(Sheet(title, _rows(sheet, markup, source), markup))
+    return sheets
+
+
+def pick_sheets(titles: Sequence[str], source: str, name: str | None) -> Sequence[str]:
     if name is None:
-        return [each for each in book.worksheets if each.sheet_state == "visible"]
-    if named := [each for each in book.worksheets if each.title.casefold() == name.casefold()]:
+        return titles
+    if named := [title for title in titles if title.casefold() == name.casefold()]:
         return named
-    titles = ", ".join(quoted(each.title) for each in book.worksheets)
-    raise UsageError(f"{source} has no sheet {quoted(name)}; its sheets are {titles}")
+    shown = ", ".join(map(quoted, titles))
+    raise UsageError(f"{source} has no sheet {quoted(name)}; its sheets are {shown}")
 
 
-def _rows(sheet: Any, source: str, mark: str) -> Sheet:
+def _asks_to_be_computed(data: bytes) -> bool:
+    """openpyxl reports this flag as set where a file leaves it out, so it is read here."""
+    with zipfile.ZipFile(io.BytesIO(data)) as archive:
+        part = "xl/workbook.xml"
+        return part in archive.namelist() and b'fullCalcOnLoad="1"' in archive.read(part)
+
+
+def _rows(sheet: Any, markup: SheetMarkup, source: str) -> _Rows:
     sheet.reset_dimensions()  # some programs write a wrong size, which would cut the table short
     rows, count = [], 0
-    for number, values in enumerate(sheet.iter_rows(values_only=True), 1):
-        count += len(values) or 1
+    for number, cells in enumerate(sheet.iter_rows(), 1):
+        count += len(cells) or 1
         check_cells(source, count)
-        if any(cells := [_text(value, mark) for value in values]):
-            rows.append((number, cells))
-    width = max((len(cells) for _, cells in rows), default=0)
+        texts = [
+            UNCOMPUTED if (number, column) in markup.uncomputed else _text(cell)
+            for column, cell in enumerate(cells, 1)
+        ]
+        if any(texts):
+            rows.append((number, texts))
+    width = max((len(texts) for _, texts in rows), default=0)
     check_cells(source, width * len(rows))
-    return [(number, cells + [""] * (width - len(cells))) for number, cells in rows]
+    rows = [(number, texts + [""] * (width - len(texts))) for number, texts in rows]
+    _fill_merged(rows, markup, width)
+    return rows
 
 
-def _text(value: object, mark: str) -> str:
-    if isinstance(value, float):
-        # With a fourth decimal, 1.234 cannot be taken for a thousand and more.
-        return re.sub(r"\.\d{3}$", r"\g<0>0", repr(value)).replace(".", mark)
-    if isinstance(value, datetime.datetime) and value.time() == datetime.time():
-        return str(value.date())
-    return "" if value is None else clean(str(value))
+def _text(cell: Any) -> str:
+    """A format such as 00000 is how a spreadsheet keeps a code's leading zeros, so it is applied.
+
+    Any other only rounds or decorates the number.
+    """
+    value = cell.value
+    if type(value) in (int, float) and (padded := _ZERO_PADDED.fullmatch(cell.number_format)):
+        shown = f"{value:0{len(padded[0])}.{len(padded[2] or '')}f}"
+        if float(shown) == value:
+            return StoredNumber(shown)
+    return cell_text(value)
+
+
+def _fill_merged(rows: _Rows, markup: SheetMarkup, width: int) -> None:
+    """A cell that is merged over several rows holds for each, but is saved in the first only."""
+    numbers = [number for number, _ in rows]
+    for column, top, bottom in markup.merged:
+        covered = rows[bisect_left(numbers, top) : bisect_right(numbers, bottom)]
+        if covered and covered[0][0] == top and column <= width:
+            for _, texts in covered:
+                texts[column - 1] = covered[0][1][column - 1]
+
+
+def sheet_notes(
+    markup: SheetMarkup,
+    source: str,
+    names: Sequence[str],
+    columns: Sequence[Sequence[str]],
+    lines: Sequence[int],
+) -> list[str]:
+    """Where the table that was read differs from what its sheet shows on screen."""
+    notes = []
+    if hidden := [line for line in lines if line in markup.hidden_rows]:
+        notes.append(
+            f"{source}: read {len(hidden)} hidden or filtered rows too, the first on line "
+            f"{hidden[0]}; delete them if they do not belong"
+        )
+    for number, (name, cells) in enumerate(zip(names, columns, strict=True), 1):
+        if name and any(number in span for span in markup.hidden_columns):
+            notes.append(
+                f"{source}: read the hidden column {quoted(name)} too; --ignore leaves it out of "
+                "training"
+            )
+        if name and UNCOMPUTED in cells:
+            notes.append(
+                f"{source}: column {quoted(name)} has {cells.count(UNCOMPUTED)} formulas with no "
+                "saved value, which count as missing; open and save the file in a spreadsheet "
+                "program, or train with --ignore"
+            )
+    return notes

@@ -288,6 +288,7 @@ def test_a_broken_plan_is_one_line(train, secagg, source, message):
         (f"{TRAIN} --min-nodes 4", "the data has 3"),
         (f"{TRAIN} --out t.csv", "t.csv"),
         (f"{TRAIN} --group ill", "different columns"),
+        (f"{TRAIN} --missing-code cost=", "has no code"),
         (f"{TRAIN} --delta 1e-6", "goes with --epsilon"),
         (f"{TRAIN} --epsilon nan", "--epsilon"),
         (f"{TRAIN} --epsilon 1 --delta 1", "delta"),
@@ -372,9 +373,58 @@ def test_predictions_say_what_they_could_not_use(train, secagg):
     Path("new.csv").write_text("ward,sex,dose\nlung,m,0")
     assert "no column 'cost'" in secagg.fails("predict run new.csv")
     assert "finished" in secagg.fails("predict . new.csv")
-    for content, message in (('{"version": 3}', "later release"), ('{"version": 1}', "damaged")):
+    for content, message in (('{"version": 4}', "later release"), ('{"version": 1}', "damaged")):
         Path("run/features.json").write_text(content)
         assert message in secagg.fails("predict run t.csv")
+
+
+def test_what_was_declared_is_kept_with_the_model_and_reads_new_rows(train, secagg):
+    change_table(lambda table: table.assign(dx=np.where(table.ill, "250.0", "250.00")))
+    Path("t.csv").write_text(Path("t.csv").read_text() + "Lyon,999999,0,1,250.0\n")
+    options = "--categorical dx --missing-code COST=999999 --missing-code -9"
+    assert train(f"--rounds 1 --epochs 4 --out run {options}")["dropped_rows"] == 1
+    assert json.loads(Path("run/features.json").read_text())["version"] == 3
+    lines = ["5000,0,250.0", "5000,0,250.00", "999999.0,0,250.0", "5000,-9,250.0", "5000,99,250.0"]
+    Path("new.csv").write_text("\n".join(["cost,dose,dx", *lines]))
+    predicted = predict(secagg, "--keep cost", "new.csv")
+    np.testing.assert_array_equal(predicted.prediction, [1, 0, np.nan, np.nan, 1])
+    assert predicted.cost[2] == 999999
+    assert "pass --missing-code dose=99" in secagg.err
+    assert np.isnan(predict(secagg, "--missing-code dose=99", "new.csv").prediction[4])
+
+
+def test_predict_notes_a_smaller_unit_and_nothing_on_the_training_rows(secagg, finished):
+    predict(secagg)
+    assert secagg.err == ""
+    change_table(lambda table: table.assign(cost=table.cost / 2.2))
+    predict(secagg)
+    assert "'cost' is mostly far" in secagg.err
+
+
+def test_kept_columns_never_repeat_a_name(secagg, finished):
+    Path("new.csv").write_text("line,kept_line,Prediction,cost,dose\nA,B,C,9000,0\n")
+    keep = "--keep line --keep kept_line --keep Prediction --keep cost --keep cost"
+    header, row = secagg(f"predict run new.csv {keep}").splitlines()
+    assert header.startswith("line,kept_kept_line,kept_line,kept_Prediction,cost,prediction,")
+    assert row.startswith("2,A,B,C,9000,1,")
+    assert "'line' as 'kept_kept_line'" in secagg.err
+
+
+def test_one_column_cannot_stand_for_two_that_look_alike(train, secagg):
+    change_table(lambda table: table.rename(columns={"cost": "Dose"}))
+    train("--rounds 1 --out run")
+    Path("new.csv").write_text("dose\n0\n")
+    assert "uses both 'Dose' and 'dose'" in secagg.fails("predict run new.csv")
+
+
+def test_a_private_run_compares_sites_on_standard_error_only(train, secagg):
+    change_table(
+        lambda table: table.assign(cost=table.cost.mask(table.site == "Lyon", table.cost / 90))
+    )
+    facts = train("--rounds 1 --epsilon 5 --out run")
+    assert "'cost' is on another scale at site 'Lyon'" in secagg.err
+    assert (facts["notes"], facts["columns"], facts["rows"]) == ([], ["cost", "dose"], 300)
+    assert not any(b"Lyon" in path.read_bytes() for path in Path("run").glob("*.*"))
 
 
 def test_a_run_of_the_first_release_predicts_and_resumes(train, secagg, monkeypatch):

@@ -50,6 +50,8 @@ SAME = {
     "totals and a remark": CLEAN + "Total,1234.25,1\nSource: the registry\n",
     "index column": "".join(f"{i or ''},{row}\n" for i, row in enumerate(CLEAN.splitlines())),
     "code fence": f"```csv\n{CLEAN}```\n",
+    "subtotal": CLEAN.replace("Zürich,?", "Genève Total,-0.25,0\nZürich,?"),
+    "statistics": CLEAN + "Mean,617,0.3\nSD,873,0.6\nn,2,3\n",
     "NA": CLEAN.replace("?", "NA"),
     "empty cell": CLEAN.replace("?", ""),
     "spreadsheet error": CLEAN.replace("?", "#DIV/0!"),
@@ -121,6 +123,14 @@ def test_a_named_encoding_overrides_the_guess_but_not_a_byte_order_mark(read):
         assert (table.texts("site"), table.notes) == (["Plzeň"], [])
 
 
+def test_a_row_that_only_starts_like_a_fence_or_a_total_is_data(read):
+    sites = ["```", "```north", "Knee", "Hip", "Knee total", "SD"]
+    table = read("site,label\n" + "".join(f"{site},1\n" for site in sites))
+    assert (table.cells("site"), table.notes) == (sites, [])
+    table = read("```\nsite,label\na,1\n```\n")
+    assert (table.lines, len(table.notes)) == ([3], 2)
+
+
 def test_skipped_lines_are_noted_and_rows_keep_their_line(read):
     table = read("A title\n\n" + CLEAN + "Total,1,1\n")
     assert [note.split(": ")[1] for note in table.notes] == [
@@ -146,7 +156,7 @@ def test_skipped_lines_are_noted_and_rows_keep_their_line(read):
         ("site,x,label\na,1e999,0\n", "'1e999' is not a number"),
         ("site,x,label\na,10²,0\n", "is not a number"),
         ("site,x,label\na,5%,0\na,5,0\n", "line 3, column 'x': '5' is not in the unit of '5%'"),
-        ("site,x,X,label\na,1,2,0\n", "has 2 columns 'x'"),
+        ("site,x,x,label\na,1,2,0\n", "has 2 columns 'x'"),
         ("place,x,label\na,1,0\n", "no column 'site'; its columns are 'place', 'x', 'label'"),
         ("1,2,3\n4,5,6\n", "no header: line 1 holds numbers"),
         ("site,x,label\n", "no rows below its header"),
