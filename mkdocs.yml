@@ -34,6 +34,7 @@ nav:
       - guides/flower.md
       - guides/nvflare.md
       - guides/command-line.md
+      - guides/models.md
       - guides/rounds.md
       - guides/training.md
       - guides/fedbiomed.md

@@ -76,8 +76,11 @@ def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
         draft, old = workshop / "draft", workshop / "old"
         draft.mkdir()
         yield draft
-        for file in draft.iterdir():
-            _sync_path(file)
+        for entry in draft.rglob("*"):
+            if entry.is_dir():
+                _sync_folder(entry)
+            else:
+                _sync_path(entry)
         _sync_folder(draft)
         try:
             if overwrite and target.is_dir():

@@ -12,11 +12,12 @@ from .._base.checks import quoted
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import new_stream, write_file
 from .arguments import Commands, Parser, add_command, whole
-from .checkpoints import Sink, read_checkpoint
+from .checkpoints import Sink, note_left_out, read_checkpoint, settings_of
 from .outputs import check_output, file_stem
-from .results import check_result, write_result
+from .results import check_result, write_result, write_sum
 from .round_notes import RoundNotes, notes_path
 from .round_options import add_round_options, round_options, scales_path
+from .round_settings import is_round_settings, save_round_settings, settings_path
 from .terminal import progress, say, show
 
 
@@ -63,7 +64,10 @@ def _open(arguments: Namespace) -> None:
     for path in (arguments.collector, notes_path(arguments.collector), arguments.out):
         check_output(path, force=arguments.force, inputs=inputs)
         inputs.append(path)
-    like, packing = read_checkpoint(start, key=key, values=bool(arguments.base))
+    for_sites = settings_path(arguments.out)
+    check_output(for_sites, force=arguments.force or is_round_settings(for_sites), inputs=inputs)
+    stored = read_checkpoint(start, key=key, values=bool(arguments.base))
+    like, packing, settings = stored.tensors, stored.packing, settings_of(stored)
     collector = hub.open_round(
         arguments.round,
         like=like,
@@ -77,7 +81,11 @@ def _open(arguments: Namespace) -> None:
     collector.save(arguments.collector, overwrite=arguments.force)
     RoundNotes(arguments.base and os.path.abspath(start), key, packing).save(arguments.collector)
     write_file(arguments.out, collector.request, overwrite=arguments.force)
+    save_round_settings(arguments.out, collector.request, settings)
     say(f"wrote {arguments.out} (send it to the nodes) and {arguments.collector} (keep it private)")
+    if settings.sources:
+        say(f"wrote {for_sites} (send it with the request: the nodes compare their settings)")
+    note_left_out("the round", [packing], kept=packing)
     facts = {"cohort": list(collector.cohort), "upload_bytes": collector.upload_size}
     show(facts | ({"noise_multiplier": collector.noise.multiplier} if collector.noise else {}))
 
@@ -156,8 +164,14 @@ def declare_aggregate(commands: Commands) -> None:
         action="store_true",
         help="if a node never answers a second sum, leave those tensors at the base",
     )
-    parser.add_argument(
+    kind = parser.add_mutually_exclusive_group()
+    kind.add_argument(
         "--patch", metavar="FILE", help="also write the patch that takes the base to the mean"
+    )
+    kind.add_argument(
+        "--sum",
+        action="store_true",
+        help="write the weighted sum in place of the mean, in int64 and float64",
     )
     parser.add_argument("--json", action="store_true", help="print the summary as JSON")
     parser.add_output("the mean: .safetensors, .npz, .pt, or a folder for a Hugging Face model")
@@ -188,6 +202,10 @@ def _aggregate(arguments: Namespace) -> None:
         with progress("unmasking") as report:
             return collector.finish(progress=report, partial=arguments.partial, each=each)
 
+    if arguments.sum:
+        facts = write_sum(finish, packing, arguments, has_base=bool(base), noise=collector.noise)
+        show(facts, as_json=arguments.json)
+        return
     outline = {name: (each.dtype, each.shape) for name, each in collector.encoding.items()}
     facts = write_result(
         finish, outline, packing, arguments, has_base=bool(base), noise=collector.noise

@@ -67,4 +67,6 @@ def _facts(path: str, key: str | None) -> dict[str, object]:
         facts["tied"] = packing.ties
     if packing.shards:
         facts["files"] = sorted(set(packing.shards.values()))
+    if packing.left_out:
+        facts["left_out"] = packing.left_out
     return facts

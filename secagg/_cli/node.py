@@ -15,9 +15,18 @@ from .._node.task import Task
 from .._parties.responder import Answered, Contribution, Recalled, Responder
 from .._protocol.request import Request
 from .arguments import Commands, Parser, add_command, whole
-from .checkpoints import named_as, read_checkpoint
+from .checkpoints import (
+    StoredModel,
+    compare_settings,
+    named_as,
+    note_left_out,
+    read_checkpoint,
+    settings_of,
+    weights_files,
+)
 from .outputs import check_output
 from .parties import load_site
+from .round_settings import load_round_settings, settings_path
 from .terminal import progress, say, warn
 
 
@@ -45,21 +54,34 @@ def _responder(arguments: Namespace, *inputs: str | None) -> Responder:
     return Responder(site.open_node(Session.load(arguments.session)))
 
 
-def _model(path: str | None, arguments: Namespace) -> Any:
-    return read_checkpoint(path, key=arguments.key).tensors if path else None
+def _read_if_given(path: str | None, arguments: Namespace) -> StoredModel | None:
+    return read_checkpoint(path, key=arguments.key) if path else None
 
 
-def _base(arguments: Namespace, names: Callable[[], Collection[str]]) -> Any:
+def _base(stored: StoredModel | None, names: Callable[[], Collection[str]]) -> Any:
     """A site that patches its own copy may keep it in a format that stores ties another way."""
-    if not arguments.base:
+    if stored is None:
         return None
-    tensors, packing = read_checkpoint(arguments.base, key=arguments.key)
+    tensors, packing = stored
     return named_as(tensors, packing.ties, names()) if packing.ties else tensors
 
 
-def _values(arguments: Namespace, names: Collection[str]) -> Any:
-    tensors, packing = read_checkpoint(arguments.checkpoint, key=arguments.key)
-    return named_as(tensors, packing.ties, names)
+def _check_settings(
+    arguments: Namespace, own: StoredModel, request: bytes, received: StoredModel | None
+) -> None:
+    """The mean gets the server's settings, so this site's tensors must mean the same under them."""
+    ours, theirs = settings_of(own), load_round_settings(arguments.request, request)
+    if theirs is None and received is not None:
+        theirs = settings_of(received)
+    if theirs is not None:
+        compare_settings({"the round's model": theirs, arguments.checkpoint: ours})
+    elif ours.sources:
+        warn(
+            f"note: the server's settings are not here, so those in {arguments.checkpoint} are "
+            f"not compared with them: {', '.join(ours.sources)}. If the server has "
+            f"{settings_path(arguments.request)}, put it beside each request"
+        )
+    note_left_out("the upload", [own.packing], kept=own.packing)
 
 
 def declare_protect(commands: Commands) -> None:
@@ -78,16 +100,22 @@ def _protect(arguments: Namespace) -> None:
     responder = _responder(arguments, arguments.checkpoint, arguments.request, arguments.model)
     weight = 1 if arguments.weight is None else arguments.weight
     request, source = read_file(arguments.request), _source(arguments, weight)
-    model = _model(arguments.model, arguments)
+    model = _read_if_given(arguments.model, arguments)
+    stored_base = _read_if_given(arguments.base, arguments)
     # These names are not yet authenticated. `admit` checks the request, and then the base's digest.
-    base = _base(arguments, lambda: Request.parse(request, None).layout.encodings)
-    step = responder.admit(request, Task(), model=model, base=base, source=source)
+    base = _base(stored_base, lambda: Request.parse(request, None).layout.encodings)
+    step = responder.admit(
+        request, Task(), model=model.tensors if model else None, base=base, source=source
+    )
     if isinstance(step, Answered):
         _deliver(step.file, arguments)
         say(f"wrote {arguments.out}: the same upload as before, since a round gets only one")
         return
     joined = step.joined
-    contribution = Contribution(values=_values(arguments, joined.encoding), weight=weight)
+    own = read_checkpoint(arguments.checkpoint, key=arguments.key)
+    _check_settings(arguments, own, request, received=stored_base or model)
+    values = named_as(own.tensors, own.packing.ties, joined.encoding)
+    contribution = Contribution(values=values, weight=weight)
     if joined.noise and weight != 1:
         warn("note: in a round with noise every node has weight 1, so --weight is not used")
     with progress("protecting") as report:
@@ -100,11 +128,8 @@ def _protect(arguments: Namespace) -> None:
 
 def _source(arguments: Namespace, weight: int) -> str:
     """Names what is protected. Whoever runs the command on anything else expects another upload."""
-    checkpoint = Path(arguments.checkpoint).resolve()
-    files = sorted(checkpoint.glob("*")) if checkpoint.is_dir() else [checkpoint]
-    # Beside a sharded model, the output may be one of the folder's files by now.
-    inputs = [file for file in files if file.is_file() and file != Path(arguments.out).resolve()]
-    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in inputs]
+    files = [file.resolve() for file in weights_files(arguments.checkpoint) if file.is_file()]
+    stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return wire.sha256(ascii((stamps, arguments.key, weight)).encode()).hex()[:32]
 
 
@@ -128,7 +153,9 @@ def _answer(arguments: Namespace) -> None:
                 "this ask is a second sum: pass the --checkpoint that you protected, and the "
                 "round's --base if it has one"
             )
-        return Recalled(_values(arguments, names), None, _base(arguments, lambda: names))
+        tensors, packing = read_checkpoint(arguments.checkpoint, key=arguments.key)
+        base = _base(_read_if_given(arguments.base, arguments), lambda: names)
+        return Recalled(named_as(tensors, packing.ties, names), None, base)
 
     if is_second_sum(ask):
         answer = responder.answer_second_sum(ask, recall)

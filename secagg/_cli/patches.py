@@ -20,8 +20,11 @@ from .checkpoints import (
     Sink,
     StoredModel,
     check_destination,
+    compare_settings,
     named_as,
+    note_left_out,
     read_checkpoint,
+    settings_of,
     write_checkpoint,
 )
 from .outputs import check_output
@@ -128,9 +131,12 @@ def declare_make_patch(commands: Commands) -> None:
 def _make_patch(arguments: Namespace) -> None:
     inputs = [arguments.checkpoint, arguments.base]
     check_output(arguments.out, force=arguments.force, inputs=inputs)
-    base = read_checkpoint(arguments.base, key=arguments.key).tensors
-    tensors, packing = read_checkpoint(arguments.checkpoint, key=arguments.key)
-    patch = make_patch(named_as(tensors, packing.ties, base), base=base, bits=arguments.bits)
+    base = read_checkpoint(arguments.base, key=arguments.key)
+    model = read_checkpoint(arguments.checkpoint, key=arguments.key)
+    compare_settings({arguments.base: settings_of(base), arguments.checkpoint: settings_of(model)})
+    note_left_out(arguments.out, [model.packing], kept=base.packing)
+    stepped = named_as(model.tensors, model.packing.ties, base.tensors)
+    patch = make_patch(stepped, base=base.tensors, bits=arguments.bits)
     write_file(arguments.out, patch, overwrite=arguments.force)
     say(f"wrote {arguments.out}: {len(patch):,} bytes")
     say("the change is rounded, so go on from what `secagg apply-patch` writes, on the server too")

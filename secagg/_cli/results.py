@@ -1,17 +1,18 @@
-"""Writing a round's mean one tensor at a time, and saying how exact the written values are."""
+"""Writing a round's mean or its sum, and saying how exact the written values are."""
 
 import math
 from argparse import Namespace
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Sequence
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .. import Noise, Result
+from .._base.errors import RangeError
 from .._native.vectors import FLOATS
 from .._values import tensors as _tensors
-from .._values.tree import AUX_PREFIX
+from .._values.tree import AUX_PREFIX, flatten
 from .checkpoints import (
     Contents,
     DtypesAndShapes,
@@ -26,7 +27,7 @@ from .terminal import warn
 
 
 def check_result(
-    arguments: Namespace, packing: ModelPacking, inputs: list[str | None], *, is_sized: bool
+    arguments: Namespace, packing: ModelPacking, inputs: Sequence[str | None], *, is_sized: bool
 ) -> None:
     check_destination(arguments.out, packing, force=arguments.force, inputs=inputs)
     if is_sized:
@@ -41,8 +42,12 @@ def write_result(
     *,
     has_base: bool,
     noise: Noise | None,
+    inputs: Iterable[ModelPacking] = (),
 ) -> dict[str, object]:
-    """Return the summary. `finish` hands each tensor to its argument, and may be called twice."""
+    """Write the mean, one tensor at a time, and return the summary.
+
+    `finish` hands each tensor to its argument, and may be called twice.
+    """
     cast_errors: dict[str, float] = {}  # of the float tensors
     results: list[Result] = []
 
@@ -61,28 +66,61 @@ def write_result(
         held: list[str] = []
         finish(lambda name, _: held.append(name))
         outline = {name: outline[name] for name in held}
-    write_checkpoint(arguments.out, Contents(outline, feed), packing, overwrite=arguments.force)
+    contents = Contents(outline, feed)
+    write_checkpoint(arguments.out, contents, packing, overwrite=arguments.force, inputs=inputs)
     result = results[-1]
+    bounds = {}
+    for name, cast_error in cast_errors.items():
+        is_still_the_base = result.scales.get(name) == 0
+        bounds[name] = result.error_bounds[name] + (0.0 if is_still_the_base else cast_error)
+    integers = "rounded to the nearest" if len(bounds) < len(outline) else None
+    return _conclude(result, bounds, integers, arguments, has_base, noise)
+
+
+def write_sum(
+    finish: Callable[[Sink], Result],
+    packing: ModelPacking,
+    arguments: Namespace,
+    *,
+    has_base: bool,
+    noise: Noise | None,
+) -> dict[str, object]:
+    """As `write_result`, for the weighted sum. All of it is in memory at once."""
+    names: list[str] = []
+    result = finish(lambda name, _: names.append(name))
+    sums, bounds = {}, {}
+    for name, total in zip(names, flatten(result.sum)[0].values(), strict=True):
+        sums[name] = np.asarray(total, order="C")
+        if sums[name].dtype == object:
+            raise RangeError(f"the sum of {name!r} is too large for int64; write the mean instead")
+        if name in result.error_bounds:
+            cast_error = _cast_error(sums[name], "float64")
+            bounds[name] = result.error_bounds[name] * result.total_weight + 2 * cast_error
+
+    def feed(sink: Sink) -> None:
+        for name, total in sums.items():
+            sink(name, total)
+
+    outline = {name: (total.dtype.name, total.shape) for name, total in sums.items()}
+    write_checkpoint(arguments.out, Contents(outline, feed), packing, overwrite=arguments.force)
+    integers = "exact" if len(bounds) < len(sums) else None
+    return _conclude(result, bounds, integers, arguments, has_base, noise)
+
+
+def _conclude(
+    result: Result,
+    error_bounds: dict[str, float],
+    integers: str | None,
+    arguments: Namespace,
+    has_base: bool,
+    noise: Noise | None,
+) -> dict[str, object]:
+    """Write the scales, and return the summary. `integers` says how exact they are, if any."""
     if result.scales or arguments.force:
         write_scales(arguments.out, result.scales, of_changes=has_base)
-    return _summary(result, outline, cast_errors, noise, arguments.out)
-
-
-def _summary(
-    result: Result,
-    outline: DtypesAndShapes,
-    cast_errors: dict[str, float],
-    noise: Noise | None,
-    path: str,
-) -> dict[str, object]:
-    bounds = []
-    for name, cast_error in cast_errors.items():
-        if name in result.skipped:
-            continue
-        is_still_the_base = result.scales.get(name) == 0
-        bounds.append(result.error_bounds[name] + (0.0 if is_still_the_base else cast_error))
+    bounds = [bound for name, bound in error_bounds.items() if name not in result.skipped]
     facts: dict[str, object] = {
-        "wrote": path,
+        "wrote": arguments.out,
         "nodes": list(result.nodes),
         "total_weight": result.total_weight,
         "upload_bytes": result.upload_bytes,
@@ -91,8 +129,8 @@ def _summary(
         facts |= {"noise_multiplier": noise.multiplier, "clip_norm": noise.clip_norm}
     elif bounds or not result.skipped:
         facts["error_bound"] = _rounded_up(max(bounds, default=0.0))
-    if len(cast_errors) < len(outline):
-        facts["integers"] = "left at the base" if noise else "rounded to the nearest"
+    if integers:
+        facts["integers"] = "left at the base" if noise else integers
     if result.skipped:
         facts["skipped"] = list(result.skipped)
         warn(f"note: {len(result.skipped)} tensors were left at the base, and are no mean")

@@ -3,6 +3,7 @@
 import json
 import os
 from dataclasses import asdict, dataclass, field
+from typing import Any
 
 from .._base.errors import StorageError
 from .._base.files import read_file, write_file
@@ -13,9 +14,15 @@ def notes_path(collector: str) -> str:
     return f"{collector}.notes"
 
 
+def _has_valid_extras(packing: dict[str, Any]) -> bool:
+    """The notes of release 0.2 have none of these."""
+    kinds = {"prefixes": dict, "metadata": dict, "left_out": list}
+    return all(isinstance(packing.get(name, kind()), kind) for name, kind in kinds.items())
+
+
 @dataclass(frozen=True)
 class RoundNotes:
-    """A round with no base, no ties and no folder needs none, and gets no file."""
+    """A round on a plain file of tensors, with no base, needs none, and gets no file."""
 
     base: str | None = None
     key: str | None = None
@@ -43,7 +50,7 @@ class RoundNotes:
                         "folder": str() | None,
                         "shards": dict(),
                     } as packing,
-                }:
+                } if _has_valid_extras(packing):
                     return cls(base, key, ModelPacking(**packing))
         except (ValueError, TypeError, RecursionError):
             pass

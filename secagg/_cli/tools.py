@@ -9,7 +9,16 @@ from .._base.errors import UsageError
 from .._base.limits import MAX_NAME_BYTES
 from .._native.base import kernel_name, thread_count
 from .arguments import Commands, add_command, weight
-from .checkpoints import Sink, StoredModel, named_as, read_checkpoint
+from .checkpoints import (
+    Sink,
+    StoredModel,
+    compare_settings,
+    named_as,
+    read_checkpoint,
+    settings_of,
+    weights_files,
+    without_own_records,
+)
 from .results import check_result, write_result
 from .round_options import add_round_options, is_sized, round_options
 from .terminal import progress, show, warn
@@ -53,10 +62,17 @@ def _simulate(arguments: Namespace) -> None:
     checkpoints = [read_checkpoint(path, key=arguments.key) for path in paths]
     base = read_checkpoint(arguments.base, key=arguments.key) if arguments.base else None
     first, packing = base or checkpoints[0]
+    models = dict(zip(paths, checkpoints, strict=True))
+    if base:
+        models = {arguments.base: base, **models}
+    else:
+        packing = without_own_records([each.packing for each in checkpoints])
+    compare_settings({path: settings_of(model) for path, model in models.items()})
     if arguments.out is None:
         arguments.out = "mean" if packing.folder else f"mean{_suffix_like(paths[0])}"
     scheme = arguments.scheme or "lom"
-    check_result(arguments, packing, [*paths, arguments.base], is_sized=is_sized(arguments, scheme))
+    needed = [*models, *(str(file) for path in models for file in weights_files(path))]
+    check_result(arguments, packing, needed, is_sized=is_sized(arguments, scheme))
 
     ties = _all_ties(checkpoints, packing.ties)
     # Where any file holds values of its own under a tied name, that name travels too.
@@ -88,7 +104,13 @@ def _simulate(arguments: Namespace) -> None:
 
     outline = {name: (tensor.dtype.name, tensor.shape) for name, tensor in like.items()}
     facts = write_result(
-        finish, outline, packing, arguments, has_base=bool(base), noise=options.get("noise")
+        finish,
+        outline,
+        packing,
+        arguments,
+        has_base=bool(base),
+        noise=options.get("noise"),
+        inputs=[each.packing for each in checkpoints],
     )
     show(facts, as_json=arguments.json)
 

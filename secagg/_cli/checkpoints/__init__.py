@@ -1,16 +1,17 @@
 """Checkpoints as arrays by name. No file is ever run as code, and only .pt needs torch."""
 
 import hashlib
+import math
 import os
 import zipfile
 from collections.abc import Iterable, Mapping
-from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from numpy.typing import NDArray
 
+from ..._base.checks import quoted
 from ..._base.errors import SecaggError, StorageError, UsageError
 from ..._base.files import check_writable, new_folder, new_stream
 from ..outputs import check_output
@@ -21,20 +22,28 @@ from .checkpoint import (
     ModelPacking,
     Sink,
     StoredModel,
-    bare_names,
     named_as,
+    without_wrapper,
 )
+from .comparison import compare_settings, note_left_out, without_own_records
+from .settings import ModelSettings, settings_of
 
 __all__ = [
     "Contents",
     "DtypesAndShapes",
     "ModelPacking",
+    "ModelSettings",
     "Sink",
     "StoredModel",
     "check_destination",
+    "compare_settings",
     "is_checkpoint",
     "named_as",
+    "note_left_out",
     "read_checkpoint",
+    "settings_of",
+    "weights_files",
+    "without_own_records",
     "write_checkpoint",
 ]
 
@@ -49,33 +58,31 @@ def read_checkpoint(path: str, *, key: str | None = None, values: bool = True) -
     Raises StorageError for a file that is missing or damaged, and UsageError for any other that
     is no checkpoint.
     """
-    if _is_folder(path):
-        tensors, packing = folder.read(path, lambda file: _read_file(file, key, values))
+    if folder.is_folder(path):
+        model = folder.read(path, lambda file: _read_file(file, key, values))
     else:
-        tensors, packing = _read_file(path, key, values)
-    if not tensors:
+        model = without_wrapper(_read_file(path, key, values))
+    if not model.tensors:
         raise UsageError(f"{path} holds no tensors")
-    bare = dict(zip(tensors, bare_names(tensors), strict=True))
-    any_name = next(iter(tensors))
-    prefix = any_name.removesuffix(bare[any_name])
-    ties = {name.removeprefix(prefix): bare[to] for name, to in packing.ties.items() if to in bare}
-    shards = {bare[name]: file for name, file in packing.shards.items()}
-    return StoredModel(
-        {bare[name]: tensor for name, tensor in tensors.items()},
-        replace(packing, ties=ties, shards=shards),
-    )
+    if not any(math.prod(tensor.shape) for tensor in model.tensors.values()):
+        raise UsageError(
+            f"all tensors in {path} are empty, as when a model is saved while its weights are "
+            "spread over several GPUs; gather them first"
+        )
+    return model
+
+
+def weights_files(path: str) -> list[Path]:
+    """The files that `read_checkpoint` takes tensors from."""
+    return folder.weights_files(path) if folder.is_folder(path) else [Path(path)]
 
 
 def is_checkpoint(path: str) -> bool:
     """Tell from a file's first bytes: a zip, safetensors' JSON, or torch's pickle before 1.6."""
-    if _is_folder(path):
+    if folder.is_folder(path):
         return True
     head = _head(path)
     return head.startswith((*_ZIP_MARKS, b"\x80")) or head[8:] == b"{"
-
-
-def _is_folder(path: str) -> bool:
-    return os.path.isdir(path) or (path.endswith(folder.INDEX_SUFFIX) and os.path.isfile(path))
 
 
 def _head(path: str) -> bytes:
@@ -114,7 +121,13 @@ def check_destination(
     form = _format(path, packing)
     if form == "torch":
         torch_file.import_torch(path)
-    check_output(path, force=force, inputs=inputs, folder=form == "folder")
+    if form != "folder" and packing.prefixes:
+        raise UsageError(
+            f"the model has weights in {quoted(sorted(packing.prefixes))}, and {path} cannot keep "
+            "them apart; name a folder as the output, or one weights file as each input"
+        )
+    needed = [*inputs, *(os.path.join(packing.folder or "", file) for file in packing.prefixes)]
+    check_output(path, force=force, inputs=needed, folder=form == "folder")
     if form == "folder" and os.path.isdir(path):
         folder.check_replaceable(path, packing)
         check_writable(os.path.realpath(path))
@@ -133,16 +146,38 @@ def _format(path: str, packing: ModelPacking) -> str:
 
 
 def write_checkpoint(
-    path: str, contents: Contents, packing: ModelPacking, *, overwrite: bool
+    path: str,
+    contents: Contents,
+    packing: ModelPacking,
+    *,
+    overwrite: bool,
+    inputs: Iterable[ModelPacking] = (),
 ) -> None:
-    """Raises UsageError for what the format cannot hold, and StorageError if the write fails."""
+    """Write it as `packing` says, and name in a note what it lacks of that and of the `inputs`.
+
+    Raises UsageError for what the format cannot hold, and StorageError if the write fails.
+    """
     form = _format(path, packing)
+    _write(path, form, contents, packing, overwrite)
+    if form == "folder":
+        kept = packing
+    elif form == "safetensors":
+        kept = ModelPacking(metadata=packing.metadata)
+    else:
+        kept = ModelPacking()
+    note_left_out(path, [packing, *inputs], kept)
+
+
+def _write(
+    path: str, form: str, contents: Contents, packing: ModelPacking, overwrite: bool
+) -> None:
     ties = _lasting_ties(contents, packing.ties)
     # The names under which each tensor is written: none, if it is tied to one that is.
     names = {name: [] if name in ties else [name] for name in contents.outline}
-    if form == "npz":  # the one format without ties
-        for name, first in ties.items():
+    for name, first in list(ties.items()):
+        if form == "npz" or (form == "folder" and not folder.can_tie(first, packing)):
             names[first].append(name)
+            del ties[name]
     once = _copies(contents, names)
     if form == "folder":
         is_empty = os.path.isdir(path) and not os.listdir(path)
@@ -155,7 +190,8 @@ def write_checkpoint(
         elif form == "npz":
             npz_file.write(file, once)
         else:
-            once.feed(safetensors_file.Writer(file, once.outline, ties).add)
+            metadata = packing.metadata.get("", {})
+            once.feed(safetensors_file.Writer(file, once.outline, ties, metadata).add)
 
 
 def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]:

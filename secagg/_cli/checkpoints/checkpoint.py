@@ -3,7 +3,7 @@
 import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -29,6 +29,12 @@ class ModelPacking:
     folder: str | None = None
     shards: dict[str, str] = field(default_factory=dict)
     """In a folder, each tensor's file."""
+    prefixes: dict[str, str] = field(default_factory=dict)
+    """For each file outside the folder's main part, what stands before its tensors' names."""
+    metadata: dict[str, dict[str, str]] = field(default_factory=dict)
+    """That of safetensors files, less the ties, by their prefix. The main part's is empty."""
+    left_out: list[str] = field(default_factory=list)
+    """The files of a folder, or the entries of a .pt file, that a mean does not get."""
 
 
 class StoredModel(NamedTuple):
@@ -48,12 +54,19 @@ class Contents(NamedTuple):
     feed: Callable[[Sink], object]
 
 
-def bare_names(names: Collection[str]) -> list[str]:
-    """Return the names without a wrapper's prefix, if all have it."""
+def without_wrapper(model: StoredModel) -> StoredModel:
+    """Take a wrapper's prefix off the names, if all have it."""
+    tensors, packing = model
     for prefix in _WRAPPER_PREFIXES:
-        if names and all(name.startswith(prefix) for name in names):
-            return bare_names([name.removeprefix(prefix) for name in names])
-    return list(names)
+        if tensors and all(name.startswith(prefix) for name in tensors):
+            ties = {
+                name.removeprefix(prefix): first.removeprefix(prefix)
+                for name, first in packing.ties.items()
+            }
+            shards = {name.removeprefix(prefix): file for name, file in packing.shards.items()}
+            bare = {name.removeprefix(prefix): tensor for name, tensor in tensors.items()}
+            return without_wrapper(StoredModel(bare, replace(packing, ties=ties, shards=shards)))
+    return model
 
 
 def named_as(tensors: Mapping[str, Any], ties: Mapping[str, str], asked: Collection[str]) -> Any:

@@ -1,60 +1,127 @@
-"""Hugging Face folders: weights in one file or in shards with an index, beside their settings."""
+"""A model's folder: one or more sets of weights, whole or in shards, beside their settings.
+
+A set of weights is a part. The tensors of the main part keep their names, so that a folder matches
+a single file. Those of any other get the part's name before theirs, as in 'adapter_model/...'.
+"""
 
 import json
 import re
 import shutil
 from collections.abc import Callable, Mapping
 from contextlib import ExitStack
-from pathlib import Path
+from pathlib import Path, PurePosixPath
 
 from ..._base.checks import quoted
 from ..._base.errors import StorageError, UsageError
 from ..._base.files import read_file
 from ..terminal import warn
-from .checkpoint import Contents, ModelPacking, StoredModel
+from .checkpoint import Contents, ModelPacking, StoredModel, without_wrapper
+from .listing import SHARD_NUMBER, Listing, list_folder, weights_name
 from .safetensors_file import Writer
 
-INDEX_SUFFIX = ".index.json"
-# In the order in which transformers, PEFT and diffusers look for them.
-_WEIGHTS = [
-    f"{stem}{suffix}{index}"
-    for suffix in (".safetensors", ".bin")
-    for stem in ("model", "pytorch_model", "adapter_model", "diffusion_pytorch_model")
-    for index in ("", INDEX_SUFFIX)
-]
-_SETTINGS = (".json", ".txt", ".model", ".jinja", ".tiktoken", ".codes", ".py")
-_OF_ONE_SITE = re.compile(r"trainer_state\.json|.*_results\.json")  # its losses and row counts
-_SHARD_NUMBER = re.compile(r"-\d+-of-\d+")
+ReadFile = Callable[[str], StoredModel]
 
 
-def read(path: str, read_one: Callable[[str], StoredModel]) -> StoredModel:
-    """`path` is the folder, or an index in it."""
-    start = Path(path) if Path(path).is_file() else _weights_in(Path(path))
-    listed = _read_index(start) if start.name.endswith(INDEX_SUFFIX) else {}
-    tensors, shards = {}, {}
-    ties: dict[str, str] = {}
-    for file in sorted(set(listed.values())) or [start.name]:
-        shard = read_one(str(start.parent / file))
-        ties |= shard.packing.ties
+def is_folder(path: str) -> bool:
+    """An index stands for its folder, with no other part."""
+    return Path(path).is_dir() or (Path(path).is_file() and _is_index(path))
+
+
+def _is_index(path: str) -> bool:
+    name = weights_name(Path(path).name)
+    return name is not None and name.is_index
+
+
+def read(path: str, read_one: ReadFile) -> StoredModel:
+    folder, listing = _locate(path)
+    tensors = {}
+    packing = ModelPacking(folder=str(folder.absolute()))
+    for number, (part, start) in enumerate(listing.parts.items()):
+        is_main = number == 0 and "/" not in part
+        prefix = "" if is_main else f"{part}/"
+        stored = without_wrapper(_read_part(folder, start, read_one))
+        for name, tensor in stored.tensors.items():
+            file = stored.packing.shards[name]
+            tensors[prefix + name] = tensor
+            packing.shards[prefix + name] = file
+            if prefix:
+                packing.prefixes[file] = prefix
+        for name, first in stored.packing.ties.items():
+            packing.ties[prefix + name] = prefix + first
+        if stored.packing.metadata:
+            packing.metadata[prefix] = stored.packing.metadata[""]
+    shards = set(packing.shards.values())
+    packing.left_out.extend(name for name in listing.others if name not in shards)
+    return StoredModel(tensors, packing)
+
+
+def weights_files(path: str) -> list[Path]:
+    """The files that `read` takes tensors from, found without opening them."""
+    folder, listing = _locate(path)
+    return [
+        folder / file for start in listing.parts.values() for file in _files_of(folder, start)[0]
+    ]
+
+
+def _locate(path: str) -> tuple[Path, Listing]:
+    given = Path(path)
+    folder = given if given.is_dir() else given.parent
+    listing = list_folder(folder)
+    if given != folder:
+        unread = {*listing.others, *listing.parts.values()} - {given.name}
+        listing = Listing({"model": given.name}, listing.copied, sorted(unread))
+    if not listing.parts:
+        raise UsageError(f"{folder} has no model.safetensors or index; {_way_out(folder, listing)}")
+    # An index may give its shards any names, even those of a part.
+    for index in filter(_is_index, list(listing.parts.values())):
+        shards = _files_of(folder, index)[0]
+        listing.parts = {part: file for part, file in listing.parts.items() if file not in shards}
+    return folder, listing
+
+
+def _way_out(folder: Path, listing: Listing) -> str:
+    if any(folder.glob("*.distcp")) or any(folder.glob("*/*.distcp")):
+        return (
+            "it is a distributed checkpoint, in which each GPU wrote its own slices. Join them "
+            "with `python -m torch.distributed.checkpoint.format_utils dcp_to_torch`"
+        )
+    if "zero_to_fp32.py" in listing.copied:
+        return "it is a DeepSpeed checkpoint, whose slices its zero_to_fp32.py joins"
+    if listing.others:
+        return f"name the checkpoint's own file or folder, if it is among {quoted(listing.others)}"
+    return "name the checkpoint's own file or folder"
+
+
+def _files_of(folder: Path, start: str) -> tuple[list[str], dict[str, str]]:
+    """A part's files, and the file of each tensor that its index lists."""
+    if _is_index(start):
+        place = PurePosixPath(start).parent
+        listed = {name: str(place / file) for name, file in _read_index(folder / start).items()}
+        return sorted(set(listed.values())), listed
+    if SHARD_NUMBER.search(PurePosixPath(start).name):
+        raise StorageError(
+            f"{folder} has no model.safetensors or index for the shard {start}; copy the folder "
+            "again or, if each GPU wrote its own slices, join them first"
+        )
+    return [start], {}
+
+
+def _read_part(folder: Path, start: str, read_one: ReadFile) -> StoredModel:
+    files, listed = _files_of(folder, start)
+    tensors, packing = {}, ModelPacking()
+    for file in files:
+        shard = read_one(str(folder / file))
+        packing.ties.update(shard.packing.ties)
+        if shard.packing.metadata:
+            packing.metadata.setdefault("", {}).update(shard.packing.metadata[""])
         for name, tensor in shard.tensors.items():
             if listed.get(name, file) == file:
-                tensors[name], shards[name] = tensor, file
+                tensors[name], packing.shards[name] = tensor, file
     if lost := sorted(listed.keys() - tensors.keys()):
-        raise StorageError(f"{start} lists {quoted(lost)}, which the shards lack; copy it again")
-    return StoredModel(tensors, ModelPacking(ties, str(start.parent.absolute()), shards))
-
-
-def _weights_in(folder: Path) -> Path:
-    usual = [folder / name for name in _WEIGHTS if (folder / name).is_file()]
-    if usual:
-        found = [usual[0]]
-    else:
-        found = list(folder.glob(f"*{INDEX_SUFFIX}")) or list(folder.glob("*.safetensors"))
-    if len(found) != 1:
-        raise UsageError(f"{folder} has no model.safetensors or index; name the checkpoint's file")
-    if _SHARD_NUMBER.search(found[0].name):
-        raise StorageError(f"{folder} holds a shard but no index; copy the folder again")
-    return found[0]
+        raise StorageError(
+            f"{folder / start} lists {quoted(lost)}, which the shards lack; copy it again"
+        )
+    return StoredModel(tensors, packing)
 
 
 def _read_index(index: Path) -> dict[str, str]:
@@ -72,19 +139,8 @@ def _is_plain_name(file: str) -> bool:
     return file == Path(file).name and file != ".."
 
 
-def check_replaceable(path: str, packing: ModelPacking) -> None:
-    """Replacing a folder removes all that it holds, so it may hold only what would be written."""
-    settings = {file.name for file in _settings(packing)}
-    kept = []
-    for each in sorted(Path(path).iterdir()):
-        is_weights = _SHARD_NUMBER.sub("", each.name) in _WEIGHTS
-        if each.is_dir() or not (is_weights or each.name in settings):
-            kept.append(each.name)
-    if kept:
-        raise StorageError(f"replacing {path} would remove {quoted(kept)}; choose another folder")
-
-
-def _settings(packing: ModelPacking) -> list[Path]:
+def copied_files(packing: ModelPacking) -> list[str]:
+    """The files that go unchanged from the packing's folder to a folder that is written."""
     if packing.folder is None:
         return []
     if not Path(packing.folder).is_dir():
@@ -92,41 +148,98 @@ def _settings(packing: ModelPacking) -> list[Path]:
             f"the settings to copy were in {packing.folder}, which is gone; put it back, or write "
             "a .safetensors file"
         )
-    return [
-        file
-        for file in sorted(Path(packing.folder).iterdir())
-        if file.is_file()
-        and file.suffix in _SETTINGS
-        and not (file.name.endswith(INDEX_SUFFIX) or _OF_ONE_SITE.fullmatch(file.name))
-    ]
+    listing = list_folder(Path(packing.folder))
+    return [name for name in listing.copied if name not in packing.left_out]
+
+
+def check_replaceable(path: str, packing: ModelPacking) -> None:
+    """Replacing a folder removes all that it holds, so it may hold only what would be written."""
+    copied = set(copied_files(packing))
+    parts = {_part_of(file) for file in packing.shards.values()} or {"model"}
+    kept = []
+    for each in sorted(Path(path).rglob("*")):
+        name = each.relative_to(path).as_posix()
+        is_plain_folder = each.is_dir() and not each.is_symlink()
+        if not is_plain_folder and name not in copied and _part_of(name) not in parts:
+            kept.append(name)
+    if kept:
+        raise StorageError(f"replacing {path} would remove {quoted(kept)}; choose another folder")
+
+
+def _part_of(file: str) -> str:
+    path = PurePosixPath(file)
+    name = weights_name(path.name)
+    return str(path.parent / name.part) if name else file
+
+
+def can_tie(name: str, packing: ModelPacking) -> bool:
+    """transformers ties a model's weights again as it loads them. PEFT and diffusers do not."""
+    file, _ = _place(name, packing)
+    return not PurePosixPath(file).name.startswith(("adapter_model", "diffusion_pytorch_model"))
 
 
 def write(folder: Path, contents: Contents, ties: Mapping[str, str], packing: ModelPacking) -> None:
-    for file in _settings(packing):
-        shutil.copyfile(file, folder / file.name)
     if packing.folder is None:
         warn("note: the round's checkpoint was no folder, so there is no config.json to copy")
-    default = min(packing.shards.values(), default="model.safetensors")
-    files = {name: _as_safetensors(packing.shards.get(name, default)) for name in contents.outline}
-    shards: dict[str, dict[str, tuple[str, tuple[int, ...]]]] = {}
-    for name, file_name in files.items():
-        shards.setdefault(file_name, {})[name] = contents.outline[name]
+    else:
+        for name in copied_files(packing):
+            (folder / name).parent.mkdir(parents=True, exist_ok=True)
+            shutil.copyfile(Path(packing.folder, name), folder / name)
+
+    # Where each tensor goes: its file, and its name in that file.
+    places = {name: _place(name, packing) for name in contents.outline}
+    names_in: dict[str, list[str]] = {}
+    for name, (file, _) in places.items():
+        names_in.setdefault(file, []).append(name)
     with ExitStack() as stack:
-        writers = {
-            file_name: Writer(
-                stack.enter_context((folder / file_name).open("xb")),
-                outline,
-                {name: first for name, first in ties.items() if first in outline},
-            )
-            for file_name, outline in shards.items()
-        }
-        contents.feed(lambda name, values: writers[files[name]].add(name, values))
-    if len(shards) > 1 or _SHARD_NUMBER.search(default):
-        size = sum(writer.size for writer in writers.values())
-        index = {"metadata": {"total_size": size}, "weight_map": files}
-        name = _SHARD_NUMBER.sub("", _as_safetensors(default)) + INDEX_SUFFIX
-        (folder / name).write_text(json.dumps(index, indent=2, sort_keys=True) + "\n")
+        writers = {}
+        for file, names in names_in.items():
+            prefix = packing.prefixes.get(file, "")
+            outline = {name.removeprefix(prefix): contents.outline[name] for name in names}
+            own_ties = {
+                name.removeprefix(prefix): first.removeprefix(prefix)
+                for name, first in ties.items()
+                if first in places and places[first][0] == file
+            }
+            target = folder / _as_safetensors(file)
+            target.parent.mkdir(parents=True, exist_ok=True)
+            stream = stack.enter_context(target.open("xb"))
+            writers[file] = Writer(stream, outline, own_ties, packing.metadata.get(prefix, {}))
+        contents.feed(lambda name, values: writers[places[name][0]].add(places[name][1], values))
+
+    for prefix in {packing.prefixes.get(file, "") for file in writers}:
+        own = {file: w for file, w in writers.items() if packing.prefixes.get(file, "") == prefix}
+        _write_index(folder, own)
 
 
-def _as_safetensors(file_name: str) -> str:
-    return re.sub("^pytorch_model", "model", Path(file_name).stem) + ".safetensors"
+def _place(name: str, packing: ModelPacking) -> tuple[str, str]:
+    """A name that the folder did not store goes beside its tie, or else to the main part."""
+    file = packing.shards.get(name) or packing.shards.get(packing.ties.get(name, name))
+    if file is None:
+        main = [file for file in packing.shards.values() if file not in packing.prefixes]
+        file = min(main, default="model.safetensors")
+    return file, name.removeprefix(packing.prefixes.get(file, ""))
+
+
+def _write_index(folder: Path, writers: Mapping[str, Writer]) -> None:
+    """For one part's files, if they are shards."""
+    first = PurePosixPath(_as_safetensors(min(writers)))
+    if len(writers) == 1 and not SHARD_NUMBER.search(first.name):
+        return
+    weight_map = {
+        name: PurePosixPath(_as_safetensors(file)).name
+        for file, writer in writers.items()
+        for name in writer.names
+    }
+    size = sum(writer.size for writer in writers.values())
+    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    name = weights_name(first.name)
+    words = [name.part, "safetensors.index", name.variant] if name else ["model.safetensors.index"]
+    file_name = ".".join(word for word in words if word) + ".json"
+    text = json.dumps(index, indent=2, sort_keys=True) + "\n"
+    (folder / first.parent / file_name).write_text(text)
+
+
+def _as_safetensors(file: str) -> str:
+    path = PurePosixPath(file)
+    return str(path.with_name(re.sub("^pytorch_model", "model", path.stem) + ".safetensors"))

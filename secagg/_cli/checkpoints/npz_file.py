@@ -50,6 +50,9 @@ class _LazyArray:
 
 def read(path: str, *, values: bool) -> StoredModel:
     archive = zipfile.ZipFile(path)  # open for as long as its members live
+    names = archive.namelist()
+    if names and not any(name.endswith(".npy") for name in names):  # torch.export's or Keras's
+        raise UsageError(f"{path} is a zip file, but not a safetensors, .npz or .pt checkpoint")
     if values:
         check_memory(path, sum(entry.file_size for entry in archive.infolist()))
     members = [

@@ -52,7 +52,10 @@ def read(path: str) -> StoredModel:
         for name, first in sorted(metadata.items())
         if first in tensors and name not in tensors and name != "format"
     }
-    return StoredModel(tensors, ModelPacking(ties))
+    others = {key: value for key, value in metadata.items() if key not in ties}
+    if others.get("format") == "pt":  # as `Writer` has it anyway
+        del others["format"]
+    return StoredModel(tensors, ModelPacking(ties, metadata={"": others} if others else {}))
 
 
 class Writer:
@@ -63,10 +66,14 @@ class Writer:
         file: BinaryIO,
         outline: DtypesAndShapes,
         ties: Mapping[str, str],
+        metadata: Mapping[str, str],
     ) -> None:
         if _METADATA in outline:
             raise UsageError(f"safetensors cannot hold a tensor named {_METADATA}; write .npz")
-        header: dict[str, Any] = {_METADATA: {**ties, "format": "pt"}}  # transformers asks for it
+        # transformers asks for the format. The order is fixed, so all parties write the same bytes.
+        entries = {**ties, "format": "pt", **dict(sorted(metadata.items()))}
+        header: dict[str, Any] = {_METADATA: entries}
+        self.names = list(outline)
         self._file, self._offsets, self.size = file, {}, 0
         # Widest first, so that every tensor is aligned.
         for name in sorted(outline, key=lambda name: -STORAGE[outline[name][0]].itemsize):

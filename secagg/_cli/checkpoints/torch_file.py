@@ -23,7 +23,8 @@ _PICKLES_BEFORE_CONTENT = 3  # in the format before torch 1.6: a mark, a version
 
 def read(path: str, key: str | None, *, zipped: bool) -> StoredModel:
     torch = import_torch(path)
-    state = _state_dict(_load(torch, path, zipped), path, key, torch)
+    content = _load(torch, path, zipped)
+    state = _state_dict(content, path, key, torch)
     tensors, ties = {}, {}
     first_name_at: dict[object, str] = {}
     for name, tensor in state.items():
@@ -36,7 +37,20 @@ def read(path: str, key: str | None, *, zipped: bool) -> StoredModel:
             ties[name] = first_name_at[place]
         elif place is not None:
             first_name_at[place] = name
-    return StoredModel(tensors, ModelPacking(ties))
+    return StoredModel(tensors, ModelPacking(ties, left_out=_entries_beside(state, content)))
+
+
+def _entries_beside(state: object, content: Any) -> list[str]:
+    """The keys of a training checkpoint, less the one that is the state dict."""
+    if state is content:
+        return []
+    names = []
+    for name, value in content.items():
+        if isinstance(value, Mapping) and any(each is state for each in value.values()):
+            names += [f"{name}/{inner}" for inner in _entries_beside(state, value)]
+        elif value is not state:
+            names.append(str(name))
+    return names
 
 
 def _load(torch: Any, path: str, zipped: bool) -> object:
@@ -49,6 +63,7 @@ def _load(torch: Any, path: str, zipped: bool) -> object:
         mappable = not compressed and not path.endswith(".safetensors")
     else:
         content, mappable = _pickle_in_old_format(path), False
+    _check_tensors_are_whole(content, path)
 
     def load() -> object:
         with open(path, "rb") as file:
@@ -84,6 +99,21 @@ def _pickle_in_old_format(path: str) -> bytes:
         size = file.tell() - start
         file.seek(start)
         return file.read(size)
+
+
+def _check_tensors_are_whole(content: bytes, path: str) -> None:
+    """Some classes of tensor keep their values elsewhere, and would be read as empty or wrong."""
+    # A pickle names a class or function on a line of its own.
+    if b"\nDTensor\n" in content or b"\nShardedTensor\n" in content:
+        raise UsageError(
+            f"{path} holds one GPU's slices of a sharded model; save the full state dict, as "
+            "get_model_state_dict gives it with StateDictOptions(full_state_dict=True)"
+        )
+    if b"\n_rebuild_wrapper_subclass\n" in content or b"\n_rebuild_qtensor\n" in content:
+        raise UsageError(
+            f"{path} holds quantized or wrapped tensors, which have no mean; save the model's "
+            "float weights, and quantize the mean"
+        )
 
 
 def _not_weights(path: str) -> UsageError:
