@@ -7,13 +7,12 @@ from typing import Any, NamedTuple
 import numpy as np
 from numpy.typing import NDArray
 
+from .. import _auc
 from .columns import Floats
 from .sums import ExactSums, NoisySums
 
 Figures = dict[str, float | None]
 
-# Log-odds up to 93, in steps of 0.2% of their size: the AUC is that of rows tied within a step.
-_FINE_EDGES = np.sinh(np.linspace(-8, 8, 8191)) / 16
 _NOISY_BINS = 6
 _LARGEST_NOISY_ERROR = 4.0  # in the label's scales
 
@@ -34,7 +33,7 @@ def class_figures(
     """
     classes, rows = made_up.shape[1], sum(len(site.labels) for site in sites)
     ranked = [1] if classes == 2 else list(range(classes))
-    edges = dict.fromkeys(ranked, _FINE_EDGES)
+    edges = dict.fromkeys(ranked, _auc.FINE_EDGES)
     if isinstance(sums, NoisySums):
         shares = np.arange(1, _NOISY_BINS) / _NOISY_BINS
         edges = {each: np.quantile(made_up[:, each], shares) for each in ranked}
@@ -45,7 +44,7 @@ def class_figures(
         totals, noise = sums.total(per_site), 0.0
     margin, sizes = totals[0], totals[1 : classes + 1]
     histograms = totals[classes + 1 :].reshape(len(ranked), 2, -1)
-    areas = [area for others, members in histograms if (area := _area(others, members, noise))]
+    areas = [area for sides in histograms if (area := _auc.area(sides[0], sides[1], noise))]
     figures = {
         "accuracy": _share((1 + margin / rows) / 2),
         "baseline_accuracy": _share(sizes.max() / rows),
@@ -61,24 +60,8 @@ def _class_counts(site: Scored, classes: int, edges: dict[int, Floats]) -> Float
     right = site.outputs.argmax(1) == site.labels
     parts = [np.array([2 * right.sum() - len(right)]), np.bincount(site.labels, minlength=classes)]
     for each, own in edges.items():
-        bins = np.searchsorted(own, site.outputs[:, each])
-        is_member = site.labels == each
-        parts.append(np.bincount(bins[~is_member], minlength=len(own) + 1))
-        parts.append(np.bincount(bins[is_member], minlength=len(own) + 1))
+        parts.extend(_auc.histograms(site.outputs[:, each], site.labels == each, own))
     return np.concatenate(parts).astype(np.float64)
-
-
-def _area(others: Floats, members: Floats, noise: float) -> tuple[float, float] | None:
-    """The chance that a member outranks another row, and its deviation under the counts' noise.
-
-    None if a side is empty, or lost in the noise.
-    """
-    if min(others.sum(), members.sum()) <= 3 * noise * math.sqrt(len(others)):
-        return None
-    below, above = ((each.cumsum() - each / 2) / each.sum() for each in (others, members))
-    area = float(members @ below / members.sum())
-    slopes = np.concatenate([(below - area) / members.sum(), (1 - above - area) / others.sum()])
-    return area, noise * float(np.linalg.norm(slopes))
 
 
 def _share(value: Any) -> float:

@@ -22,7 +22,7 @@ from ._clock import WEEK, NodeProfile, random_profile
 from ._history import RunHistory
 from ._hyperparameters import Schedule
 from ._network import Network
-from ._preflight import check_functions, validation_ratio
+from ._preflight import check_functions, check_metrics, validation_ratio
 from ._remote import RemoteSites
 from ._result import COLUMNS, EPSILON, ExperimentResult, build_result
 from ._run import RoundLoop, RunOptions
@@ -175,6 +175,7 @@ class Experiment:
                 functions = run.rehearse(max(first, 1))
                 hellos = network.connect(first)
                 check_functions(hellos, functions)
+                check_metrics(hellos, options.args.metrics)
                 asked = options.args.validation_ratio
                 ratio = validation_ratio(hellos, asked, is_default=self._has_default_ratio)
                 options = replace(options, args=replace(options.args, validation_ratio=ratio))

@@ -121,11 +121,13 @@ class Network:
             cohort = self._attendance.cohort(selected)
         hellos = {name: self._attendance.present[name] for name in cohort}
         tickets = {name: hello.ticket for name, hello in hellos.items()}
-        # A site of release 0.2 reads neither a patch nor the layout of metrics that can be spoiled.
+        # A site of release 0.2 reads no patch, and no metrics that can be spoiled or pooled.
         reads_format_3 = all(hello.newest >= 3 for hello in hellos.values())
         # Only a site with rules spoils its metrics.
         if reads_format_3 and any(hello.sums is not None for hello in hellos.values()):
             request = replace(request, spoilable_metrics=True)
+        if reads_format_3:
+            request = replace(request, pooled_metrics=True)
         if self._aggregator is None:  # Plain rounds fail where secure ones do.
             options |= {"threshold": self._terms.threshold, "min_nodes": self._terms.min_nodes}
         else:
@@ -173,6 +175,10 @@ class Network:
 
     def validation_error(self, name: str) -> BaseException | None:
         """What a site's last validation raised. A remote site keeps that to itself."""
+        return None
+
+    def scoring_doubt(self, name: str) -> str | None:
+        """A doubtful guess behind a site's last scores. A remote site has it in its own log."""
         return None
 
     def timing(self, number: int) -> Timing:

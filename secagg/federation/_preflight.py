@@ -4,6 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from .._base.errors import RuleError, UsageError
+from ..training._api import needs_sums
 from ._messages import Hello
 
 log = logging.getLogger("secagg.federation")
@@ -24,6 +25,17 @@ def check_functions(hellos: Mapping[str, Hello], functions: Sequence[str]) -> No
                     f"the rules of site {name!r} do not allow the strategy's sum {function!r}; "
                     f'have its operator add "{family}" to "sums" in the site\'s file'
                 )
+
+
+def check_metrics(hellos: Mapping[str, Hello], metrics: Sequence[str]) -> None:
+    """Refuse a metric that some site's release cannot send."""
+    old = sorted(name for name, hello in hellos.items() if hello.newest < 3)
+    for metric in metrics:
+        if old and needs_sums(metric):
+            raise UsageError(
+                f"site {old[0]!r} has release 0.2, which cannot send {metric!r}; have its operator "
+                "upgrade, or ask for 'roc_auc', the mean of the sites' own AUCs"
+            )
 
 
 def validation_ratio(hellos: Mapping[str, Hello], asked: float, *, is_default: bool) -> float:

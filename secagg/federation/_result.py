@@ -34,7 +34,7 @@ EPSILON = "epsilon"  # a column of private runs only
 
 @dataclass(frozen=True, eq=False)
 class ExperimentResult:
-    """`score` is the last model's `metric`: the nodes' mean, weighted by held-out rows.
+    """`score` is the last model's `metric`, over the held-out rows of all nodes.
 
     `maximize` tells which way was taken as better. `epsilon` is the most privacy that any site
     has spent, or None in a run without noise. docs/guides/studies.md describes the `table`.

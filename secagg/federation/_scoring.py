@@ -6,11 +6,13 @@ from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 from .._base.errors import DropoutError, RangeError, UsageError
-from ..training import TrainingRequest
+from ..training import TrainingRequest, TrainingResult
 from ..training._api import ServerPlan
 from ._network import Network, in_words
 
 log = logging.getLogger("secagg.federation")
+
+_NOTABLE_ERROR = 0.01  # of a pooled AUC
 
 
 class Scorer:
@@ -61,30 +63,56 @@ class Scorer:
         reasons = result.unscored | {node: in_words(each) for node, each in errors.items()}
         if not request.round and not self._private:
             # A score may be undefined for an untrained model, as precision is: that is no fault.
-            if set(reasons) >= set(result.nodes):
+            unmeasured = [name for name in request.args.metrics if name not in scores]
+            if unmeasured and set(reasons) >= set(result.nodes):
                 first_error = next(iter(errors.values()), None)
-                raise self._unmeasurable(reasons, bool(errors)) from first_error
+                has_rows = bool(errors or scores)
+                raise self._unmeasurable(unmeasured[0], reasons, has_rows) from first_error
             if math.isnan(scores.get(self.metric, 0.0)):
                 raise RangeError(
                     f"the untrained model's {self.metric!r} is NaN or too large to sum on some "
                     "node; look for missing values in the data, or scale the targets down"
                 )
+        what = "the validation score" if len(request.args.metrics) == 1 else "some or all scores"
         for node, reason in reasons.items():
-            self._say_once(f"node {node!r} is left out of the validation score: {reason}")
-        if math.isnan(scores.get(self.metric, 0.0)):
-            log.warning("round %d: %r is NaN or too large on some node", request.round, self.metric)
-        elif self.metric not in scores:
-            self._say_once(f"no node could measure {self.metric!r} in some rounds")
-            if not request.args.validation_ratio and not self._has_own_rows:
-                self._say_once(
-                    "no rows are held out, so the study has no scores, and the last model counts "
-                    "as the best. Set validation_ratio in the rules of every site that has them"
-                )
+            self._say_once(f"node {node!r} is left out of {what}: {reason}")
+        self._say_what_is_inexact(network, result, request.round)
+        for name in request.args.metrics:
+            if name not in scores:
+                self._say_once(f"no node could measure {name!r} in some rounds")
+            elif math.isnan(scores[name]):
+                log.warning("round %d: %r is NaN or too large on some node", request.round, name)
+        if not (scores or request.args.validation_ratio or self._has_own_rows):
+            self._say_once(
+                "no rows are held out, so the study has no scores, and the last model counts as "
+                "the best. Set validation_ratio in the rules of every site that has them"
+            )
         key = f"global/{self.metric}"
         return scores, {
             "scored_nodes": result.scored_nodes.get(key, 0),
             "scored_rows": result.scored_rows.get(key, 0),
         }
+
+    def _say_what_is_inexact(self, network: Network, result: TrainingResult, round: int) -> None:
+        for key in result.unpooled:
+            name = key.removeprefix("global/")
+            way_out = "'pooled_roc_auc'" if "auc" in name.lower() else "a built-in metric"
+            self._say_once(
+                f"{name!r} is a mean of figures for single sites or batches, which may be far from "
+                f"the figure for all rows together; {way_out} gives that, if all sites have "
+                "release 0.3"
+            )
+        # An untrained model may well give all rows one score, or logits that all lie in [0, 1].
+        for key, error in result.metric_errors.items():
+            if error > _NOTABLE_ERROR and (round or result.metrics[key] != 0.5):
+                self._say_once(
+                    f"{key.removeprefix('global/')!r} counts rows as tied if their log-odds are "
+                    "within 0.2%, and so many are that it may be off by over 0.01, unless their "
+                    "scores are truly equal"
+                )
+        for node in result.nodes:
+            if round and (doubt := network.scoring_doubt(node)):
+                self._say_once(f"the scores may be wrong: a site {doubt}")
 
     def _report_spoiled(self, round: int) -> None:
         fact = (
@@ -95,15 +123,15 @@ class Scorer:
             raise UsageError(f"the untrained model has no score: {fact}")
         log.warning("round %d has no score: %s", round, fact)
 
-    def _unmeasurable(self, reasons: Mapping[str, str], has_failed: bool) -> UsageError:
-        fact = f"no node can measure {self.metric!r}: {'; '.join(dict.fromkeys(reasons.values()))}"
+    def _unmeasurable(self, name: str, reasons: Mapping[str, str], has_rows: bool) -> UsageError:
+        fact = f"no node can measure {name!r}: {'; '.join(dict.fromkeys(reasons.values()))}"
         way_out = (
             "have the plan's validation_data return some (in a partition file, mark them 'val' in "
             "a TrainOrVal column), or drop that hook and let the rows be split"
             if self._has_own_rows
             else "hold some out with args.validation_ratio or the plan's validation_data"
         )
-        return UsageError(fact if has_failed else f"{fact}. If rows are lacking, {way_out}")
+        return UsageError(fact if has_rows else f"{fact}. If rows are lacking, {way_out}")
 
     def _say_once(self, warning: str) -> None:
         if warning not in self._said:

@@ -64,6 +64,7 @@ class SimulatedNetwork(Network):
         self._round, self._dropped = 0, frozenset[str]()
         self._kind: Kind | None = None
         self._validation_errors: dict[str, BaseException | None] = {}
+        self._doubts: dict[str, str | None] = {}
         with ExitStack() as self._session_files, ExitStack() as files:
             # The sites' models outlast their sessions, but not the run.
             self._models = files.enter_context(scratch_folder())
@@ -115,6 +116,9 @@ class SimulatedNetwork(Network):
     def validation_error(self, name: str) -> BaseException | None:
         return self._validation_errors.get(name)
 
+    def scoring_doubt(self, name: str) -> str | None:
+        return self._doubts.get(name)
+
     def round_lost(self, number: int, error: DropoutError) -> None:
         """These dropouts are made up, so they never stop the run."""
         log.info("round %d is lost: too few nodes replied", number)
@@ -162,6 +166,7 @@ class SimulatedNetwork(Network):
             record = self._workers[name].node.last_round
             if self._kind is Kind.TRAINING_REQUEST:
                 self._validation_errors[name] = record.validation_error
+                self._doubts[name] = record.doubt
             self.costs.aggregation_seconds += aggregation_seconds(record)
             self.costs.work[name].samples += (
                 record.samples_seen + VALIDATION_COST * record.validated_rows

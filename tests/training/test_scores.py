@@ -30,7 +30,7 @@ def plan_with(**members):
 
 def scores(names, *columns, batch_size=4, **members):
     loader = DataLoader(TensorDataset(columns[0].double(), *columns[1:]), batch_size)
-    return evaluate(plan_with(**members), loader, names, Runner())[0]
+    return evaluate(plan_with(**members), loader, names, Runner()).scores
 
 
 def drawn(*shape, classes=2, seed=0):
@@ -200,10 +200,8 @@ def test_dict_batches_are_scored_and_predicted():
     data = StackDataset(image=images, label=labels, subject=[f"p{n}" for n in range(37)])
     expected = plan.model(images).detach()
     accuracy = metrics.accuracy_score(labels, expected.argmax(1))
-    assert evaluate(plan, DataLoader(data, 8), ["accuracy"], Runner()) == (
-        {"accuracy": (pytest.approx(accuracy), 37)},
-        37,
-    )
+    found = evaluate(plan, DataLoader(data, 8), ["accuracy"], Runner())
+    assert (found.scores, found.rows) == ({"accuracy": (pytest.approx(accuracy), 37)}, 37)
     as_numpy = [{"image": np.float64(row)} for row in images.numpy()]
     for inputs in data, as_numpy, DataLoader(data, 5, shuffle=True, drop_last=True):
         torch.testing.assert_close(predict_rows(plan, inputs), expected)

@@ -1,17 +1,13 @@
-"""The built-in metrics: their names, arguments and directions, and how outputs become a score."""
+"""The built-in metrics: their names, arguments and directions."""
 
 import ast
 import math
 import re
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any, NamedTuple
 
-import numpy as np
-import torch
-from numpy.typing import NDArray
-
-from ..._base.checks import real, whole
+from ..._base.checks import instance, real, whole
 from ..._base.errors import UsageError
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan
@@ -19,10 +15,28 @@ from .._plans.plan import TrainingPlan
 Score = tuple[float, int]  # a value, and its weight in the pooled figure
 AVERAGES = ("binary", "macro", "micro", "weighted")
 MAX_LABEL = 2**31
+POOLED_AUC = "pooled_roc_auc"
+MOST_RANKED = 100  # classes of one pooled AUC: each adds 280 kB to an upload
 _LIKELY_AN_ERROR = re.compile(
     r"loss|error|distance|hausdorff|perplexity|deviance|entropy|brier"
     r"|(?<![a-z])(err|dist|hd|assd|r?msl?e|mae|s?mape|nll|ppl|[wce]er|ece|fid)(?![a-z])"
 )
+
+
+@dataclass
+class Mean:
+    """A running mean of some rows' values."""
+
+    total: float = 0.0
+    count: int = 0
+
+    def add(self, values: Sequence[float], weight: int = 1) -> None:
+        self.total += sum(values) * weight
+        self.count += len(values) * weight
+
+    @property
+    def score(self) -> Score:
+        return self.total / self.count if self.count else math.nan, self.count
 
 
 class _MetricTraits(NamedTuple):
@@ -36,12 +50,12 @@ _BUILT_IN = {
     "recall": _MetricTraits(True, ("threshold", "label", "average")),
     "f1": _MetricTraits(True, ("threshold", "label", "average")),
     "roc_auc": _MetricTraits(True, ("label",)),
+    POOLED_AUC: _MetricTraits(True, ("label", "classes")),
     "mse": _MetricTraits(False),
     "mae": _MetricTraits(False),
-    "dice": _MetricTraits(True, ("threshold", "label")),
-    "hausdorff95": _MetricTraits(False, ("threshold", "label", "spacing")),
+    "dice": _MetricTraits(True, ("threshold", "label", "regions")),
+    "hausdorff95": _MetricTraits(False, ("threshold", "label", "regions", "spacing")),
 }
-_REGRESSION = {"mse": "mean_squared_error", "mae": "mean_absolute_error"}
 
 
 @dataclass(frozen=True)
@@ -53,6 +67,8 @@ class Metric:
     label: tuple[int, ...] | None = None
     average: str | None = None
     spacing: tuple[float, ...] | None = None
+    regions: bool = False
+    classes: int = 2
 
     @property
     def is_by_case(self) -> bool:
@@ -61,7 +77,23 @@ class Metric:
 
     @property
     def is_regression(self) -> bool:
-        return self.kind in _REGRESSION
+        return self.kind in ("mse", "mae")
+
+    @property
+    def may_average_classes(self) -> bool:
+        """By default it does so only if the model has more than two."""
+        is_of_one_class = self.label is not None or self.average == "binary"
+        return self.kind in ("precision", "recall", "f1") and not is_of_one_class
+
+    def ranked(self, classes: int) -> list[tuple[int, ...]]:
+        """The unions of classes that an AUC ranks against the rest, each in turn."""
+        if self.label:
+            return [self.label]
+        return [(1,)] if classes == 2 else [(each,) for each in range(classes)]
+
+    def check_label(self, classes: int) -> None:
+        if max(self.label or (0,)) >= classes:
+            raise PlanError(f"a metric's label must be a class number from 0 to {classes - 1}")
 
 
 def metric_direction(plan: TrainingPlan | type[TrainingPlan], name: str) -> tuple[bool, bool]:
@@ -73,13 +105,22 @@ def metric_direction(plan: TrainingPlan | type[TrainingPlan], name: str) -> tupl
     return not _LIKELY_AN_ERROR.search(name.lower()), True
 
 
+def is_built_in(name: str) -> bool:
+    return name.partition("(")[0] in _BUILT_IN
+
+
+def unknown_metric(name: str) -> PlanError:
+    return PlanError(
+        f"metric {name!r} is neither returned by testing_step, which may give NaN where it is "
+        f"undefined, nor one of {', '.join(_BUILT_IN)}"
+    )
+
+
 def built_in_metric(name: str) -> Metric:
     """Read a name such as `f1(average='weighted')`. Its arguments are parsed, and never run."""
+    if not is_built_in(name):
+        raise unknown_metric(name)
     kind = name.partition("(")[0]
-    if kind not in _BUILT_IN:
-        raise PlanError(
-            f"metric {name!r} is neither returned by testing_step nor one of {', '.join(_BUILT_IN)}"
-        )
     if name == kind:
         return Metric(kind)
     allowed = _BUILT_IN[kind].arguments
@@ -114,154 +155,16 @@ def _average(value: Any) -> Any:
     return value
 
 
+def _regions(value: Any) -> Any:
+    instance("regions", value, bool)
+    return value
+
+
 _ARGUMENTS: dict[str, Callable[[Any], Any]] = {
     "threshold": lambda value: real("threshold", value, 0, 1 - 1e-15, above=True),
     "label": lambda value: tuple(whole("label", each, 0, MAX_LABEL) for each in _several(value)),
     "spacing": lambda value: tuple(real("spacing", each, above=True) for each in _several(value)),
     "average": _average,
+    "regions": _regions,
+    "classes": lambda value: whole("classes", value, 2, MOST_RANKED),
 }
-
-
-def score_rows(
-    metric: Metric, output: torch.Tensor, target: torch.Tensor, rows: int, probabilities: bool
-) -> Score | None:
-    """A node's score over all its rows. None where they cannot tell, as ROC AUC on one class."""
-    from sklearn import metrics  # A second to import, which a plan with its own metrics is spared.
-
-    if not output.isfinite().all():
-        return math.nan, rows
-    if metric.is_regression:
-        if output.numel() != target.numel():
-            raise PlanError(f"{metric.kind} needs one output for each target value")
-        known = ~target.ravel().isnan()
-        if not known.any():
-            return None
-        function = getattr(metrics, _REGRESSION[metric.kind])
-        value = float(function(target.ravel()[known], output.ravel()[known]))
-        return value, math.ceil(rows * int(known.sum()) / len(known))
-    if output.numel() == target.numel() and output.ndim == 2 and output.shape[1] > 1:
-        raise PlanError("built-in metrics take class numbers, not one-hot or multiple labels")
-    scores, labels = _class_scores(metric, output, target, probabilities)
-    if metric.kind == "roc_auc":
-        return _roc_auc(metric, scores, labels, rows, probabilities)
-    guesses = _guesses(metric, scores, probabilities)
-    if metric.kind == "accuracy":
-        return float(metrics.accuracy_score(labels, guesses)), rows
-    function = getattr(metrics, f"{metric.kind}_score")
-    average = metric.average or ("binary" if metric.label or scores.shape[1] == 2 else "macro")
-    if average != "binary":
-        return float(function(labels, guesses, average=average, zero_division=0)), rows
-    if scores.shape[1] > 2 and not metric.label:
-        raise PlanError("average='binary' needs two classes; name one of them with label=")
-    true, found = (np.isin(each, metric.label or (1,)) for each in (labels, guesses))
-    # Weighted by its own denominator, the mean over the nodes is the figure of all their rows.
-    weights = {"precision": found.sum(), "recall": true.sum(), "f1": found.sum() + true.sum()}
-    return float(function(true, found, zero_division=0)), int(weights[metric.kind])
-
-
-def score_cases(
-    metric: Metric, output: torch.Tensor, target: torch.Tensor, probabilities: bool
-) -> list[float]:
-    """Each image's mean over the labels, for the images in which some label is true or found."""
-    if not output.isfinite().all():
-        return [math.nan] * len(target)
-    shape = target.shape[2:] if target.ndim == output.ndim > 2 else target.shape[1:]
-    if output.shape == target.shape and output.ndim > 2 and output.shape[1] > 1:
-        shape = target.shape[1:]  # one output for each pixel, without a channel axis
-    scores, labels = _class_scores(metric, output, target, probabilities)
-    guesses = _guesses(metric, scores, probabilities)
-    regions = [metric.label] if metric.label else [(each,) for each in range(1, scores.shape[1])]
-    measure = _dice if metric.kind == "dice" else _hausdorff95
-    cases = []
-    for true, found in zip(labels.reshape(-1, *shape), guesses.reshape(-1, *shape), strict=True):
-        masks = ((np.isin(true, region), np.isin(found, region)) for region in regions)
-        if values := [measure(metric, a, b) for a, b in masks if a.any() or b.any()]:
-            cases.append(float(np.mean(values)))
-    return cases
-
-
-def _dice(metric: Metric, true: NDArray[Any], found: NDArray[Any]) -> float:
-    from scipy.spatial import distance
-
-    return 1 - float(distance.dice(true.ravel(), found.ravel()))
-
-
-def _hausdorff95(metric: Metric, true: NDArray[Any], found: NDArray[Any]) -> float:
-    """The larger 95th percentile of the distances from one surface to the other."""
-    from scipy import ndimage
-
-    spacing = metric.spacing or (1.0,)
-    if len(spacing) not in (1, true.ndim) or not true.ndim:
-        raise PlanError("hausdorff95 needs images, and one spacing for each of their axes")
-    steps = np.broadcast_to(spacing, true.ndim)
-    if not (true.any() and found.any()):  # Skipping it would reward a model that finds nothing.
-        return float(np.linalg.norm(steps * true.shape))
-    (box,) = ndimage.find_objects((true | found).astype(np.int8))
-    one, other = (mask[box] & ~ndimage.binary_erosion(mask[box]) for mask in (true, found))
-    return max(
-        float(np.percentile(ndimage.distance_transform_edt(~to, sampling=steps)[start], 95))
-        for start, to in ((one, other), (other, one))
-    )
-
-
-def _roc_auc(
-    metric: Metric, scores: NDArray[Any], labels: NDArray[Any], rows: int, probabilities: bool
-) -> Score | None:
-    from sklearn.metrics import roc_auc_score
-
-    if not probabilities:
-        scores = _log_probabilities(scores)
-    if metric.label:
-        regions = [metric.label]
-    elif scores.shape[1] == 2:
-        regions = [(1,)]
-    else:
-        regions = [(int(each),) for each in np.unique(labels)]
-    values = []
-    for region in regions:
-        true, columns = np.isin(labels, region), scores[:, list(region)]
-        if true.any() and not true.all():
-            joined = columns.sum(1) if probabilities else np.logaddexp.reduce(columns, axis=1)
-            values.append(roc_auc_score(true, joined))
-    return (float(np.mean(values)), rows) if values else None
-
-
-def _log_probabilities(logits: NDArray[Any]) -> NDArray[Any]:
-    """Or, for two classes, their odds, which keep their order where probabilities round to 1."""
-    if logits.shape[1] == 2:
-        return np.asarray(logits - logits[:, ::-1])
-    return np.asarray(logits - np.logaddexp.reduce(logits, axis=1, keepdims=True))
-
-
-def _guesses(metric: Metric, scores: NDArray[Any], probabilities: bool) -> NDArray[Any]:
-    if metric.threshold == 0.5:
-        return np.asarray(scores.argmax(1))
-    if scores.shape[1] > 2:
-        raise PlanError("a metric's threshold needs two classes")
-    if probabilities:
-        return np.asarray(scores[:, 1] > metric.threshold, int)
-    odds = metric.threshold / (1 - metric.threshold)
-    return np.asarray(scores[:, 1] - scores[:, 0] > math.log(odds), int)
-
-
-def _class_scores(
-    metric: Metric, output: torch.Tensor, target: torch.Tensor, probabilities: bool
-) -> tuple[NDArray[Any], NDArray[Any]]:
-    """One row per label and one column per class. A single output stands for class 1."""
-    if output.numel() == target.numel():
-        single = output.reshape(-1, 1)
-        other = 1 - single if probabilities else torch.zeros_like(single)
-        scores = torch.cat([other, single], dim=1)
-    elif output.ndim > 1 and output.numel() == target.numel() * output.shape[1]:
-        scores = output.movedim(1, -1).reshape(target.numel(), -1)
-    else:
-        raise PlanError("the outputs do not fit the targets; give one output per class on axis 1")
-    labels, classes = target.ravel(), scores.shape[1]
-    if not ((labels == labels.round()) & (labels >= 0) & (labels < classes)).all():
-        raise PlanError(
-            f"the targets must be class numbers from 0 to {classes - 1}; "
-            'for regression set metrics=["mse"]'
-        )
-    if max(metric.label or (0,)) >= classes:
-        raise PlanError(f"a metric's label must be a class number from 0 to {classes - 1}")
-    return scores.numpy(), labels.long().numpy()

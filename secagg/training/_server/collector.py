@@ -11,6 +11,7 @@ from ..._base.checks import instance, text
 from ..._base.errors import PeerError, UsageError
 from ..._torch.tensors import Parameters, Tensors, cast_like, tensors, under, wide_dtype
 from ..._values.tree import AUX_PREFIX
+from .._scoring.pooling import needs_sums
 from .._site.state import is_common
 from .._wire.args import JointPrivacy
 from .._wire.layout import OPTIMIZER, is_noised, read_scores, upload_like, uploaded_model
@@ -46,6 +47,9 @@ class TrainingResult:
         skipped: the tensors that `finish(partial=True)` left as they were.
         scored_rows: for each metric, the rows behind it.
         scored_nodes: for each metric, the nodes behind it. It needs `report=True`.
+        unpooled: the metrics whose mean over nodes or batches may be far from the figure for all
+            rows together, as that of `roc_auc` may.
+        metric_errors: for a `pooled_roc_auc`, the most that its bins can have moved it.
         metrics_spoiled: a node with rules could not give a score, so the round has no metrics.
         unscored: why a node's validation is missing, for those that say.
         epsilon: the most privacy that any node has spent so far, if nodes tell it. A node with a
@@ -70,6 +74,8 @@ class TrainingResult:
     seconds: dict[str, float] = field(default_factory=dict, repr=False)
     metrics_spoiled: bool = False
     change: dict[str, torch.Tensor] = field(default_factory=dict, repr=False)
+    unpooled: tuple[str, ...] = ()
+    metric_errors: dict[str, float] = field(default_factory=dict)
 
 
 @dataclass(frozen=True, eq=False)
@@ -202,6 +208,8 @@ class TrainingCollector(ReplyCollector):
             scales=dict(totals.scales or self._options.get("scales") or {}),
             skipped=(*request.packing.names_in(totals.skipped, model), *skipped_aux),
             metrics_spoiled=scores.are_spoiled,
+            unpooled=tuple(scores.unpooled),
+            metric_errors=scores.errors,
             scored_rows=scores.rows,
             scored_nodes=scores.nodes,
             unscored={node: each.reason for node, each in replies.items() if each.reason},
@@ -306,6 +314,8 @@ class TrainingCollector(ReplyCollector):
         states = ids if is_secure and any(map(is_common, ids.values())) else {}
         report = request.report or packing != Packing() or bool(states)
         report |= request.train and mode == "sized"
+        if any(map(needs_sums, request.args.metrics)):
+            request = replace(request, pooled_metrics=True)
         return replace(
             request, packing=packing, states=states, report=report, secagg=None, model_digest=None
         )

@@ -29,7 +29,7 @@ class NodeRecord:
     """What a node knows of its last round. The node itself sends none of it.
 
     `refused_for_good` says that `error` came before any row was read, and that every later request
-    of the same kind would meet it too.
+    of the same kind would meet it too. `doubt` is a guess behind the metrics that may be wrong.
     """
 
     parameters: dict[str, torch.Tensor] | None = None
@@ -41,6 +41,7 @@ class NodeRecord:
     error: BaseException | None = None
     validation_error: BaseException | None = None
     refused_for_good: bool = False
+    doubt: str | None = None
 
 
 class Attempt:

@@ -1,6 +1,7 @@
 """What a node measures in a round, and how much of that goes into its reply."""
 
 import logging
+import math
 from typing import Any
 
 from torch.utils.data import DataLoader
@@ -9,9 +10,11 @@ from ..._node.disclosure import FailureIs, MetricsAre
 from .._dpsgd.snapshot import PlanSnapshot
 from .._failures import AbortError, PlanError
 from .._plans.plan import TrainingPlan
+from .._scoring.pooling import Sums
+from .._scoring.scores import unknown_metric
 from .._scoring.validation import evaluate
 from .._wire.args import JointPrivacy
-from .._wire.layout import fits_in_sum, metric_names
+from .._wire.layout import MAX_METRIC_TOTAL, fits_in_sum, metric_names, sum_sizes
 from .._wire.messages import TrainingRequest
 from .attempt import Attempt, reason
 from .resources import Resources
@@ -20,10 +23,11 @@ log = logging.getLogger("secagg.training")
 
 
 class Report:
-    """`metrics` are for the upload, and `fields` for the reply. The node's own record gets all."""
+    """`metrics` and `sums` go into the upload, `fields` into the reply, and all into the record."""
 
     def __init__(self, own: Resources, request: TrainingRequest, attempt: Attempt) -> None:
         self.metrics: dict[str, tuple[float, int]] = {}
+        self.sums: dict[str, Sums] = {}
         self.fields: dict[str, Any] = {}
         self._own, self._request, self._attempt = own, request, attempt
         self._record, self._disclosure = attempt.record, own.gate.disclosure
@@ -44,14 +48,15 @@ class Report:
             return
         # Some layers adapt while they are scored, and would carry held-out rows into the model.
         snapshot = PlanSnapshot(plan) if privacy else None
+        # Without a report, nothing else could tell the aggregator of a mistyped metric.
+        must_tell_mistakes = not (request.train or request.report)
         try:
             must_score = self._disclosure.metrics is MetricsAre.SPOILED_IF_MISSING
-            scores, rows = evaluate(
-                plan, held_out, args.metrics, self._own.runner, must_score=must_score
-            )
+            found = evaluate(plan, held_out, args.metrics, self._own.runner, must_score=must_score)
+            if found.unknown and must_tell_mistakes:
+                raise unknown_metric(found.unknown[0])
         except (Exception, SystemExit) as error:
-            # Without a report, nothing else could tell the aggregator of a mistyped metric.
-            is_mistake = isinstance(error, PlanError) and not (request.train or request.report)
+            is_mistake = isinstance(error, PlanError) and must_tell_mistakes
             if is_mistake or isinstance(error, AbortError):
                 raise
             log.exception("%s: validating the %s model failed", self._own.name, model)
@@ -61,9 +66,16 @@ class Report:
         finally:
             if snapshot is not None:
                 snapshot.restore()
-        self._record.validated_rows += rows
-        for name, (value, defined) in scores.items():
+        self._record.validated_rows += found.rows
+        self._record.doubt = found.doubt
+        for name, (value, defined) in found.scores.items():
             self.measure(f"{model}/{name}", value, defined)
+        for name, sums in found.sums.items():
+            self._pool(f"{model}/{name}", sums)
+        if found.unknown:
+            why = str(unknown_metric(found.unknown[0]))
+            log.warning("%s: %s", self._own.name, why)
+            self._unscored(why[:1000])
 
     def measure(self, name: str, value: float, rows: int) -> None:
         log.info("%s, round %d: %s = %.6g", self._own.name, self._request.round, name, value)
@@ -104,6 +116,16 @@ class Report:
             self.measure("privacy/epsilon", epsilon, 0)
         if is_told:
             self.fields["epsilon"] = epsilon
+
+    def _pool(self, name: str, sums: Sums) -> None:
+        """Send sums in place of the node's own figure. Both would be two equations about it."""
+        if self._disclosure.metrics is MetricsAre.WITHHELD or name not in sum_sizes(self._request):
+            return
+        rows = int(sums[0])
+        if sums.max() < MAX_METRIC_TOTAL:
+            self.metrics[name], self.sums[name] = (0.0, rows), sums
+        else:
+            self.metrics[name] = math.inf, rows
 
     def _unscored(self, why: str) -> None:
         if self._request.report and self._disclosure.failure is FailureIs.EXPLAINED:

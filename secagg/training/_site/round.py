@@ -327,8 +327,10 @@ class NodeRound:
             self._send()
 
     def _send(self) -> None:
-        request, step, metrics = self._request, self.attempt.step, self._report.metrics
-        upload = build_upload(request, self._update, self._aux, self._record.samples, metrics)
+        request, step, report = self._request, self.attempt.step, self._report
+        upload = build_upload(
+            request, self._update, self._aux, self._record.samples, report.metrics, report.sums
+        )
         spoiled = metrics_tensors(upload) if self._report.must_spoil() else []
         state_id = request.state_id
         if request.train:

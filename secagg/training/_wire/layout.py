@@ -4,11 +4,14 @@ import math
 from collections.abc import Mapping
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from ..._parties.zero_words import with_zero_words, without_zero_words
 from ..._torch.tensors import Tensors, prefixed
 from ..._values.tree import AUX_PREFIX
+from .._failures import PlanError
+from .._scoring.pooling import Sums, mean_may_mislead, needs_sums, pooled_figure, sums_size
 from .messages import TrainingRequest, Upload
 from .packing import SMALL
 
@@ -17,6 +20,9 @@ MAX_METRIC_TOTAL = 1e15
 # In place of the rows of a metric that does not fit. It outweighs all other nodes' rows together.
 OVERFLOW_MARK = -1e15
 OPTIMIZER = "optimizer/"
+_SUMS = "metric_sums/"
+# In one upload. Without a limit, a few metrics' names could fill a node's memory.
+_MOST_SUMS = 2**22
 
 Measured = Mapping[str, tuple[float, int]]  # name: (the mean over some rows, how many)
 
@@ -28,6 +34,8 @@ class Scores:
     means: dict[str, float] = field(default_factory=dict)
     rows: dict[str, int] = field(default_factory=dict)
     nodes: dict[str, int] = field(default_factory=dict)
+    unpooled: list[str] = field(default_factory=list)
+    errors: dict[str, float] = field(default_factory=dict)
     are_spoiled: bool = False
 
 
@@ -55,14 +63,34 @@ def metric_names(request: TrainingRequest) -> list[str]:
     return names
 
 
+def sum_sizes(request: TrainingRequest) -> dict[str, int]:
+    """The metrics that have room for sums in the upload, and how many numbers each takes."""
+    names = metric_names(request)
+    if not request.pooled_metrics:
+        # The server would take a mean of the nodes' own figures for the pooled one.
+        if any(needs_sums(_bare(name)) for name in names):
+            raise PlanError("pooled_roc_auc needs a server of release 0.3; ask for roc_auc")
+        return {}
+    sizes = {name: size for name in names if (size := sums_size(_bare(name)))}
+    if sum(sizes.values()) > _MOST_SUMS:
+        raise PlanError(f"the metrics need over {_MOST_SUMS:,} counts in an upload; ask for fewer")
+    return sizes
+
+
 def fits_in_sum(value: float, rows: int) -> bool:
     """False for a metric that is NaN or huge. One that is defined on no row adds nothing."""
     return not rows or abs(value * rows) < MAX_METRIC_TOTAL
 
 
 def build_upload(
-    request: TrainingRequest, parameters: Tensors, aux: Tensors, samples: int, metrics: Measured
+    request: TrainingRequest,
+    parameters: Tensors,
+    aux: Tensors,
+    samples: int,
+    metrics: Measured,
+    sums: Mapping[str, Sums] | None = None,
 ) -> Upload:
+    """`sums` are for some of the metrics in `sum_sizes`. The others get zeros."""
     model = uploaded_model(request)
     values = request.packing.pack(parameters, model) if model else {}
     if request.packing.mode == "joint":  # Rounding to the model's dtype could pass the bound.
@@ -70,6 +98,9 @@ def build_upload(
     if is_noised(request):
         return Upload(values, 1)
     named = _as_tensors(request, _totals(request, metrics))
+    for index, (name, size) in enumerate(sum_sizes(request).items()):
+        pieces = with_zero_words(f"{_SUMS}{index}", (sums or {}).get(name, np.zeros(size)))
+        named |= {key: torch.from_numpy(piece) for key, piece in pieces.items()}
     if not request.train:
         return Upload(values, 1, named)
     return Upload(values, samples, {**prefixed(OPTIMIZER, aux), **named})
@@ -92,7 +123,7 @@ def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
             return Scores(are_spoiled=True)
         lines = totals.tolist()
     else:
-        pieces = (each for name, each in means.items() if not name.startswith(OPTIMIZER))
+        pieces = (each for name, each in means.items() if not name.startswith((OPTIMIZER, _SUMS)))
         lines = [line for piece in pieces for line in piece.tolist()]
     scores = Scores()
     for name, (total, rows, *scored) in zip(metric_names(request), lines, strict=True):
@@ -101,7 +132,37 @@ def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
         scores.rows[name] = max(round(rows * nodes), 0)
         if scored:
             scores.nodes[name] = round(scored[0] * nodes) if rows > 0 else 0
+
+    all_pooled = set()
+    for index, (name, size) in enumerate(sum_sizes(request).items()):
+        sums = without_zero_words(f"{_SUMS}{index}", np.zeros(size), means)
+        if sums is None:
+            return Scores(are_spoiled=True)
+        pooled_rows = round(sums[0] * nodes)
+        if pooled_rows and scores.rows[name]:
+            _add_pooled(scores, name, sums, share=pooled_rows / scores.rows[name])
+        if pooled_rows == scores.rows[name]:
+            all_pooled.add(name)
+    for name, mean in scores.means.items():
+        if name not in all_pooled and not math.isnan(mean) and mean_may_mislead(_bare(name)):
+            scores.unpooled.append(name)
     return scores
+
+
+def _add_pooled(scores: Scores, name: str, sums: Sums, share: float) -> None:
+    """The nodes that sent sums have this `share` of the rows, and gave 0 as their own figure."""
+    pooled = pooled_figure(_bare(name), sums)
+    if pooled is None:
+        del scores.means[name]
+        return
+    scores.means[name] += share * pooled.value
+    if pooled.most_error:
+        scores.errors[name] = pooled.most_error
+
+
+def _bare(name: str) -> str:
+    """Without its "global/" or "local/"."""
+    return name.partition("/")[2]
 
 
 def _as_tensors(request: TrainingRequest, totals: torch.Tensor) -> dict[str, torch.Tensor]:

@@ -37,9 +37,12 @@ class TrainingRequest:
     were not, and epsilon; nodes of release 0.1 cannot read such a request.
     With `spoilable_metrics=True`, a node with rules that cannot give a score spoils the round's
     metrics, and its update still counts. Otherwise it fails the whole step. Nodes of release 0.2
-    cannot read such a request. `TrainingCollector` fills in the fields after that one. A study
-    also sets `model_digest`. `patch` then travels in place of `parameters`, and the node makes
-    them from that and the model that it holds.
+    cannot read such a request.
+    With `pooled_metrics=True`, nodes send counts in place of their own figures, so that built-in
+    metrics are those of all their rows together. `pooled_roc_auc` turns it on. Release 0.2 cannot
+    read that either. `TrainingCollector` fills in the fields after that one. A study also sets
+    `model_digest`. `patch` then travels in place of `parameters`, and the node makes them from
+    that and the model that it holds.
 
     The plan sees `model_args` with the keys of every mapping sorted, as the digest covers them.
 
@@ -58,6 +61,7 @@ class TrainingRequest:
     upload_update: bool = True
     report: bool = False
     spoilable_metrics: bool = False
+    pooled_metrics: bool = False
     state_id: str | None = None
     states: Mapping[str, str] = field(default_factory=dict, repr=False)
     packing: Packing = field(default_factory=Packing, repr=False)
@@ -75,6 +79,7 @@ class TrainingRequest:
         instance("upload_update", self.upload_update, bool)
         instance("report", self.report, bool)
         instance("spoilable_metrics", self.spoilable_metrics, bool)
+        instance("pooled_metrics", self.pooled_metrics, bool)
         instance("states", self.states, Mapping)
         for node, state_id in self.states.items():
             text(f"the state id of {text('a node', node)!r}", state_id)
@@ -140,13 +145,14 @@ def _additions(request: TrainingRequest) -> dict[str, Any]:
         "states": dict(request.states),
         "packing": packing,
         "spoilable_metrics": request.spoilable_metrics,
+        "pooled_metrics": request.pooled_metrics,
         "model_digest": request.model_digest,
     }
     return {name: value for name, value in added.items() if value}
 
 
 def _oldest_version(request: TrainingRequest) -> int:
-    if request.spoilable_metrics or request.model_digest is not None:
+    if request.spoilable_metrics or request.pooled_metrics or request.model_digest is not None:
         return 3
     return 2 if _additions(request) or isinstance(request.args.privacy, JointPrivacy) else 1
 
