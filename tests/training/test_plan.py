@@ -247,14 +247,15 @@ def test_logits_between_0_and_1_are_not_taken_for_probabilities(sites):
     assert record.metrics["global/accuracy"] == 1
 
 
-def test_a_metric_that_only_some_batches_have_is_an_error(sites):
+def test_a_metric_that_only_some_batches_have_covers_those(sites):
     class Patchy(Digits):
         def testing_step(self, batch):
             return {"dice": 1.0} if len(batch[0]) == 32 else {}
 
     federation = sites(Patchy, policy="off")
     request = federation.request(train=False, args={"validation_ratio": 1, "metrics": "dice"})
-    assert "same metrics" in federation.a.run(request).reason
+    result = federation.round(request, secure=False)
+    assert (result.metrics, result.scored_rows) == ({"global/dice": 1}, {"global/dice": 6 * 32})
 
 
 def test_a_layer_outside_the_optimizer_sends_no_gradient_as_a_control_variate(sites):

@@ -20,7 +20,7 @@ MAX_METRIC_TOTAL = 1e15
 # In place of the rows of a metric that does not fit. It outweighs all other nodes' rows together.
 OVERFLOW_MARK = -1e15
 OPTIMIZER = "optimizer/"
-_SUMS = "metric_sums/"
+_SUMS = "metrics/sums/"
 # In one upload. Without a limit, a few metrics' names could fill a node's memory.
 _MOST_SUMS = 2**22
 
