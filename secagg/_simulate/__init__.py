@@ -21,7 +21,7 @@ from .._schemes.registry import SCHEMES
 from .._schemes.scheme import Progress, no_progress
 from .._values import tree
 from .._values.result import Result
-from .inputs import Tree, blaming, narrow_to_base, untie_what_differs
+from .inputs import Tree, blaming, narrow_to_base, untie_what_differs, widen_mixed_numbers
 from .outcome import Fitting
 from .weights import whole_weights
 
@@ -41,6 +41,8 @@ def simulate(
 
     As it sees every value, it gives wider words to a tensor that the round's own would refuse or
     round away, and a tensor that is the same on every node comes back as it was.
+    A single number may be a bool, an int or a float on each node. Its mean is a float if one of
+    them is, and is otherwise rounded to a whole number, as that of any integer tensor is.
 
     Args:
         updates: one update per node: a mapping by name, or a list, whose nodes are named "node0",
@@ -87,6 +89,8 @@ def simulate(
                     tree.aligned(aux_of[name], like.aux),
                 )
                 trees[name] = Tree(*own, like.by_field)
+    if "like" not in options and "aux_like" not in options:
+        widen_mixed_numbers(like, list(trees.values()), base)
     untie_what_differs(like, [*trees.values(), base])
     whole = whole_weights(
         {name: 1 if noise else weight_of[name] for name in trees}, len(cohort or names)

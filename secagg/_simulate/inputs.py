@@ -72,6 +72,33 @@ def held_tensor(
     return HeldTensor(arrays, weights, wanted.dtype) if arrays else None
 
 
+def widen_mixed_numbers(like: Tree, updates: list[Tree], base: Tree) -> None:
+    """Give one dtype to a single number that the nodes hold in several, as 0 beside 0.5."""
+    for name, first in list(like.leaves.items()):
+        if _dtype_of_number(first) is None:
+            continue
+        dtypes = {_dtype_of_number(each.leaves.get(name)) for each in (like, *updates)}
+        if len(dtypes) == 1 or None in dtypes:
+            continue
+        wide = "int64" if dtypes.isdisjoint(tensors.PRECISION) else "float64"
+        library = tensors.describe(name, first).library
+        for each in (like, *updates, base):
+            own = _dtype_of_number(leaf := each.leaves.get(name))
+            if own is not None and (wide == "float64" or own not in tensors.PRECISION):
+                number = leaf.item() if hasattr(leaf, "item") else leaf
+                value = tensors.as_array(name, number, tensors.TensorInfo(wide, (), "python"))
+                each.replace(name, tensors.restore(value, wide, library))
+
+
+def _dtype_of_number(leaf: Any) -> str | None:
+    """None for an array, and for what is no tensor at all: its node then says so itself."""
+    try:
+        info = tensors.describe("", leaf)
+    except UsageError:
+        return None
+    return None if info.shape else info.dtype
+
+
 def narrow_to_base(like: Tree, base: Tree) -> None:
     """Where the nodes send float32 against a 16-bit base, the round has the base's dtype."""
     for name in like.leaves.keys() & base.leaves.keys():
