@@ -1,10 +1,8 @@
 """What narrow words and 16-bit dtypes must not do to a study's model."""
 
 import json
-import random
 import warnings
 from dataclasses import dataclass
-from types import SimpleNamespace
 from typing import ClassVar
 
 import pytest
@@ -15,8 +13,6 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import UsageError
-from secagg._native import changes
-from secagg._values import sizes
 from secagg.federation import (
     STRATEGIES,
     Clipped,
@@ -226,15 +222,6 @@ class DeadChannels(Digits):
         return torch.optim.SGD(self.model.parameters(), lr=0.01)
 
 
-@pytest.fixture
-def seeded_rounding(monkeypatch):
-    """Further training amplifies a round's rounding, under RegSimAgg up to 500 times."""
-    draws, pointer = random.Random(0), changes.seed_pointer
-    monkeypatch.setattr(changes, "seed_pointer", lambda seed: pointer(draws.randbytes(32)))
-    monkeypatch.setattr(sizes, "secrets", SimpleNamespace(randbelow=draws.randrange))
-
-
-@pytest.mark.usefixtures("seeded_rounding")
 @pytest.mark.parametrize("bits", [16, 8])
 @pytest.mark.parametrize(
     "strategy",
@@ -246,22 +233,27 @@ def seeded_rounding(monkeypatch):
     ],
 )
 def test_no_variance_turns_negative(strategy, bits):
-    def run(**options):
+    def first_model(rounds, **options):
+        models.clear()
         args = TrainingArgs(validation_ratio=0.2, batch_size=12, num_updates=10)
-        return Experiment(DeadChannels, DATA, args=args, strategy=watched, **options).run(3)
+        Experiment(DeadChannels, DATA, args=args, strategy=watched, **options).run(rounds)
+        return models[0]
 
     def watched(round):
         model = STRATEGIES[strategy]()(round)
         assert model["2.running_var"].min() >= 0
+        models.append(model)
         return model
 
-    def outputs(result):
+    def outputs(model):
         plan = DeadChannels()
-        plan.load_shared_parameters(result.parameters)
+        plan.load_shared_parameters(model)
         return plan.model.eval()(digits({"all": 100})["all"].tensors[0]).detach()
 
-    sized, plain = outputs(run(bits=bits)), outputs(run(scheme="plain"))
-    assert (sized - plain).norm() < (0.01 if bits == 16 else 0.2) * plain.norm()
+    # Only the first round's models are compared, since further training amplifies their rounding.
+    models = []
+    sized, plain = outputs(first_model(3, bits=bits)), outputs(first_model(1, scheme="plain"))
+    assert (sized - plain).norm() < (0.001 if bits == 16 else 0.05) * plain.norm()
 
 
 def test_regsimagg_raises_a_variance_that_its_rounded_change_takes_below_zero():
