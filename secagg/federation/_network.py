@@ -177,10 +177,6 @@ class Network:
         """What a site's last validation raised. A remote site keeps that to itself."""
         return None
 
-    def scoring_doubt(self, name: str) -> str | None:
-        """A doubtful guess behind a site's last scores. A remote site has it in its own log."""
-        return None
-
     def timing(self, number: int) -> Timing:
         """The round's real time. A site that tells no time of its own is charged all of it."""
         elapsed = time.perf_counter() - self._started

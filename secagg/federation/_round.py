@@ -137,6 +137,8 @@ class Round:
         for name, before in base.items():
             if name in self.trainable and (self._bits or before.dtype != wide_dtype(before)):
                 result[name] = self._round_off(name, given[name], before)
+            elif given[name].dtype == before.dtype:
+                result[name] = given[name]
             else:
                 result[name] = cast_like(given[name], before)
         return result

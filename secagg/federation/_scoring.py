@@ -76,7 +76,7 @@ class Scorer:
         what = "the validation score" if len(request.args.metrics) == 1 else "some or all scores"
         for node, reason in reasons.items():
             self._say_once(f"node {node!r} is left out of {what}: {reason}")
-        self._say_what_is_inexact(network, result, request.round)
+        self._say_what_is_inexact(result, request.round)
         for name in request.args.metrics:
             if name not in scores:
                 self._say_once(f"no node could measure {name!r} in some rounds")
@@ -93,7 +93,7 @@ class Scorer:
             "scored_rows": result.scored_rows.get(key, 0),
         }
 
-    def _say_what_is_inexact(self, network: Network, result: TrainingResult, round: int) -> None:
+    def _say_what_is_inexact(self, result: TrainingResult, round: int) -> None:
         for key in result.unpooled:
             name = key.removeprefix("global/")
             way_out = "'pooled_roc_auc'" if "auc" in name.lower() else "a built-in metric"
@@ -102,17 +102,14 @@ class Scorer:
                 f"the figure for all rows together; {way_out} gives that, if all sites have "
                 "release 0.3"
             )
-        # An untrained model may well give all rows one score, or logits that all lie in [0, 1].
         for key, error in result.metric_errors.items():
-            if error > _NOTABLE_ERROR and (round or result.metrics[key] != 0.5):
+            starts_constant = not round and result.metrics[key] == 0.5
+            if error > _NOTABLE_ERROR and not starts_constant:
                 self._say_once(
                     f"{key.removeprefix('global/')!r} counts rows as tied if their log-odds are "
                     "within 0.2%, and so many are that it may be off by over 0.01, unless their "
                     "scores are truly equal"
                 )
-        for node in result.nodes:
-            if round and (doubt := network.scoring_doubt(node)):
-                self._say_once(f"the scores may be wrong: a site {doubt}")
 
     def _report_spoiled(self, round: int) -> None:
         fact = (

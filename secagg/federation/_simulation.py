@@ -64,7 +64,7 @@ class SimulatedNetwork(Network):
         self._round, self._dropped = 0, frozenset[str]()
         self._kind: Kind | None = None
         self._validation_errors: dict[str, BaseException | None] = {}
-        self._doubts: dict[str, str | None] = {}
+        self._told_doubts: set[str] = set()
         with ExitStack() as self._session_files, ExitStack() as files:
             # The sites' models outlast their sessions, but not the run.
             self._models = files.enter_context(scratch_folder())
@@ -116,9 +116,6 @@ class SimulatedNetwork(Network):
     def validation_error(self, name: str) -> BaseException | None:
         return self._validation_errors.get(name)
 
-    def scoring_doubt(self, name: str) -> str | None:
-        return self._doubts.get(name)
-
     def round_lost(self, number: int, error: DropoutError) -> None:
         """These dropouts are made up, so they never stop the run."""
         log.info("round %d is lost: too few nodes replied", number)
@@ -166,11 +163,18 @@ class SimulatedNetwork(Network):
             record = self._workers[name].node.last_round
             if self._kind is Kind.TRAINING_REQUEST:
                 self._validation_errors[name] = record.validation_error
-                self._doubts[name] = record.doubt
+                self._tell(record.doubt)
             self.costs.aggregation_seconds += aggregation_seconds(record)
             self.costs.work[name].samples += (
                 record.samples_seen + VALIDATION_COST * record.validated_rows
             )
+
+    def _tell(self, doubt: str | None) -> None:
+        """A real site's operator reads it in the site's log. Here the user is the operator."""
+        # An untrained model's logits may well all lie in [0, 1], so round 0 gives no cause.
+        if doubt and self._round and doubt not in self._told_doubts:
+            self._told_doubts.add(doubt)
+            log.warning("a site warns: %s", doubt)
 
     def _failed(self, name: str, error: PeerError) -> None:
         cause = self._workers[name].node.last_round.error or error

@@ -148,6 +148,9 @@ def _train_for_optimizer(round: Round, aux: Tensors | None = None) -> TrainingRe
 class Clipped:
     """FedAvg after each node clips its changes, per tensor, at a percentile of everyone's.
 
+    For a trainable tensor, the limit is at least half that percentile of the changes that are
+    not 0, so that one of which few entries move still trains.
+
     Raises:
         UsageError: a setting is out of its range.
     """
@@ -190,7 +193,7 @@ class RegSimAgg:
         sent["nodes"] = torch.tensor(len(round.cohort))
         like = {name: each.to(_wide(each)) for name, each in round.previous.items()}
         mean = round.mean(_weighted_change, like=like, send=sent, weighted=False)
-        model = {name: each.double() + mean[name] for name, each in round.previous.items()}
+        model = {name: _moved(each, mean[name]) for name, each in round.previous.items()}
         # The sum is of changes, so only here does it show that rounding took a variance below 0.
         for name in filter(is_named_variance, model):
             if name not in round.trainable and not (round.previous[name] < 0).any():
@@ -223,6 +226,13 @@ def _weighted_change(update: NodeUpdate) -> Tensors:
         name: (weight * change(update, name)).to(_wide(update.previous[name]))
         for name, weight in zip(sorted(update.previous), weights.tolist(), strict=True)
     }
+
+
+def _moved(tensor: torch.Tensor, change: torch.Tensor) -> torch.Tensor:
+    """In float64, unless it is an int64: a large one, such as a hash's key, would lose digits."""
+    if tensor.dtype == torch.int64:
+        return tensor + change.round().long()
+    return tensor.double() + change
 
 
 def _wide(tensor: torch.Tensor) -> torch.dtype:

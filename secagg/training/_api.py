@@ -10,7 +10,7 @@ from typing import Any, NamedTuple
 
 import torch
 
-from .._base.checks import instance
+from .._base.checks import instance, quoted
 from .._base.errors import UsageError
 from .._torch.seeds import seeded
 from .._torch.tensors import Parameters, Tensors, detached, difference, wide_dtype
@@ -76,6 +76,11 @@ class ServerPlan:
             parameter.data = parameter.data.float() + kept.pop(_REMAINDER + name, 0.0)
         before = plan.shared_parameters()
         state = apply_gradient(plan, gradient, args, kept=kept)
+        if thawed := sorted(shared_trainable(plan).keys() & set(self.first_model.frozen)):
+            raise UsageError(
+                f"init_optimizer unfreezes {quoted(thawed, 3)}, but joint DP-SGD trains only what "
+                "init_model leaves trainable; unfreeze it there"
+            )
         after = plan.shared_parameters()
         change = {n: difference(after[n], each).to(wide_dtype(each)) for n, each in before.items()}
         for name, parameter in narrow.items():

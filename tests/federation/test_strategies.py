@@ -205,7 +205,9 @@ def test_percentiles_hold_their_accuracy_over_the_whole_range():
         return {name: sum(each[name] for each in results).double() for name in like}
 
     zeros = {name: torch.tensor(0 * each) for name, each in values["a"].items()}
-    found = secure_percentiles(SimpleNamespace(previous=zeros, sum=summed), 80)
+    found = secure_percentiles(
+        SimpleNamespace(previous=zeros, sum=summed, trainable=(), number=1), 80
+    )
     assert found.pop("none") == 0
     for name, got in found.items():
         pooled = np.concatenate([each[name] for each in values.values()])

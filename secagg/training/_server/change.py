@@ -15,7 +15,8 @@ def change_from_sum(totals: Totals, packing: Packing, model: Tensors) -> dict[st
     """For a round that summed values and not changes. It is packed, as the sum is."""
     change = {}
     for name, before in packing.pack(model, model).items():
-        moved = as_float64(totals.sum[name]).cpu() / totals.total_weight - before.detach().cpu()
+        mean = as_float64(totals.sum[name]).cpu() / totals.total_weight
+        moved = mean - before.detach().cpu().double()
         # Within the sum's own rounding nothing may have moved, and a frozen tensor must stay put.
         moved[moved.abs() <= totals.error_bounds.get(name, 0.0)] = 0
         change[name] = moved.to(before.device, wide_dtype(before))

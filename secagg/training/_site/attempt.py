@@ -29,7 +29,8 @@ class NodeRecord:
     """What a node knows of its last round. The node itself sends none of it.
 
     `refused_for_good` says that `error` came before any row was read, and that every later request
-    of the same kind would meet it too. `doubt` is a guess behind the metrics that may be wrong.
+    of the same kind would meet it too. `doubt` warns of a result that may not be what the plan
+    meant.
     """
 
     parameters: dict[str, torch.Tensor] | None = None

@@ -6,7 +6,9 @@ from typing import Any
 
 from torch.utils.data import DataLoader
 
+from ..._base.checks import quoted
 from ..._node.disclosure import FailureIs, MetricsAre
+from ..._torch.tensors import Tensors, difference
 from .._dpsgd.snapshot import PlanSnapshot
 from .._failures import AbortError, PlanError
 from .._plans.plan import TrainingPlan
@@ -14,7 +16,7 @@ from .._scoring.pooling import Sums
 from .._scoring.scores import unknown_metric
 from .._scoring.validation import evaluate
 from .._wire.args import JointPrivacy
-from .._wire.layout import MAX_METRIC_TOTAL, fits_in_sum, metric_names, sum_sizes
+from .._wire.layout import MAX_METRIC_TOTAL, fits_in_sum, is_noised, metric_names, sum_sizes
 from .._wire.messages import TrainingRequest
 from .attempt import Attempt, reason
 from .resources import Resources
@@ -67,7 +69,7 @@ class Report:
             if snapshot is not None:
                 snapshot.restore()
         self._record.validated_rows += found.rows
-        self._record.doubt = found.doubt
+        self._record.doubt = self._record.doubt or found.doubt
         for name, (value, defined) in found.scores.items():
             self.measure(f"{model}/{name}", value, defined)
         for name, sums in found.sums.items():
@@ -83,6 +85,23 @@ class Report:
         self._own.runner.report(name, value, self._request.round)
         if self._disclosure.metrics is not MetricsAre.WITHHELD:
             self.metrics[name] = value, rows
+
+    def check_unsent(self, trained: Tensors, received: Tensors) -> None:
+        """Warn of tensors that training has moved, and that a sum with noise leaves unchanged."""
+        if not is_noised(self._request):
+            return
+        fixed, unsent = set(self._request.packing.fixed), []
+        for name, before in received.items():
+            # BatchNorm counts its batches, but by default never reads that count.
+            is_whole = not before.is_floating_point() and not name.endswith("num_batches_tracked")
+            if (name in fixed or is_whole) and difference(trained[name], before).any():
+                unsent.append(name)
+        if unsent:
+            self._record.doubt = (
+                f"training moves {quoted(unsent, 3)}, but a round with noise keeps integers, and "
+                "what init_model freezes, as they were; make those trainable floats, or persistent"
+            )
+            log.warning("%s: %s", self._own.name, self._record.doubt)
 
     def must_spoil(self) -> bool:
         """Whether the upload's metrics must go as random words, because a score is missing."""

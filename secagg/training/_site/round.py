@@ -294,6 +294,7 @@ class NodeRound:
             raise PlanError(f"training has changed the model's layout: {mismatch}")
         self._update = self._record.parameters = parameters
         self._record.samples_seen = trained.samples_seen
+        self._report.check_unsent(parameters, self._request.parameters)
         self._report.measure("train/loss", trained.mean_loss, self._record.samples)
         self._state.move_on(plan, trained.kept, trained.updates)
 
