@@ -22,6 +22,7 @@ from .metrics import MAX_LENGTH, metrics_of
 from .model_feed import ModelFeed
 from .open_round import OpenRound, Outcome, ParcelExchange, Replies, Resend
 from .steps import (
+    GONE,
     HELLO,
     NEWEST,
     PROTECT,
@@ -264,8 +265,9 @@ class Coordinator(Generic[Address]):
         return {address: member_from(replies.get(address, SILENT)) for address in known}
 
     def _start_with(self, connected: list[Address], exchange: ParcelExchange[Address]) -> None:
-        """Make the roster from whoever is connected."""
+        """Make the roster from whoever is connected, and stays so until it has answered."""
         answers = self._greeted(exchange, dict.fromkeys(connected))
+        answers = {a: answer for a, answer in answers.items() if answer != GONE}
         members = {a: answer for a, answer in answers.items() if isinstance(answer, Member)}
         silent = {a: answer for a, answer in answers.items() if isinstance(answer, NoReply)}
         if silent:  # Sites may keep the first roster for good, so it must lack nobody by accident.

@@ -59,6 +59,11 @@ class Deployment:
             self._start_party(site)
         server.wait_until(lambda: f"Total clients: {len(sites)}" in server.output)
 
+    def restart(self, site):
+        """Start a killed site again, and wait until the server has taken it in."""
+        process = self._start_party(site)
+        process.wait_until(lambda: "Successfully registered client" in process.output)
+
     def python(self, *arguments):
         return self._start("python", [sys.executable, *arguments])
 

@@ -105,6 +105,14 @@ def test_a_study_hears_why_a_node_gave_no_reply(grid, tmp_path):
     assert "no longer connected" in dict(sites.exchange({14: b"message"}))[14]
 
 
+def test_a_node_that_signs_off_within_a_round_is_named(grid, tmp_path):
+    strategy = secure(tmp_path, threshold=2 / 3)
+    replies = grid.send_and_receive(list(first_messages(strategy, grid).values()))
+    del grid.contexts[13], grid.contexts[14]
+    with pytest.raises(DropoutError, match=r"site-4: .*no longer connected"):
+        strategy.aggregate_train(1, replies)
+
+
 def test_a_node_that_has_left_is_named_if_too_few_remain(grid, tmp_path):
     def leave(round, arrays):
         if round == 1:

@@ -1,8 +1,6 @@
 """The examples on NVFlare from provisioned kits, with the hardened settings of its page."""
 
 import shutil
-import subprocess
-import sys
 from contextlib import ExitStack
 from pathlib import Path
 
@@ -15,7 +13,7 @@ torch = pytest.importorskip("torch")
 from integrations import example_study  # noqa: E402
 from integrations.nvflare_deployment import ADMIN, SERVER, Deployment  # noqa: E402
 from integrations.processes import EXAMPLES  # noqa: E402
-from integrations.sites import NAMES  # noqa: E402
+from integrations.sites import NAMES, make_ruled_sites  # noqa: E402
 
 # The page's job, twice. The script is installed between the exports, so only the second brings it.
 SUBMIT = """
@@ -25,10 +23,12 @@ from secagg.integrations.nvflare import SecaggRecipe
 
 admin, kit, reviewed, installed = sys.argv[1:]
 for name in ("bare", "with-code"):
-    SecaggRecipe(
-        name=name, model={"class_path": "model.Net"}, train_script=installed, min_clients=4,
-        num_rounds=1, terms="federation.terms", bits=16, metrics=["accuracy"],
-    ).export("jobs")
+    recipe = SecaggRecipe(
+        name=name, model={"class_path": "model.Net"}, train_script=installed, min_clients=3,
+        num_rounds=1, terms="terms", bits=16, metrics=["accuracy"],
+    )
+    recipe.add_server_config({"dead_client_grace_period": 1, "dead_client_check_lead_time": 1})
+    recipe.export("jobs")
     shutil.copy(reviewed, installed)
 session = new_secure_session(admin, kit, timeout=120)
 try:
@@ -39,6 +39,20 @@ try:
     shutil.copytree(session.download_job_result(job), "result")
 finally:
     session.close()
+"""
+# Put before the example's script: one site stops once it has its task, so a test can kill it there.
+HOLD_WEST = """
+import os, pathlib, threading
+import nvflare.client as flare
+
+def holding_receive(receive=flare.receive):
+    model = receive()
+    if flare.get_site_name() == "west":
+        pathlib.Path(os.environ["SHARED_FOLDER"], "west-has-its-task").touch()
+        threading.Event().wait()
+    return model
+
+flare.receive = holding_receive
 """
 SUBMIT_HELD = """
 import sys
@@ -69,21 +83,26 @@ def hand_out(federation, keys):
         shutil.copytree(keys, federation.secagg_folder(party))
 
 
-def test_the_pages_job_runs_and_one_that_brings_code_does_not(federation, tmp_path):
+def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation, tmp_path):
     keys = tmp_path / "keys"
-    subprocess.run([sys.executable, EXAMPLES / "make_sites.py", keys], check=True)
+    make_ruled_sites(keys)  # without a threshold
     for name, site in zip(NAMES, SITES, strict=True):
         (keys / f"{name}.json").rename(keys / f"{site}.json")
     hand_out(federation, keys)
-    scripts = EXAMPLES / "nvflare/train.py", tmp_path / "train.py"
+    scripts = tmp_path / "reviewed.py", tmp_path / "train.py"
+    scripts[0].write_text(HOLD_WEST + (EXAMPLES / "nvflare/train.py").read_text())
     job = federation.python("-c", SUBMIT, ADMIN, federation.kits / ADMIN, *scripts)
+    job.wait_until((federation.folder / "west-has-its-task").exists)
+    federation.parties["west"].kill()
     job.wait()
+    federation.restart("west")
     log = federation.parties[SERVER].output
     assert "with-code FINISHED:FAILED_TO_RUN" in job.output, log
     assert "BYOC not permitted" in log
     assert "bare FINISHED:COMPLETED" in job.output, log
     saved = torch.load(next((federation.folder / "result").rglob("FL_global_model.pt")))
-    assert saved["meta_props"]["nr_aggregated"] == 4
+    assert saved["meta_props"]["nr_aggregated"] == 3
+    assert "site-4: the runtime reports that it is no longer connected" in log
     assert saved["model"]["1.num_batches_tracked"] > 0
 
 

@@ -77,6 +77,12 @@ def test_a_site_that_is_dead_at_the_start_is_sent_nothing_and_joins_when_it_is_b
     assert [name for site, name in federation.tasks if site == "site-4"] == ["secagg", "train"]
 
 
+def test_a_site_that_dies_before_it_has_greeted_is_not_on_the_default_roster(tmp_path):
+    federation = Federation(tmp_path, partial(make_sites, roster=None))
+    die_in_step(federation, 1)
+    assert_mean_of(NAMES[:3], federation.train().params)
+
+
 def test_dead_sites_are_never_sampled(federation):
     federation.dead = {"site-4"}
     roster = [f"{name}.pub" for name in NAMES]

@@ -14,7 +14,7 @@ from flwr.common.constant import SYSTEM_TIME_TOLERANCE, ErrorCode
 from flwr.serverapp import Grid
 
 from ..._base.checks import real
-from ..._parties.steps import NoReply
+from ..._parties.steps import GONE, NoReply
 from ._records import from_content, from_error
 
 _LONGEST_TTL = 1e9  # seconds, or some 30 years. Flower has no message that lives for ever.
@@ -42,13 +42,19 @@ def send(
     timeout: float | None,
     group_id: str = "",
 ) -> Iterator[tuple[int, object]]:
-    """Send each node its content, and return the replies as `parcels_of` does."""
+    """Send each node its content, and yield the replies as `parcels_of` does."""
+    # The SuperLink takes no message for a node that has signed off, and gives no reason for it.
+    connected = set(grid.get_node_ids())
+    for node in contents.keys() - connected:
+        yield node, GONE
     messages = [
         Message(content, node, message_type, ttl=ttl_for(timeout), group_id=group_id)
         for node, content in contents.items()
+        if node in connected
     ]
-    replies = grid.send_and_receive(messages, timeout=timeout)
-    return parcels_of(replies, [message.metadata for message in messages])
+    if messages:
+        replies = grid.send_and_receive(messages, timeout=timeout)
+        yield from parcels_of(replies, [message.metadata for message in messages])
 
 
 def parcels_of(

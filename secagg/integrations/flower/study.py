@@ -17,7 +17,7 @@ from ..._base.files import PathLike
 from ..._codec.parcel import checked, field
 from ..._parties.abandoned import unless_abandoned
 from ..._parties.site_steps import refusal_for
-from ..._parties.steps import GONE, KEY
+from ..._parties.steps import KEY
 from ...federation import RemoteSites, StudySite
 from .._study import for_study, study_parcel
 from ._carrier import has_expired, send
@@ -67,18 +67,13 @@ class GridSites(RemoteSites):
             time.sleep(1)
 
     def _carry(self, messages: Mapping[Any, bytes]) -> Iterator[tuple[int, bytes | str]]:
-        connected = set(self._grid.get_node_ids())
-        self._ever_connected |= connected
-        # The SuperLink takes no message for a node that has signed off.
+        self._ever_connected.update(self._grid.get_node_ids())
         contents = {
             node: to_content(study_parcel(message))
             for node, message in messages.items()
-            if node in connected
+            if node in self._ever_connected  # Any other address is no node, and gets no reply.
         }
-        for node in (messages.keys() & self._ever_connected) - connected:
-            yield node, GONE.to_text()
-        if contents:
-            yield from for_study(send(self._grid, contents, _MESSAGE_TYPE, self._timeout))
+        return for_study(send(self._grid, contents, _MESSAGE_TYPE, self._timeout))
 
 
 class StudyApp(ClientApp):
