@@ -127,7 +127,9 @@ def test_joint_dp_sgd_adds_them_up_too(tmp_path):
     assert moved("bfloat16", 3, out=tmp_path, resume=True, **options) == 2**-7
 
 
-@pytest.mark.parametrize("options", [{"bits": 16}, {"scheme": "plain"}, {}])
+@pytest.mark.parametrize(
+    "options", [{"bits": 16}, {"scheme": "plain"}, {}, {"strategy": "clipped"}]
+)
 def test_plain_averaging_warns_if_the_cast_erases_the_change(options):
     with pytest.warns(RuntimeWarning, match="erases most of the mean change"):
         assert moved("bfloat16", 1, **options) < 1e-3

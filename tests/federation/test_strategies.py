@@ -117,7 +117,7 @@ def test_scaffold_keeps_the_mean_control_variate_of_all_nodes(scheme):
 
 @each_scheme
 @pytest.mark.parametrize("percentile", [80, 35])
-def test_clipped(scheme, percentile):
+def test_clipped(scheme, percentile, caplog):
     strategy = Clipped() if percentile == 80 else Clipped(percentile=percentile)
     for previous, updates, samples, model in observe(strategy, scheme):
         for name in model:
@@ -126,6 +126,7 @@ def test_clipped(scheme, percentile):
             clipped = changes if name.endswith("tracked") else changes.clip(-limit, limit)
             expected = previous[name] + np.average(clipped, axis=0, weights=samples)
             check(model, expected, name, limit / 256)
+    assert "clipping" not in caplog.text
 
 
 @each_scheme

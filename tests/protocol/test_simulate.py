@@ -205,3 +205,22 @@ def test_noise_with_groups_and_colluders():
     )
     # Five nodes' noise is what is accounted, and the sixth adds its share too.
     assert (result.mean - base).std() == pytest.approx((6 / 5) ** 0.5 / 6, rel=0.05)
+
+
+@pytest.mark.parametrize("whole", [0, False, np.int32(0), np.False_, torch.tensor(0)])
+@pytest.mark.parametrize("place", [0, 2])
+def test_a_whole_number_beside_fractions_counts_as_a_float(whole, place):
+    numbers = [np.float32(0.5), 0.7]
+    numbers.insert(place, whole)
+    assert float(simulate(numbers).mean) == pytest.approx(0.4, abs=1e-15)
+    result = simulate([{"a": [each, 3]} for each in numbers], aux=numbers, bits=16)
+    assert [*map(float, result.mean["a"]), float(result.aux)] == pytest.approx([0.4, 3, 0.4])
+
+
+def test_whole_numbers_of_several_types_sum_exactly():
+    assert simulate([True, np.uint8(200), 2**60]).sum == 2**60 + 201
+
+
+def test_arrays_of_several_dtypes_are_still_refused():
+    with pytest.raises(UsageError, match="float64"):
+        simulate([np.zeros(2, int), np.ones(2), np.ones(2)])

@@ -211,3 +211,150 @@ def test_dict_batches_are_scored_and_predicted():
 def test_a_wrong_setting_is_named(members):
     with pytest.raises(UsageError, match=next(iter(members))):
         plan_with(**members)
+
+
+def one_hot(labels, classes=3):
+    return nn.functional.one_hot(labels, classes).movedim(-1, 1)
+
+
+@pytest.mark.parametrize("dtype", [torch.bool, torch.uint8, torch.float32])
+def test_one_hot_masks_are_scored_as_their_class_numbers(dtype):
+    output, labels = volumes()
+    for given in output, output.softmax(1), output.log_softmax(1):
+        got = scores(MONAI_SCORES, given, one_hot(labels).to(dtype), batch_size=2)
+        assert got == {name: (pytest.approx(each), 3) for name, each in MONAI_SCORES.items()}
+    flat = output[..., 0], labels[..., 0]
+    names = ["dice", "accuracy", "f1"]
+    assert scores(names, flat[0], one_hot(flat[1]).to(dtype)) == scores(names, *flat)
+
+
+def nested_regions():
+    """Each channel lies within the one before it. The last two are missed."""
+    true = torch.zeros(2, 3, 16, 16)
+    true[:, 0, 2:14, 2:14] = true[:, 1, 6:10, 6:10] = true[:, 2, 7:9, 7:9] = 1
+    found = true.clone()
+    found[:, 1:] = 0
+    return found, true
+
+
+@pytest.mark.parametrize("kind", ["logits", "probabilities"])
+def test_regions_are_scored_channel_by_channel(kind):
+    found, true = nested_regions()
+    output = 2 * found - 1 if kind == "logits" else 0.4 + 0.2 * found
+    expected = {
+        "dice(regions=True)": 1 / 3,
+        "dice(regions=True, label=1)": 0,
+        "dice(regions=True, label=[0, 1])": 1,
+        "dice(regions=True, label=0, threshold=0.1)": 2 * 144 / (144 + 256),
+        "hausdorff95(regions=True, label=0)": 0,
+    }
+    got = scores(expected, output, true, output_kind=kind)
+    assert got == {name: (pytest.approx(each), 2) for name, each in expected.items()}
+
+
+@pytest.mark.long
+def test_overlapping_regions_match_monai():
+    monai = pytest.importorskip("monai.metrics")
+    output = volumes()[0]
+    true = output.roll(2, -1) > 0
+    got = scores(["dice(regions=True)", "hausdorff95(regions=True)"], output, true)
+    distance = monai.compute_hausdorff_distance(output > 0, true, True, percentile=95)
+    expected = [monai.compute_dice(output > 0, true).mean(), distance.mean()]
+    assert [value for value, _ in got.values()] == pytest.approx(list(map(float, expected)))
+
+
+@pytest.mark.parametrize(
+    "true",
+    [
+        nested_regions()[1],
+        nested_regions()[1][..., None].expand(-1, -1, -1, -1, 16),
+        nested_regions()[1].movedim(1, -1),
+        nested_regions()[1][:, :, 8],
+        one_hot(volumes()[1][..., 0]).movedim(1, -1),
+        one_hot(volumes()[1]) * 0.7 + 0.1,
+    ],
+    ids=["2-D", "3-D", "channels last", "1-D", "one-hot, channels last", "soft"],
+)
+@pytest.mark.parametrize("name", ["dice", "accuracy"])
+def test_channels_are_never_taken_for_an_axis_of_the_image(name, true):
+    with pytest.raises(UsageError, match=r"dice\(regions=True\)"):
+        scores([name], -torch.ones(true.shape), true)
+
+
+@pytest.mark.parametrize("image", [(12, 12), (12, 12, 12), (4, 12, 12)])
+def test_one_mask_gets_one_score_with_or_without_a_channel_axis(image):
+    output = nn.functional.interpolate(drawn(3, 1, *[3] * len(image))[0], size=image)
+    true, names = output.roll(1, -1) > 0, ["dice", "hausdorff95", "accuracy"]
+    expected = scores(names, output, true, batch_size=2)
+    squeezing = {"predict": lambda self, x: x.squeeze(), "batch_size": 2}
+    assert scores(names, output, true[:, 0], batch_size=2) == expected
+    assert scores(names, output, true, **squeezing) == expected
+    assert scores(names, output, true[:, 0], **squeezing) == expected
+    if len(set(image)) == 1:  # Otherwise only an input with channels tells that these have none.
+        assert scores(names, output[:, 0], true[:, 0]) == expected
+
+
+def test_a_label_of_minus_100_is_left_out():
+    output, labels = volumes()
+    labels[:, :4] = -100
+    names = ["dice", "accuracy", "f1", "roc_auc"]
+    assert scores(names, output, labels) == scores(names, output[:, :, 4:], labels[:, 4:])
+    with pytest.raises(UsageError, match="cannot leave pixels out"):
+        scores(["hausdorff95"], output, labels)
+
+
+@pytest.mark.parametrize(
+    ("name", "output", "target", "message"),
+    [
+        ("dice", (4, 2, 5, 5), torch.full((4, 5, 5), 255), "or -100 for one to leave out"),
+        ("dice", (4, 1, 5, 5), torch.full((4, 1, 5, 5), 0.3), "must be class numbers"),
+        ("dice", (4, 2), torch.ones(4), "scores images"),
+        ("dice", (4, 2, 5, 6), torch.ones(4, 6, 5), "do not fit"),
+        ("dice(regions=True)", (4, 2, 5, 5), torch.ones(4, 5, 5), "in the outputs' shape"),
+        ("f1", (4, 3), torch.ones(4, 3), "one-hot or multiple labels"),
+        ("accuracy", (4, 7, 3), torch.ones(4, 7), "on axis 1"),
+        ("accuracy", (4, 3, 3), torch.ones(4, 3), "either axis"),
+        ("mse", (4, 3), torch.ones(4, 1), "one output for each target"),
+        ("mse", (4, 2, 3), torch.ones(4, 3, 2), "in the same order"),
+        ("pooled_roc_auc", (4, 3), torch.ones(4), r"pooled_roc_auc\(classes=3\)"),
+        ("pooled_roc_auc(classes=4)", (4, 3), torch.ones(4), r"pooled_roc_auc\(classes=3\)"),
+    ],
+)
+def test_outputs_and_targets_that_could_mislead_are_refused(name, output, target, message):
+    with pytest.raises(UsageError, match=message):
+        scores([name], drawn(*output)[0], target)
+
+
+@pytest.mark.parametrize("columns", [1, 3])
+def test_a_squeezed_last_batch_of_one_row_counts(columns):
+    output, labels = drawn(9, columns, classes=max(columns, 2))
+    got = scores(["accuracy"], output, labels[:, None], predict=lambda self, x: x.squeeze())
+    assert got == scores(["accuracy"], output, labels)
+
+
+def test_outputs_that_predict_has_flattened_count_in_batches_of_any_size():
+    output, labels = drawn(9, 1, 5)
+    got = scores(["accuracy"], output, labels, predict=lambda self, x: x.ravel())
+    assert got == {"accuracy": (metrics.accuracy_score(labels.ravel(), output.ravel() > 0), 9)}
+
+
+def test_a_lone_log_probability_is_not_taken_for_a_logit():
+    output, labels = drawn(20, 1)
+    got = scores(["accuracy"], output, labels, predict=lambda self, x: nn.functional.logsigmoid(x))
+    assert got == {"accuracy": (metrics.accuracy_score(labels, output > 0), 20)}
+
+
+def test_a_metric_may_first_come_in_a_late_batch_even_under_a_built_in_name():
+    def step(self, batch):
+        return {"dice": batch[0]} if batch[0].min() > 4 else {}
+
+    assert scores(["dice"], torch.arange(10), testing_step=step) == {"dice": (8.5, 2)}
+
+
+def test_leaving_a_metric_out_does_not_hide_that_the_model_has_diverged():
+    def step(self, batch):
+        output = self.model(batch[0])
+        return {"x": output} if output.isfinite().all() else {}
+
+    got = scores(["x"], torch.tensor([1, math.nan]), batch_size=1, testing_step=step)
+    assert math.isnan(got["x"][0])

@@ -55,9 +55,17 @@ def logit(probability: Any) -> Any:
         return np.log(probability) - np.log1p(-probability)
 
 
+def unsqueezed(output: torch.Tensor, target: torch.Tensor) -> torch.Tensor:
+    """With its first axis back, if `predict` has squeezed a batch of one row."""
+    if len(target) > 1 or len(output) == 1 or _has_classes(output, target):
+        return output
+    is_flattened = output.shape == (target.numel(),)
+    return output if is_flattened else output[None]
+
+
 def regression_errors(output: torch.Tensor, target: torch.Tensor) -> NDArray[Any]:
     """The output less the target, for each value. It is NaN where the target is."""
-    if not in_same_order(output.shape, target.shape):
+    if not _in_same_order(output.shape, target.shape):
         raise PlanError("mse and mae need one output for each target value, in the same order")
     return (output.ravel() - target.ravel()).numpy()
 
@@ -69,19 +77,10 @@ def read_classes(
 
     `inputs` are the shapes of the tensors that the model was given.
     """
-    if len(target) == 1 and len(output) > 1 and not _has_classes(output, target):
-        output = output[None]  # A batch of one row was squeezed.
     if output.shape == target.shape and output.ndim > 2 and output.shape[1] > 1:
-        if _is_one_hot(target, axis=1):
-            target = target.argmax(1)
-        elif _is_one_hot(target, axis=-1) or not _lacks_channel_axis(tuple(output.shape), inputs):
-            raise PlanError(
-                "the targets may have a channel for each class or region, and are not one-hot on "
-                "axis 1. If each channel is a mask of its own, ask for 'dice(regions=True)'. If "
-                "there are no channels, have predict add an axis for one, with [:, None]"
-            )
+        target = _without_channels(target, inputs)
 
-    if in_same_order(output.shape, target.shape):
+    if _in_same_order(output.shape, target.shape):
         single = output.reshape(-1, 1)  # It stands for class 1.
         other = 1 - single if probabilities else torch.zeros_like(single)
         scores = torch.cat([other, single], dim=1)
@@ -102,7 +101,7 @@ def read_classes(
     return Labelled(scores.numpy(), labels.long().numpy(), probabilities), image
 
 
-def in_same_order(one: Sequence[int], other: Sequence[int]) -> bool:
+def _in_same_order(one: Sequence[int], other: Sequence[int]) -> bool:
     """Whether one shape is the other with some axes merged. A transposed one is not."""
     ends, other_ends = ({1, *accumulate(shape, operator.mul)} for shape in (one, other))
     return math.prod(one) == math.prod(other) and (ends <= other_ends or other_ends <= ends)
@@ -110,7 +109,7 @@ def in_same_order(one: Sequence[int], other: Sequence[int]) -> bool:
 
 def _has_classes(output: torch.Tensor, target: torch.Tensor) -> bool:
     """Whether axis 1 of the outputs holds the classes' scores for each target."""
-    return output.ndim > 1 and in_same_order((len(output), *output.shape[2:]), target.shape)
+    return output.ndim > 1 and _in_same_order((len(output), *output.shape[2:]), target.shape)
 
 
 def _image_shape(batch: Sequence[int]) -> Shape:
@@ -123,10 +122,19 @@ def _is_one_hot(target: torch.Tensor, axis: int) -> bool:
     return target.shape[axis] > 1 and bool(is_binary and (target.sum(axis) == 1).all())
 
 
-def _lacks_channel_axis(output: Shape, inputs: Collection[Shape]) -> bool:
-    """Whether all axes after the first are plainly an image's own."""
-    image = output[1:]
+def _without_channels(target: torch.Tensor, inputs: Collection[Shape]) -> torch.Tensor:
+    """Class numbers, from targets whose axis 1 may be the image's own or may hold channels."""
+    image = tuple(target.shape[1:])
     if any(each[2:] == image for each in inputs):  # The input is that image, with its channels.
-        return True
+        return target
+    if _is_one_hot(target, axis=1):
+        return target.argmax(1)
     lengths = [length for length in image if length > 1]
-    return max(lengths) < _MOST_STRETCH.get(len(image), 0) * min(lengths)
+    is_compact = max(lengths) < _MOST_STRETCH.get(len(image), 0) * min(lengths)
+    if is_compact and not _is_one_hot(target, axis=-1):
+        return target
+    raise PlanError(
+        "the targets may have a channel for each class or region, and are not one-hot on axis 1. "
+        "If each channel is a mask of its own, ask for 'dice(regions=True)'. If there are no "
+        "channels, have predict add an axis for one, with [:, None]"
+    )

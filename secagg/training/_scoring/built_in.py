@@ -11,7 +11,7 @@ from numpy.typing import NDArray
 from .._failures import PlanError
 from .._plans.data import map_tensors
 from .._plans.plan import TrainingPlan, call_hook, has_hook
-from .batches import Labelled, Shape, read_classes, regression_errors
+from .batches import Labelled, Shape, read_classes, regression_errors, unsqueezed
 from .figures import Figure, class_figure, regression_figure
 from .images import score_classes, score_regions
 from .outputs import Outputs, with_an_axis
@@ -40,7 +40,7 @@ class BuiltInMetrics:
         self.rows += rows
         inputs, target = self._inputs_and_target(batch)
         target = with_an_axis(target.cpu().double())
-        output = self.outputs.of(inputs, target)
+        output = unsqueezed(self.outputs.of(inputs, target), target)
         if not output.isfinite().all():
             self._has_diverged = True
             return

@@ -38,8 +38,6 @@ def score_regions(
     metric: Metric, output: torch.Tensor, target: torch.Tensor, probabilities: bool
 ) -> list[float]:
     """As `score_classes`, where each channel is a mask of its own, and none is the background."""
-    if len(target) == 1 and output.shape == target.shape[1:]:
-        output = output[None]  # A batch of one row was squeezed.
     if output.shape != target.shape or output.ndim < 3 or not ((target == 0) | (target == 1)).all():
         raise PlanError(
             "regions=True needs targets of 0 and 1 in the outputs' shape, with channels on axis 1"

@@ -97,18 +97,25 @@ class SumCollector(ReplyCollector):
         message = replace(request, secagg=sum.request).to_bytes()
         super().__init__(sum, request.round, lambda node: message)
         self._packing, self._like = request.packing, like
+        self._is_of_models = request.like is None
 
     def finish(self, *, partial: bool = False) -> SumResult:
         """Return the result. `partial` is as in `Collector.finish`."""
         totals = self._sum.finish(partial)
         sums = {name: as_float64(each) for name, each in totals.sum.items()}
+        packing, like = self._packing, self._like
+        mean = packing.unpack(totals.mean, like)
+        has_halves = any(each.element_size() == 2 for each in like.values())
+        if self._is_of_models and has_halves and packing.mode == "exact":  # Sized sums warn too.
+            change = packing.unpack_change(change_from_sum(totals, packing, like), like, mean)
+            warn_if_erased(change, mean, like)
         return SumResult(
-            mean=self._packing.unpack(totals.mean, self._like),
-            sum=self._packing.unpack(sums, self._like),
+            mean=mean,
+            sum=packing.unpack(sums, like),
             total_weight=totals.total_weight,
             nodes=tuple(totals.nodes),
             scales=dict(totals.scales),
-            skipped=self._packing.names_in(totals.skipped, self._like),
+            skipped=packing.names_in(totals.skipped, like),
         )
 
 

@@ -1,0 +1,90 @@
+"""What the sums of pooled metrics let a server see."""
+
+import math
+from dataclasses import replace
+
+import pytest
+import torch
+from digits_plan import Digits
+
+from secagg import Budget, UsageError
+from secagg.training import DifferentialPrivacy
+
+RULES = {"validation_ratio": 0.2}
+ARGS = {"validation_ratio": 0.2, "metrics": ["pooled_roc_auc(label=3)", "f1"]}
+
+
+class Failing(Digits):
+    """Its predictions are `wild` at the site with 10 held-out rows."""
+
+    def predict(self, inputs):
+        wild = float(self.model_args["wild"]) if len(inputs) == 10 else 0
+        return self.model(inputs).double()[:, :1].expand(-1, self.model_args["outputs"]) + wild
+
+
+def raw_sums(collector):
+    aux = collector._sum.finish(False).aux
+    return torch.cat([each for name, each in aux.items() if name.startswith("metrics/sums/")])
+
+
+@pytest.mark.parametrize(
+    ("metrics", "wild", "outputs"), [(ARGS["metrics"], "nan", 10), (["mse"], "1e9", 1)]
+)
+def test_a_missing_score_spoils_the_sums_too(sites, metrics, wild, outputs):
+    federation, model_args = sites(Failing, rules=RULES), {"wild": wild, "outputs": outputs}
+    request = federation.request(
+        args=ARGS | {"metrics": metrics},
+        model_args=model_args,
+        train=False,
+        spoilable_metrics=True,
+        pooled_metrics=True,
+    )
+    result = federation.drive(collector := federation.open(request))
+    assert (result.metrics_spoiled, result.metrics) == (True, {})
+    assert raw_sums(collector).abs().min() > 1e3
+    assert [node.secagg.failures for node in federation.nodes.values()] == [0, 1, 0]
+
+
+def test_without_rules_a_diverged_site_makes_the_pooled_figures_nan(sites):
+    federation, model_args = sites(Failing), {"wild": "nan", "outputs": 10}
+    result = federation.round(federation.request(args=ARGS, model_args=model_args, train=False))
+    assert [math.isnan(each) for each in result.metrics.values()] == [True, True]
+
+
+def test_a_site_with_a_budget_sends_no_counts(sites):
+    def rules(folder, name):
+        return RULES | {"budget": Budget(100, 1e-5, folder / f"{name}.ledger")}
+
+    federation = sites(rules=rules)
+    args = ARGS | {"privacy": DifferentialPrivacy(noise_multiplier=20, max_grad_norm=1)}
+    result = federation.drive(collector := federation.open(federation.request(args=args)))
+    assert (result.metrics, bool(raw_sums(collector).any())) == ({}, False)
+
+
+def test_counts_travel_in_place_of_the_sites_own_figures_even_in_a_sized_round(sites):
+    federation = sites(rules=RULES)
+    scored = federation.round(federation.request(0, args=ARGS, train=False))
+    result = federation.drive(collector := federation.open(federation.request(args=ARGS), bits=8))
+    assert {name: result.metrics[name] for name in scored.metrics} == pytest.approx(scored.metrics)
+    assert not collector._sum.finish(False).aux["metrics"][:4, 0].any()
+    assert result.unpooled == ()
+
+
+def test_the_released_layout_says_which_figures_are_means(sites):
+    federation, names = sites(), ["accuracy", "f1", "f1(label=3)", "roc_auc"]
+    result = federation.round(federation.request(args=ARGS | {"metrics": names}, train=False))
+    assert result.unpooled == ("global/f1", "global/roc_auc")
+
+
+def test_a_site_never_sends_its_own_auc_as_the_pooled_one(sites):
+    federation = sites(policy="off")
+    request = federation.open(federation.request(args=ARGS), secure=False).request_for("a")
+    reply = federation.a.run(replace(request, pooled_metrics=False))
+    assert "needs a server of release 0.3" in reply.reason
+    assert not reply.ok
+
+
+def test_names_cannot_ask_for_an_upload_of_any_size(sites):
+    federation, names = sites(), [f"pooled_roc_auc(classes={n})" for n in (99, 100)]
+    with pytest.raises(UsageError, match="ask for fewer"):
+        federation.open(federation.request(args=ARGS | {"metrics": names}))
