@@ -42,7 +42,7 @@ def predict_table(
     preprocessing = read_features(model.parent, model.name)
     needed = [each.column for each in preprocessing.inputs]
     table = read_table(file, expect=[*needed, *keep], **options)
-    notes = list(table.notes)
+    notes = table.notes_for([*needed, *keep])
     features, is_usable = encode_rows(table, preprocessing, missing_codes, notes)
     for each in notes:
         note(each)

@@ -49,9 +49,10 @@ def as_numbers(tables: Sequence[Table], name: str) -> TableColumn:
     return TableColumn(name, np.concatenate([table.numbers(name) for table in tables]))
 
 
-def as_categories(tables: Sequence[Table], name: str) -> TableColumn:
+def as_categories(tables: Sequence[Table], name: str, *, as_written: bool = False) -> TableColumn:
     texts = [table.texts(name) for table in tables]
-    as_written = any(tells_zeros_apart({text for text in own if text}) for own in texts)
+    if not as_written:
+        as_written = any(tells_zeros_apart({text for text in own if text}) for own in texts)
     return coded(name, [text for own in texts for text in own], as_written=as_written)
 
 

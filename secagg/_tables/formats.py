@@ -42,7 +42,7 @@ class FileFormat(Enum):
 _STARTS = {
     FileFormat.XLS: rb"\xd0\xcf\x11\xe0",
     # Before format 117: the format's number, the byte order, and a 1.
-    FileFormat.STATA: rb"<stata_dta>|[\x66-\x73][\x00-\x02]\x01",
+    FileFormat.STATA: rb"<stata_dta>|[\x66-\x73][\x01\x02]\x01|\x66\x00\x01\x00",
     FileFormat.SPSS: rb"\$FL[23]",
     FileFormat.SAS: rb"\x00{12}\xc2\xea\x81\x60",
     FileFormat.SAS_TRANSPORT: rb"HEADER RECORD\*{7}LIB",

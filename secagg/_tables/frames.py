@@ -44,6 +44,7 @@ def read_frame(
     """Read a Stata, SPSS, SAS or Parquet file. Its rows count as lines 1, 2 and so on."""
     require_readers(source, kind, pandas="pandas", **_READERS.get(kind, {}))
     notes: list[str] = []
+    column_notes: list[tuple[str, str]] = []
     with reading(source, kind):
         frame = _values(data, kind, encoding)
         check_cells(source, frame.size)
@@ -52,12 +53,13 @@ def read_frame(
         labelled = _with_value_labels(data, source, kind, notes)
         if labelled is not None:
             columns = [
-                _labels_or_values(values, _cells(labelled[name]), source, name, notes)
-                for name, values in zip(frame.columns, columns, strict=True)
+                _labels_or_values(values, _cells(labels), source, name, column_notes)
+                for name, values, (_, labels) in zip(names, columns, labelled.items(), strict=True)
             ]
     if frame.empty:
         raise UsageError(f"{source} has no rows")
-    return Table(source, names, columns, range(1, len(frame) + 1), None, decimal, notes)
+    lines = range(1, len(frame) + 1)
+    return Table(source, names, columns, lines, None, decimal, notes, column_notes)
 
 
 def _values(data: bytes, kind: FileFormat, encoding: str | None) -> Any:
@@ -104,7 +106,7 @@ def _with_value_labels(data: bytes, source: str, kind: FileFormat, notes: list[s
 
 
 def _labels_or_values(
-    values: list[str], labels: list[str], source: str, name: str, notes: list[str]
+    values: list[str], labels: list[str], source: str, name: str, notes: list[tuple[str, str]]
 ) -> list[str]:
     """A column with labels for only some values is a measurement, as age with 999 "refused" is."""
     label_of = {value: label for value, label in zip(values, labels, strict=True) if value}
@@ -113,10 +115,11 @@ def _labels_or_values(
         return labels
     if labelled:
         shown = ", ".join(f"{value} is {quoted(label_of[value])}" for value in labelled[:5])
-        notes.append(
+        note = (
             f"{source}: column {quoted(name)} has labels for only some values ({shown}), so they "
             f"are not used; if one means missing, pass {missing_code_option(name, labelled[:1])}"
         )
+        notes.append((name, note))
     return values
 
 

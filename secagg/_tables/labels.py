@@ -59,9 +59,11 @@ def _classes_of_numbers(tables: Sequence[Table], numbers: TableColumn) -> TableC
 
 
 def _classes_of_texts(tables: Sequence[Table], name: str) -> TableColumn:
-    """Where all are whole numbers, 2 comes before 10."""
+    """Beside 401.9, the code 428.0 keeps its zero. Among whole numbers, 2 comes before 10."""
     labels = as_categories(tables, name)
     texts = labels.categories or ()
+    if any(re.fullmatch(r"\d+\.\d+", text) for text in texts):
+        return as_categories(tables, name, as_written=True)
     if not all(re.fullmatch(r"-?\d{1,18}", text) for text in texts):
         return labels
     order = sorted(range(len(texts)), key=lambda code: int(texts[code]))

@@ -6,11 +6,18 @@ from collections.abc import Sequence
 import numpy as np
 
 from .cells import STATA_MISSING, missing_code_option, quoted
-from .columns import Codes, Floats, TableColumn
+from .columns import Booleans, Codes, Floats, TableColumn
 
-# What codebooks use: -1 to -9; 7 to 9; 77, 888 and 9999; 97 and 998; 99.9; and their negatives.
-_CODE = re.compile(r"-[1-9]|-?(?:[7-9]|7{2,}|8{2,}|6{3,}|9+[5-9]|9+\.9+)|-66")
-_NINES = re.compile(r"-1|-9|-?99+(?:\.9+)?")
+# What codebooks use: 7 to 9; 77, 888 and 9999; 97 and 998; 99.9; their negatives; and -1 to -6.
+_NINES = [float(digits * "9") for digits in range(2, 11)] + [99.9, 99.99, 999.9, 999.99, 9999.9]
+_POSITIVE_CODES = [
+    *_NINES,
+    *(7, 8, 9, 666, 6666),
+    *(int(digits * digit) for digit in "78" for digits in range(2, 7)),
+    *(10**digits - less for digits in range(2, 7) for less in (2, 3, 4, 5)),
+]
+_CODES = np.array([*_POSITIVE_CODES, *(-code for code in _POSITIVE_CODES), *range(-6, 0), -66])
+_USUAL_CODES = {-1, -9, *_NINES, *(-code for code in _NINES)}
 _TAIL = 0.1  # of the rows, at one end of a column
 _NEIGHBOURS = 5  # values on each side, to compare a value's number of rows with
 _PILE_ROWS, _PILE_FACTOR = 8, 4
@@ -26,8 +33,8 @@ _NO_ANSWER = re.compile(
 )
 
 
-def looks_like_code(value: float) -> bool:
-    return bool(_CODE.fullmatch(written(value)))
+def look_like_codes(values: Floats) -> Booleans:
+    return np.isin(values, _CODES)
 
 
 def written(value: float) -> str:
@@ -38,10 +45,7 @@ def suspected_numbers(column: Floats) -> list[float]:
     """The values that look like a code, and also stand apart from the column's other values."""
     present = column[~np.isnan(column)]
     values, counts = np.unique(present, return_counts=True)
-    is_code = np.zeros(len(values), bool)
-    # Writing out each value is slow, and a code has few decimals.
-    for index in np.flatnonzero(np.isclose(values, values.round(3), rtol=0, atol=1e-9)).tolist():
-        is_code[index] = looks_like_code(values[index])
+    is_code = look_like_codes(values)
     if len(values) < 3 or not is_code.any():
         return []
     is_plain = ~is_code
@@ -59,6 +63,7 @@ def suspected_numbers(column: Floats) -> list[float]:
     return sorted(map(float, found))
 
 
+@np.errstate(over="ignore")
 def _far_above(values: Floats, counts: Codes, start: int) -> Floats:
     """The sorted values from `start` on look like codes. Return those beyond a wide gap.
 
@@ -69,7 +74,7 @@ def _far_above(values: Floats, counts: Codes, start: int) -> Floats:
         rest, rows = values[:index], counts[:index].cumsum()
         tail = rest[-1] - rest[np.searchsorted(rows, (1 - _TAIL) * rows[-1])]
         gap = values[index] - rest[-1]
-        if gap > tail and gap >= 2 * np.diff(rest).max():
+        if gap > tail and gap / 2 >= np.diff(rest).max():
             far = values[index:]
             # Alone, a 7 or an 8 is more likely a dose or a score, as in 1, 2, 4, 8.
             return far if np.abs(far).max() >= 9 else far[:0]
@@ -78,7 +83,7 @@ def _far_above(values: Floats, counts: Codes, start: int) -> Floats:
 
 def _is_pile(values: Floats, counts: Codes, index: int) -> bool:
     """Whether a code has far more rows than the values around it, as 99 may among weights."""
-    if len(values) <= 2 * _NEIGHBOURS or not _NINES.fullmatch(written(values[index])):
+    if len(values) <= 2 * _NEIGHBOURS or values[index] not in _USUAL_CODES:
         return False
     around = [*counts[:index][-_NEIGHBOURS:], *counts[index + 1 :][:_NEIGHBOURS]]
     return bool(counts[index] >= max(_PILE_ROWS, _PILE_FACTOR * max(around)))
@@ -97,7 +102,7 @@ def _lone_negatives(values: Floats, counts: Codes) -> list[float]:
     is_tail = values[:4].tolist() == [-2, -1, 0, 1] and (np.diff(counts[:4]) >= 0).all()
     if is_tail:  # of a measurement that thins out below zero
         return []
-    return negatives if all(map(looks_like_code, negatives)) else []
+    return negatives if look_like_codes(values[is_negative]).all() else []
 
 
 def suspected_texts(categories: Sequence[str], *, is_feature: bool) -> list[str]:

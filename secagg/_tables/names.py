@@ -3,14 +3,17 @@
 import re
 import unicodedata
 from collections.abc import Sequence
+from functools import lru_cache
 
 from .._base.errors import UsageError
 from .cells import clean, quoted
+from .limits import MAX_COLUMNS
 
 _BETWEEN_DIGITS = re.compile(r"(?<=\d)[ _]+(?=\d)")
 _NEGATIVE_CHOICE = re.compile(r"____(?=\d)")
 
 
+@lru_cache(maxsize=MAX_COLUMNS)
 def column_key(name: str) -> str:
     """Return what stays of a column's name whatever its letter case, spaces and underscores.
 

@@ -9,15 +9,15 @@ from .._base.errors import UsageError
 from .cells import quoted
 from .columns import Booleans, Floats, TableColumn, as_numbers, coded, counted
 from .limits import check_cells
-from .missing_codes import looks_like_code, note_numbers, suspected_numbers
+from .missing_codes import look_like_codes, note_numbers, suspected_numbers
 from .preprocessing import Input, Preprocessing, feature_matrix
 from .roles import MissingCode, resolve_codes
 from .table import Table
 
 _FAR = 5  # standard deviations
 _ENOUGH_ROWS = 20  # for their mean, or a pattern in their values, to say more than one patient does
-# Many rows are in another unit if their mean differs by a factor, and by some deviations.
-_UNIT_TESTS = ((1.8, 1.5), (8, 0.5))
+_UNIT_FACTOR, _UNIT_SHIFT = 1.8, 1.5  # between two means: their ratio, and in deviations
+_LARGE_UNIT_FACTOR = 5
 
 
 def encode_rows(
@@ -70,7 +70,7 @@ def _note_strange(name: str, values: Floats, mean: float, scale: float, notes: l
     values = values[~np.isnan(values)]
     with np.errstate(over="ignore"):
         is_far = np.abs(values - mean) > _FAR * scale
-    codes = set(filter(looks_like_code, np.unique(values[is_far]).tolist()))
+    codes = set(values[is_far & look_like_codes(values)].tolist())
     if len(values) >= _ENOUGH_ROWS:
         codes.update(suspected_numbers(values))
     note_numbers(name, sorted(codes), notes)
@@ -83,16 +83,16 @@ def _note_strange(name: str, values: Floats, mean: float, scale: float, notes: l
 
 
 def _is_rescaled(values: Floats, mean: float, scale: float) -> bool:
-    """A smaller unit than in training moves no value far: all just lie close to zero."""
-    if len(values) < _ENOUGH_ROWS:
+    """Kilograms for pounds make no single value strange, but they move the mean of many."""
+    if len(values) < _ENOUGH_ROWS or values.min() == values.max():
         return False
-    with np.errstate(over="ignore"):
-        own = float(values.mean())
-    smaller, larger = sorted((abs(own), abs(mean)))
-    return any(
-        larger > factor * smaller and abs(own - mean) > deviations * scale
-        for factor, deviations in _UNIT_TESTS
-    )
+    with np.errstate(over="ignore", invalid="ignore"):
+        own_mean, own_scale = float(values.mean()), float(values.std())
+    smaller, larger = sorted((abs(own_mean), abs(mean)))
+    has_moved = larger > _UNIT_FACTOR * smaller and abs(own_mean - mean) > _UNIT_SHIFT * scale
+    # A skewed column's mean is within a deviation of zero, so it cannot move down that far.
+    has_shrunk = abs(own_mean) < abs(mean) / _LARGE_UNIT_FACTOR
+    return has_moved or (has_shrunk and own_scale < scale / _LARGE_UNIT_FACTOR)
 
 
 def _column(table: Table, known: Input, notes: list[str]) -> TableColumn:

@@ -6,6 +6,7 @@ import re
 from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
+from dataclasses import replace
 from itertools import islice
 from typing import NamedTuple, TypedDict
 
@@ -19,7 +20,7 @@ from .limits import MAX_COLUMNS, check_bytes, check_cells, check_limit
 from .names import column_key, no_such_column
 from .table import Table
 from .totals import total_rows
-from .workbook import UNCOMPUTED, Sheet, read_sheets, sheet_notes
+from .workbook import UNCOMPUTED, Sheet, notes_on_columns, notes_on_rows, read_sheets
 
 # In order of preference: commas also occur inside numbers and texts.
 _SEPARATORS = "\t;|,"
@@ -124,8 +125,9 @@ def _from_sheets(
     found = (_Row(*row) for row in sheet.rows)
     rows = _body(found, source, start, header, notes, sheet.markup.summary_rows)
     columns = _columns(rows, start)
-    notes += sheet_notes(sheet.markup, source, start.names, columns, [row.line for row in rows])
-    return _table(source, start, columns, rows, decimal, notes)
+    notes += notes_on_rows(sheet.markup, source, [row.line for row in rows])
+    table = _table(source, start, columns, rows, decimal, notes)
+    return replace(table, column_notes=notes_on_columns(sheet.markup, source, start.names, columns))
 
 
 def _check_columns(source: str, names: Sequence[str]) -> None:

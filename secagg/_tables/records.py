@@ -51,7 +51,7 @@ def gather_records(tables: Sequence[Table], roles: Roles) -> Records:
     Raises UsageError if the roles do not fit the tables, or nothing is left to learn from.
     """
     roles, names = resolve_roles(tables, roles)
-    notes = [note for table in tables for note in table.notes]
+    notes = [note for table in tables for note in table.notes_for([*roles.special, *names])]
     redcap.note_several_rows(tables, roles.group, notes)
     try:
         sites, labels, group, columns = _read_columns(tables, roles, names, notes)

@@ -3,13 +3,11 @@
 from collections.abc import Sequence
 
 from .cells import quoted
-from .names import column_key
 from .table import Table
 
 _REPEAT_INSTRUMENT = ("redcap_repeat_instrument", "Repeat Instrument")
 _REPEAT_INSTANCE = ("redcap_repeat_instance", "Repeat Instance")
 _EVENT = ("redcap_event_name", "Event Name")
-_BOOKKEEPING = {column_key(name) for name in (*_REPEAT_INSTRUMENT, *_REPEAT_INSTANCE, "Complete?")}
 _FORM_STATES = {"", "0", "1", "2", "0.0", "1.0", "2.0"}  # incomplete, unverified and complete
 _FORM_STATES |= {"Incomplete", "Unverified", "Complete"}
 
@@ -19,15 +17,15 @@ def is_bookkeeping(tables: Sequence[Table], name: str) -> bool:
 
     The state of the outcome's form would give the outcome away, and no new patient has it yet.
     """
-    if not name.endswith("_complete") and column_key(name) not in _BOOKKEEPING:
-        return False
-    if column_key(name) in _BOOKKEEPING - {"complete?"}:
+    if name in (*_REPEAT_INSTRUMENT, *_REPEAT_INSTANCE):
         return True
+    if not (name.endswith("_complete") or name == "Complete?"):
+        return False
     cells = {
         cell
         for table in tables
         for own, column in zip(table.names, table.columns, strict=True)
-        if column_key(own) == column_key(name)  # a labelled export has a "Complete?" for each form
+        if own == name  # a labelled export has a "Complete?" for each form
         for cell in column
     }
     # One that is only ever 0 or 1 may be a yes or no of the study's own.
@@ -37,7 +35,7 @@ def is_bookkeeping(tables: Sequence[Table], name: str) -> bool:
 def note_several_rows(tables: Sequence[Table], group: str | None, notes: list[str]) -> None:
     """An export's first column is always the record's id, whatever it is called."""
     for table in tables:
-        causes = [name for name in (*_REPEAT_INSTRUMENT, *_EVENT) if name in table]
+        causes = [name for name in (*_REPEAT_INSTRUMENT, *_EVENT) if name in table.names]
         records = table.columns[0]
         if not causes or len(set(records)) == len(records):
             continue

@@ -4,15 +4,16 @@ openpyxl tells these things only when it holds every cell as an object, and it n
 formula and its value. Rows and columns count from 1.
 """
 
+import io
 import re
 from dataclasses import dataclass, field
-from typing import IO
 from xml.etree.ElementTree import Element, iterparse
 
 _SUMMARY = re.compile(
     r"(?:ROUND\()?(?:_XLFN\.)?(?:SUM|SUBTOTAL|AVERAGE|MEDIAN|MIN|MAX|COUNTA?|STDEV[.A-Z]*)"
     r"\((?:\d+,)?(?P<column>[A-Z]+)\d+:(?P=column)\d+\)(?:,\d+\))?"
 )
+_ANY_MARKUP = re.compile(rb"hidden=.[1t]|mergeCell|[<:]f[\s/>]")
 _TRUE = ("1", "true")
 
 
@@ -25,14 +26,16 @@ class SheetMarkup:
     summary_rows: set[int] = field(default_factory=set)  # a formula there sums its own column
 
 
-def read_markup(xml: IO[bytes], *, zeros_may_be_stand_ins: bool) -> SheetMarkup:
+def read_markup(xml: bytes, *, zeros_may_be_stand_ins: bool) -> SheetMarkup:
     """XlsxWriter saves 0 for every formula, and marks the workbook to be computed on opening."""
     from openpyxl.utils import range_boundaries
 
     markup = SheetMarkup()
+    if not _ANY_MARKUP.search(xml):  # as in most exports, which are then parsed only once
+        return markup
     formulas: dict[tuple[int, int], str | None] = {}  # with their saved values
     row = 0
-    for _, element in iterparse(xml):
+    for _, element in iterparse(io.BytesIO(xml)):
         tag = element.tag.rpartition("}")[2]
         if tag == "row":
             row = int(float(element.get("r", row + 1)))

@@ -2,7 +2,7 @@
 
 import math
 import re
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 
@@ -42,6 +42,7 @@ class Table:
     separator: str | None  # None unless the file is delimited text
     decimal: str | None
     notes: Sequence[str]  # what was skipped or guessed, for the user to see
+    column_notes: Sequence[tuple[str, str]] = ()  # a column, and what to say if it is used
     _parsed: dict[int, dict[str, Number | None]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -53,6 +54,11 @@ class Table:
     @cached_property
     def column_names(self) -> ColumnNames:
         return ColumnNames(self.source, self.names)
+
+    def notes_for(self, used: Iterable[str]) -> list[str]:
+        """Return the notes on the file, and those on the columns that are used."""
+        names = {self.column_names.find(name) for name in used}
+        return [*self.notes, *(note for name, note in self.column_notes if name in names)]
 
     def with_missing(self, codes: Mapping[str, Collection[str]]) -> "Table":
         """Return the table with the cells emptied that hold one of their column's `codes`.

@@ -45,7 +45,7 @@ def read_sheets(data: bytes, source: str, name: str | None) -> list[Sheet]:
                 sheets.append(Sheet(title, [], is_hidden=True))
                 continue
             with sheet._get_source() as xml:  # openpyxl has no public way to a sheet's XML
-                markup = read_markup(xml, zeros_may_be_stand_ins=_asks_to_be_computed(data))
+                markup = read_markup(xml.read(), zeros_may_be_stand_ins=_asks_to_be_computed(data))
             sheets.append(Sheet(title, _rows(sheet, markup, source), markup))
     return sheets
 
@@ -108,30 +108,30 @@ def _fill_merged(rows: _Rows, markup: SheetMarkup, width: int) -> None:
                 texts[column - 1] = covered[0][1][column - 1]
 
 
-def sheet_notes(
-    markup: SheetMarkup,
-    source: str,
-    names: Sequence[str],
-    columns: Sequence[Sequence[str]],
-    lines: Sequence[int],
-) -> list[str]:
-    """Where the table that was read differs from what its sheet shows on screen."""
+def notes_on_rows(markup: SheetMarkup, source: str, lines: Sequence[int]) -> list[str]:
     notes = []
     if hidden := [line for line in lines if line in markup.hidden_rows]:
         notes.append(
             f"{source}: read {len(hidden)} hidden or filtered rows too, the first on line "
             f"{hidden[0]}; delete them if they do not belong"
         )
+    return notes
+
+
+def notes_on_columns(
+    markup: SheetMarkup, source: str, names: Sequence[str], columns: Sequence[Sequence[str]]
+) -> list[tuple[str, str]]:
+    """Each column that is not read as the sheet shows it on screen, with a note."""
+    notes = []
     for number, (name, cells) in enumerate(zip(names, columns, strict=True), 1):
-        if name and any(number in span for span in markup.hidden_columns):
-            notes.append(
-                f"{source}: read the hidden column {quoted(name)} too; --ignore leaves it out of "
-                "training"
+        if any(number in span for span in markup.hidden_columns):
+            note = f"read the hidden column {quoted(name)} too; --ignore leaves it out of training"
+            notes.append((name, f"{source}: {note}"))
+        if UNCOMPUTED in cells:
+            note = (
+                f"column {quoted(name)} has {cells.count(UNCOMPUTED)} formulas with no saved "
+                "value, which count as missing; open and save the file in a spreadsheet program, "
+                "or train with --ignore"
             )
-        if name and UNCOMPUTED in cells:
-            notes.append(
-                f"{source}: column {quoted(name)} has {cells.count(UNCOMPUTED)} formulas with no "
-                "saved value, which count as missing; open and save the file in a spreadsheet "
-                "program, or train with --ignore"
-            )
+            notes.append((name, f"{source}: {note}"))
     return notes

@@ -94,6 +94,7 @@ def test_a_code_in_the_label_is_noted_and_can_be_declared(values, code):
         DRAW.normal(1.5, 1.2, ROWS).round().clip(-2),
         DRAW.normal(250, 60, ROWS).round() * 1000,
         drawn(["1", "1.0", "2", "2.0"]),
+        [f"{value:.{1 + row % 2}f}" for row, value in enumerate(clinic().creatinine)],
     ],
 )
 def test_ordinary_columns_get_no_advice(values):
@@ -144,7 +145,8 @@ def test_codes_that_look_like_numbers_are_noted_and_stay_apart_once_declared(nam
 
 
 @pytest.mark.parametrize(
-    "codes", [["042", "117", "0117"], ["250.0", "250.00", "428.0"], ["100000", "1E5"], ["02", "10"]]
+    "codes",
+    [["042", "117", "0117"], ["250.0", "250.00", "428.0"], ["100000", "1E5"], ["038.9", "428.0"]],
 )
 def test_classes_that_are_codes_keep_their_spelling(codes):
     records = gather(clinic(y=drawn(codes)))

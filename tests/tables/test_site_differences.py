@@ -6,6 +6,8 @@ from clinic_tables import ROWS, clinic, drawn, gather, gather_by_site, said
 
 from secagg import UsageError
 from secagg._tables import read_table
+from secagg._tables.new_rows import encode_rows
+from secagg._tables.preprocessing import Preprocessing
 from secagg._tables.records import gather_records
 from secagg._tables.roles import Roles
 
@@ -126,3 +128,24 @@ def test_four_real_hospitals_differ_only_where_one_did_not_measure():
     notes = gather_records(tables, Roles(label="14", impute=True)).notes
     (note,) = (note for note in notes if "site" in note or "--missing-code" in note)
     assert note.startswith("column '5' is always 0 at site 'processed.switzerland'")
+
+
+@pytest.mark.parametrize(
+    ("change", "is_noted"),
+    [
+        (lambda table: table.assign(skewed=table.skewed / 10), True),
+        (lambda table: table.assign(smoker=table.smoker + 1), True),
+        (lambda table: table[table.smoker == 0], False),
+        (lambda table: table[table.age > 70], False),
+        (lambda table: table.head(20), False),
+    ],
+)
+def test_new_rows_in_another_unit_are_noted_and_a_subgroup_is_not(change, is_noted):
+    table = clinic(skewed=np.random.default_rng(0).lognormal(2, 1, ROWS))
+    records = gather(table)
+    mean, scale = records.features.mean(0), records.features.std(0)
+    trained = Preprocessing(inputs=records.inputs, mean=mean, scale=scale, classes=records.classes)
+    change(table).to_csv("new.csv", index=False)
+    notes = []
+    encode_rows(read_table("new.csv"), trained, [], notes)
+    assert ["same unit" in note for note in notes] == ([True] if is_noted else [])

@@ -40,14 +40,15 @@ def rewrite_sheet(pattern, replacement):
 def test_a_formula_without_a_value_is_noted_and_one_with_a_value_is_read():
     sheet = sheet_of(TABLE.assign(months=[f"=B{line}*12" for line in range(2, 32)]))
     assert "'months' has 30 formulas with no saved value" in said(gather_files(saved(sheet)))
+    assert "months" not in said(gather_files("t.xlsx", ignore=["months"]))
     with pytest.raises(UsageError, match="'months' has 30 formulas"):
         gather_files("t.xlsx", label="months")
     rewrite_sheet(rb"<v ?/>|<v></v>", b"<v>7</v>")
     table = read_table("t.xlsx")
-    assert (set(table.numbers("months")), table.notes) == ({7}, [])
+    assert (set(table.numbers("months")), table.column_notes) == ({7}, [])
     rewrite_sheet(rb"(><f>[^<]*</f>)<v>7</v>", rb' t="str"\1<v></v>')
     table = read_table("t.xlsx")
-    assert (set(table.cells("months")), table.notes) == ({""}, [])
+    assert (set(table.cells("months")), table.column_notes) == ({""}, [])
 
 
 @pytest.mark.parametrize(("values", "expected"), [(("", ""), [np.nan] * 2), ((0, 4), [0, 4])])
