@@ -13,6 +13,9 @@ import torch
 # In the state of torch's generator, the Mersenne Twister's 624 words of 8 bytes follow 24 bytes.
 TWISTER_WORDS = slice(3, 627)
 
+Generator = torch.Generator | np.random.Generator | np.random.RandomState | random.Random
+GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._inst)
+
 
 def derive_seed(*labels: int | str) -> int:
     """A 63-bit seed that depends on every label, and is the same in every process."""
@@ -22,7 +25,11 @@ def derive_seed(*labels: int | str) -> int:
 @contextmanager
 def forked_torch_generators(device: torch.device | None = None) -> Iterator[None]:
     """Undo the draws from torch's generators for the CPU and for this device."""
-    with torch.random.fork_rng([device] if _is_cuda(device) else []):
+    if device is not None and device.type in ("cuda", "mps"):
+        fork = torch.random.fork_rng([device], device_type=device.type)
+    else:
+        fork = torch.random.fork_rng([])
+    with fork:
         yield
 
 
@@ -34,8 +41,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         random.seed(seed)
         np.random.seed(seed % 2**32)
         torch.default_generator.manual_seed(seed)
-        if _is_cuda(device):
-            _seed_cuda(seed, device)
+        _seed_device(seed, device)
         try:
             yield
         finally:
@@ -58,15 +64,30 @@ def reseed_globals(device: torch.device | None = None) -> None:
     """
     random.seed(os.urandom(32))
     np.random.seed(np.frombuffer(os.urandom(32), np.uint32))
-    reseed_torch(torch.default_generator)
-    if _is_cuda(device):
-        _seed_cuda(_secret_seed(), device)
-    elif device is not None and device.type == "mps":
-        torch.mps.manual_seed(_secret_seed())
+    reseed_generator(torch.default_generator)
+    _seed_device(_secret_seed(), device)
 
 
-def reseed_torch(generator: torch.Generator) -> None:
+def seed_generator(generator: Generator, seed: int) -> None:
+    """Seed it in place, for whoever holds it. Torch's take a seed of at most 64 bits."""
+    if isinstance(generator, torch.Generator):
+        generator.manual_seed(seed)
+    elif isinstance(generator, np.random.Generator):
+        generator.bit_generator.state = type(generator.bit_generator)(seed).state
+    elif isinstance(generator, np.random.RandomState):
+        if isinstance(bits := generator._bit_generator, np.random.MT19937):
+            generator.seed(np.frombuffer(seed.to_bytes(32, "big"), ">u4"))
+        else:
+            generator.set_state(np.random.RandomState(type(bits)(seed)).get_state(legacy=False))
+    else:
+        generator.seed(seed)
+
+
+def reseed_generator(generator: Generator) -> None:
     """Give it a new state from the operating system."""
+    if not isinstance(generator, torch.Generator):
+        seed_generator(generator, int.from_bytes(os.urandom(32), "big"))
+        return
     generator.manual_seed(_secret_seed())  # A GPU's generator keeps all 64 bits.
     if generator.device.type == "cpu":
         state = generator.get_state()
@@ -78,10 +99,9 @@ def _secret_seed() -> int:
     return int.from_bytes(os.urandom(8), "big")
 
 
-def _is_cuda(device: torch.device | None) -> bool:
-    return device is not None and device.type == "cuda"
-
-
-def _seed_cuda(seed: int, device: torch.device | None) -> None:
-    with torch.cuda.device(device):
-        torch.cuda.manual_seed(seed)
+def _seed_device(seed: int, device: torch.device | None) -> None:
+    if device is not None and device.type == "cuda":
+        with torch.cuda.device(device):
+            torch.cuda.manual_seed(seed)
+    elif device is not None and device.type == "mps":
+        torch.mps.manual_seed(seed)

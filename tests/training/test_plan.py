@@ -8,7 +8,7 @@ import torch
 from digits_plan import Digits, Personal, digits, same
 from sklearn import metrics
 from torch import nn
-from torch.utils.data import DataLoader, TensorDataset, WeightedRandomSampler
+from torch.utils.data import DataLoader, TensorDataset
 
 from secagg import StorageError, UsageError
 from secagg.training import TrainingArgs, zero_controls
@@ -107,7 +107,7 @@ def test_a_plans_own_loader_keeps_its_batches_when_split(sites):
         ("local", ["hed"], "lists 'hed': no such layer"),
         (
             "training_data",
-            lambda self, data: DataLoader(data, sampler=WeightedRandomSampler([1] * 100, 9)),
+            lambda self, data: DataLoader(data, batch_sampler=[range(9), range(9, 100)]),
             "its own sampler",
         ),
     ],

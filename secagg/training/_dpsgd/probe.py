@@ -19,6 +19,7 @@ from ..._base.checks import quoted
 from ..._torch.seeds import secretly_seeded, seeded
 from .._failures import PlanError
 from .._plans.data import map_leaves
+from .._plans.modes import start_training
 from .._plans.plan import build_plan
 from .clipping import Gradient
 from .gradients import RowGradients
@@ -188,6 +189,7 @@ def _check_on_a_real_row(rows: RowGradients, row: Any) -> None:
     for name, value in vars(rows.plan).items():  # what its other hooks have set
         if getattr(plan, name, None) is None:
             setattr(plan, name, value)
+    start_training(plan.model)
     fresh = RowGradients(plan, rows.loader)
     snapshot = PlanSnapshot(plan, follows_step=True)
     for copies in COPIES:

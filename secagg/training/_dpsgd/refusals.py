@@ -8,7 +8,8 @@ from torch.optim import Optimizer
 from ..._base.checks import quoted
 from .._failures import PlanError
 from .._fitting.optimizer import checked_optimizer, checked_scheduler, needs_closure
-from .._plans.plan import TrainingPlan, batch_norms, tagged
+from .._plans.modes import mixing_batch_norms, staying_in_eval
+from .._plans.plan import TrainingPlan, tagged
 from .._wire.args import JointPrivacy, Privacy
 from .snapshot import PlanSnapshot
 
@@ -44,26 +45,29 @@ def check_private_model(plan: TrainingPlan, privacy: Privacy) -> None:
 
 
 def _check_layers(model: nn.Module) -> None:
-    if mixing := batch_norms(model):
+    if mixing := mixing_batch_norms(model):
         raise PlanError(
             f"the BatchNorm at {quoted(mixing, 3)} mixes the rows of a batch, which differential "
-            "privacy cannot cover; use GroupNorm or LayerNorm"
+            "privacy cannot cover; use GroupNorm or LayerNorm, or have init_model put it in eval "
+            "mode"
         )
+    staying = staying_in_eval(model)
     for name, layer in model.named_modules():
-        if setting := _setting_that_learns(layer):
+        if setting := _setting_that_learns(layer, is_training=layer not in staying):
             raise PlanError(
                 f"with {setting}, the layer {name!r} learns from its inputs in a way that "
                 f"would get no noise; differential privacy needs it without {setting}"
             )
 
 
-def _setting_that_learns(layer: nn.Module) -> str | None:
+def _setting_that_learns(layer: nn.Module, *, is_training: bool) -> str | None:
     """Only torch's own layers are known. Another's setting of the same name may mean anything."""
     module = type(layer).__module__
     if module.startswith("torch.nn"):
-        for setting in ("track_running_stats", "max_norm"):
-            if getattr(layer, setting, None):
-                return setting
+        if is_training and getattr(layer, "track_running_stats", None):
+            return "track_running_stats"
+        if getattr(layer, "max_norm", None):
+            return "max_norm"
     if module.startswith("torch.ao") and getattr(layer, "observer_enabled", None):
         observer = getattr(layer, "activation_post_process", None)
         if hasattr(observer, "min_val"):  # Those with a fixed range have none.

@@ -11,14 +11,13 @@ import torch
 from torch import nn
 from torch.utils.data import Dataset
 
-from .._plans.plan import TrainingPlan
-from .walk import Walk, is_library
+from .._plans.plan import STEP_METHODS, TrainingPlan, plan_modules
+from .._plans.walk import Walk, is_library
 
 # A larger tensor that is no part of the model is likely the data. It is compared only after
 # torch has counted a write to it. NumPy counts no writes, so a larger array is left out.
 LARGE_VALUES = 1 << 16
 
-STEP_METHODS = ("training_step", "forward", "__call__")
 GRADIENT_HOOKS = ("_backward_hooks", "_post_accumulate_grad_hooks")  # attributes of a tensor
 
 
@@ -39,7 +38,10 @@ class PlanSnapshot:
         model_tensors = [*plan.model.named_parameters(), *plan.model.named_buffers()]
         self._tensors = [_SavedTensor(*each, always_compared=True) for each in model_tensors]
         self._arrays: list[tuple[str, Any, Any]] = []
-        self._containers: list[tuple[str, Any, Any]] = []
+        # A parameter may have attributes too, such as the scales of an 8-bit weight.
+        self._containers: list[tuple[str, Any, Any]] = [
+            (f"self.model.{name}", vars(each), dict(vars(each))) for name, each in model_tensors
+        ]
 
         roots: list[tuple[str, Any]] = [("self", plan)]
         for name, tensor in model_tensors:
@@ -99,11 +101,6 @@ class PlanSnapshot:
                 variable.write(saved)
                 changed.append(variable.name)
         return changed
-
-
-def plan_modules(plan: TrainingPlan) -> set[str]:
-    """The modules that define the plan's class, and those between it and `TrainingPlan`."""
-    return {kind.__module__ for kind in type(plan).__mro__ if kind not in TrainingPlan.__mro__}
 
 
 def gradient_hooks(tensor: torch.Tensor) -> list[dict[int, Any]]:

@@ -23,6 +23,7 @@ from ..._node.accounting import Cost
 from .._failures import PlanError
 from .._fitting.loop import Runner, round_length
 from .._plans.data import is_plain, row_count, without_sampler
+from .._plans.modes import start_training
 from .._plans.plan import TrainingPlan, shared_trainable
 from .._wire.args import DifferentialPrivacy, JointPrivacy, Privacy, TrainingArgs
 from .clipping import ClippedSum
@@ -123,10 +124,12 @@ class JointStep:
         """In float64, for each parameter that was trainable when the plan was built."""
         sample = poisson_sample(self.rows, self._privacy.sample_rate)
         total = self._gradients.clipped_sum(sample, self._privacy.max_grad_norm, runner.check_abort)
+        # A hook may have given a parameter another name in the `state_dict`.
+        found = {id(each): total.gradient[n] for n, each in self._gradients.parameters.items()}
         sums = {}
         for name, parameter in self._shared.items():
-            if name in total.gradient:
-                sums[name] = total.gradient[name].cpu()
+            if id(parameter) in found:
+                sums[name] = found[id(parameter)].cpu()
             else:  # The optimizer leaves it out.
                 sums[name] = torch.zeros(parameter.shape, dtype=torch.float64)
         return sums
@@ -174,8 +177,13 @@ def _row_gradients(
     with _only_logging() if hides_failures else nullcontext():
         check_private_model(plan, privacy)
         private_optimizer(plan)
-    plan.model.train()
+    start_training(plan.model)
     gradients = RowGradients(plan, loader)
+    if hides_failures and gradients.device.type == "cuda":
+        log.warning(
+            "on CUDA a label or an index that is out of range fails all rows until the process "
+            "restarts, and epsilon does not cover that; check them in the dataset's __getitem__"
+        )
     with _only_logging() if hides_failures else nullcontext():
         probe(gradients)
     return gradients

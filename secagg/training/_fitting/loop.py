@@ -3,10 +3,10 @@
 import logging
 import math
 import threading
-from collections.abc import Iterator, Sequence
+from collections.abc import Iterator, Sequence, Sized
 from dataclasses import dataclass, field
 from functools import partial
-from itertools import islice
+from itertools import count, islice
 from typing import Any, Protocol
 
 import torch
@@ -15,8 +15,10 @@ from torch.utils.data import DataLoader
 from ..._torch.tensors import Tensors
 from .._dpsgd.clipping import ClippedSum
 from .._failures import AbortError, PlanError
-from .._plans.data import counted_batches, row_count, to_device
+from .._plans.data import batch_count, counted_batches, to_device
+from .._plans.modes import start_training
 from .._plans.plan import TrainingPlan, training_loss
+from .._plans.samplers import set_epoch
 from .._streaming.stream import MetricsSender
 from .._wire.args import TrainingArgs
 from .corrections import Correction
@@ -71,14 +73,19 @@ def train(
     corrections: Sequence[Correction] = (),
     privacy: NoisedGradients | None = None,
     first_step: int = 0,
+    round_number: int = 1,
     kept: Tensors | None = None,
 ) -> Trained:
-    plan.model.train()
-    per_epoch, updates = round_length(len(loader), args)
+    # DP-SGD draws its own batches, and its cost was worked out from the loader's length.
+    batches = batch_count(loader) if privacy is None else len(loader)
+    per_epoch, updates = round_length(batches, args)
     kept = kept if plan.keep_optimizer else None
     stepper = Stepper(plan, args.learning_rate, updates, corrections=corrections, kept=kept)
     if privacy is None:
-        steps = _plain_steps(plan, _epochs(loader, per_epoch, runner), stepper)
+        start_training(plan.model)
+        first_epoch = max(0, round_number - 1) * math.ceil(updates / per_epoch)
+        limit = per_epoch if per_epoch < batches else None
+        steps = _plain_steps(plan, _epochs(loader, first_epoch, limit, runner), stepper)
         planned = _planned_samples(loader, per_epoch, updates)
     else:
         steps, planned = _private_steps(privacy, stepper, runner), None
@@ -128,20 +135,26 @@ def round_length(batches: int, args: TrainingArgs) -> tuple[int, int]:
     return per_epoch, max(1, math.ceil(round((args.epochs or 1) * per_epoch, 9)))
 
 
-def _epochs(loader: DataLoader[Any], per_epoch: int, runner: Runner) -> Iterator[tuple[Any, int]]:
-    while True:
-        count = 0
-        for batch in islice(runner.batches(loader), per_epoch):
-            count += 1
+def _epochs(
+    loader: DataLoader[Any], first: int, limit: int | None, runner: Runner
+) -> Iterator[tuple[Any, int]]:
+    """Without a `limit` each pass runs to its end, where a loader or a sampler may do something."""
+    for epoch in count(first):
+        set_epoch(loader, epoch)
+        is_empty = True
+        for batch in islice(runner.batches(loader), limit):
+            is_empty = False
             yield batch
-        if not count:
+        if is_empty:
             raise PlanError("the loader gives no batch on a new pass over the data")
 
 
 def _planned_samples(loader: DataLoader[Any], per_epoch: int, updates: int) -> int | None:
     """None where batch sizes are not known beforehand."""
-    if loader.batch_size is None:
+    if loader.batch_size is None or not isinstance(loader.sampler, Sized):
+        return None
+    if per_epoch > len(loader):  # It repeats its batches.
         return None
     epochs, rest = divmod(updates, per_epoch)
-    rows_per_epoch = min(per_epoch * loader.batch_size, row_count(loader))
+    rows_per_epoch = min(per_epoch * loader.batch_size, len(loader.sampler))
     return epochs * rows_per_epoch + rest * loader.batch_size

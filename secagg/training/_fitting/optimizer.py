@@ -14,6 +14,7 @@ from torch.optim.lr_scheduler import ReduceLROnPlateau
 from ..._torch.tensors import Tensors, detached
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan, call_hook, has_hook
+from .._plans.state_dicts import check_training_is_saved, saved_parameters
 from .._wire.args import TrainingArgs
 from .corrections import Correction
 
@@ -144,7 +145,13 @@ def apply_gradient(
 ) -> dict[str, torch.Tensor]:
     """The aggregator's step of joint DP-SGD, on `plan.model`. Returns the next step's `kept`."""
     stepper = Stepper(plan, args.learning_rate, 1, kept=kept)
-    stepper.step_on_gradient(gradient)
+    # The gradient has the names of the `state_dict`, which a hook may have changed.
+    own_names = {id(each): name for name, each in plan.model.named_parameters()}
+    renamed: dict[str, torch.Tensor] = {}
+    for name, parameter in saved_parameters(plan.model).items():
+        if name in gradient:
+            renamed.setdefault(own_names[id(parameter)], gradient[name])
+    stepper.step_on_gradient(renamed)
     return stepper.kept()
 
 
@@ -158,6 +165,7 @@ def checked_optimizer(plan: TrainingPlan) -> Optimizer:
     for parameter in plan.model.parameters():
         if id(parameter) not in stepped:
             parameter.requires_grad_(False)
+    check_training_is_saved(plan.model)
     return optimizer
 
 

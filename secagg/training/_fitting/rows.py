@@ -6,6 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import DataLoader, Dataset
 
+from ..._torch.seeds import secretly_seeded
 from ..._torch.tensors import Tensors
 from .._dpsgd.statistics import withholding_statistics
 from .._failures import PlanError
@@ -15,10 +16,12 @@ from .._plans.data import (
     is_plain,
     make_loader,
     row_count,
+    row_indices,
     split_rows,
     without_sampler,
 )
-from .._plans.plan import TrainingPlan, call_hook, has_batch_norm, has_hook
+from .._plans.modes import mixing_batch_norms
+from .._plans.plan import TrainingPlan, call_hook, has_hook
 from .._wire.args import TrainingArgs
 
 
@@ -52,7 +55,8 @@ def read_rows(
     watch: AbstractContextManager[set[int]] = nullcontext(set())
     if private:
         watch = withholding_statistics(plan, hides_failures=hides_failures)
-    with watch as row_counts:
+    # Under DP-SGD the server's seed must not fix what the hooks draw, such as a dataset's seed.
+    with watch as row_counts, secretly_seeded() if private else nullcontext():
         given = call_hook(plan, "training_data", data)
         held_out = call_hook(plan, "validation_data", data) if has_own_split else None
         if private and hides_failures:
@@ -62,13 +66,16 @@ def read_rows(
     training_rows, held_out_rows = None, None  # None stands for all of them.
     if args.validation_ratio and not has_own_split:
         held_out = given
-        training_rows, held_out_rows = split_rows(row_count(given), args.validation_ratio, node)
+        indices = row_indices(given)
+        kept, apart = split_rows(len(indices), args.validation_ratio, node)
+        training_rows, held_out_rows = [indices[n] for n in kept], [indices[n] for n in apart]
     training = make_loader(
         given,
         args.batch_size,
         training=True,
         rows=training_rows,
-        avoid_single_row=has_batch_norm(plan.model),  # It may fail on a last batch of one row.
+        # BatchNorm may fail on a last batch of one row.
+        avoid_single_row=not private and bool(mixing_batch_norms(plan.model)),
     )
     if held_out is not None:
         held_out = make_loader(held_out, args.batch_size, training=False, rows=held_out_rows)

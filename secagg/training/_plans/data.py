@@ -2,7 +2,7 @@
 
 import copy
 import logging
-from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sized
+from collections.abc import Callable, Iterator, Mapping, MutableMapping, Sequence, Sized
 from dataclasses import fields, is_dataclass
 from functools import partial
 from types import SimpleNamespace
@@ -19,10 +19,12 @@ from torch.utils.data import (
     RandomSampler,
     SequentialSampler,
     Subset,
+    get_worker_info,
 )
 
 from ..._torch.seeds import derive_seed
 from .._failures import PlanError
+from .samplers import drawn_rows, narrowed
 
 log = logging.getLogger("secagg.training")
 
@@ -68,10 +70,10 @@ def to_device(batch: Any, device: torch.device) -> Any:
 def counted_batches(loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
     """One pass: each batch, and how many of the dataset's rows the loader put into it."""
     if loader.batch_size is not None and isinstance(loader.sampler, Sized):
-        left = len(loader.sampler)
-        for batch in loader:
-            yield batch, min(loader.batch_size, left) if left > 0 else loader.batch_size
-            left -= loader.batch_size
+        size, rows, repeats = loader.batch_size, len(loader.sampler), _repeats(loader)
+        for number, batch in enumerate(loader):
+            left = rows - number // repeats * size
+            yield batch, min(size, left) if left > 0 else size
     elif loader.batch_sampler is not None and type(loader).__iter__ is DataLoader.__iter__:
         counting = copy.copy(loader)
         counting.collate_fn = partial(_with_count, loader.collate_fn)
@@ -82,6 +84,22 @@ def counted_batches(loader: DataLoader[Any]) -> Iterator[tuple[Any, int]]:
             "the length of each one's first tensor. Give it a batch_size or a batch_sampler"
         )
         yield from ((batch, _guessed_rows(batch)) for batch in loader)
+
+
+def batch_count(loader: DataLoader[Any]) -> int:
+    """How many batches one pass gives."""
+    try:
+        return len(loader) * _repeats(loader)
+    except TypeError as error:
+        raise PlanError(
+            "the loader's sampler has no length, so an epoch has none; give it a __len__"
+        ) from error
+
+
+def _repeats(loader: DataLoader[Any]) -> int:
+    """MONAI's ThreadDataLoader may give each batch several times, which its length leaves out."""
+    is_threaded = any(kind.__name__ == "ThreadDataLoader" for kind in type(loader).__mro__)
+    return getattr(loader, "repeats", 1) if is_threaded else 1
 
 
 def _with_count(collate: Callable[[list[Any]], Any], rows: list[Any]) -> tuple[Any, int]:
@@ -95,14 +113,18 @@ def _guessed_rows(batch: Any) -> int:
 
 
 def row_count(data: Data | None) -> int:
-    if data is None:
-        return 0
+    return 0 if data is None else len(row_indices(data))
+
+
+def row_indices(data: Data) -> Sequence[int]:
+    """The dataset's rows, less those that a loader's sampler never draws."""
     dataset = data.dataset if isinstance(data, DataLoader) else data
     if isinstance(dataset, IterableDataset) or not isinstance(dataset, Sized):
-        raise PlanError("the plan's dataset must have a length, and rows that can be indexed")
-    if isinstance(data, DataLoader) and not is_plain(data) and isinstance(data.sampler, Sized):
-        return len(data.sampler)
-    return len(dataset)
+        raise PlanError(
+            "the plan's dataset must have a length, and rows that can be indexed; in place of an "
+            "IterableDataset, return a Dataset with __len__ and __getitem__"
+        )
+    return drawn_rows(data) if isinstance(data, DataLoader) else range(len(dataset))
 
 
 def split_rows(count: int, ratio: float, node: str) -> tuple[list[int], list[int]]:
@@ -124,27 +146,67 @@ def make_loader(
     rows: list[int] | None = None,
     avoid_single_row: bool = False,
 ) -> DataLoader[Any] | None:
-    """A loader over `rows` of the data (default: all), or None if there are none."""
-    count = row_count(data) if rows is None else len(rows)
-    if not count:
+    """A loader over `rows` of the data (default: all), or None if there are none.
+
+    Raises:
+        PlanError: The plan's loader cannot be given other rows, or another batch size.
+    """
+    if not (row_count(data) if rows is None else rows):
         return None
-    options: dict[str, Any] = {"batch_size": DEFAULT_BATCH_SIZE, "shuffle": training}
-    own = data if isinstance(data, DataLoader) else None
-    if own is not None:
-        if rows is None and batch_size is None:
-            return own
-        options, data = _options_of(own, training), own.dataset
-    size = options["batch_size"] = batch_size or options["batch_size"]
-    if avoid_single_row and count > size and count % size == 1:
-        options["drop_last"] = True
-    dataset = cast(Dataset[Any], data)
-    loader = DataLoader(dataset if rows is None else Subset(dataset, rows), **options)
-    if own is None:
-        return loader
-    # Of the plan's own class, which may change each batch on its way out.
-    rebuilt = copy.copy(own)
-    vars(rebuilt).update(vars(loader))
-    return rebuilt
+    if not isinstance(data, DataLoader):
+        data = DataLoader(data, DEFAULT_BATCH_SIZE, shuffle=training)
+    elif rows is None and batch_size is None:
+        return data
+    sampler, size, drop_last = _batching_of(data, batch_size)
+    dataset: Any = data.dataset if rows is None else Subset(data.dataset, rows)
+    if not training and (rows is not None or is_plain(data)):
+        sampler = SequentialSampler(dataset)
+    elif rows is not None:
+        sampler = narrowed(sampler, rows)
+    if avoid_single_row and size and isinstance(sampler, Sized):
+        drop_last = drop_last or (len(sampler) > size and len(sampler) % size == 1)
+    drop_last = training and drop_last
+
+    # A copy keeps the loader's class and every other setting. Torch bars assigning to these.
+    loader = copy.copy(data)
+    vars(loader).update(
+        dataset=dataset,
+        sampler=sampler,
+        batch_size=size,
+        drop_last=drop_last,
+        batch_sampler=None if size is None else BatchSampler(sampler, size, drop_last),
+        _iterator=None,  # Persistent workers would go on with the old rows.
+    )
+    if not training and _repeats(loader) > 1:
+        vars(loader).update(repeats=1)
+    if rows is not None and data.worker_init_fn is not None:
+        loader.worker_init_fn = partial(_start_worker, data.worker_init_fn, data.dataset)
+    return loader
+
+
+def _batching_of(loader: DataLoader[Any], batch_size: int | None) -> tuple[Any, int | None, bool]:
+    """Its sampler of single rows, the batch size that it is to have, and its `drop_last`."""
+    batches = loader.batch_sampler
+    if any(isinstance(each, DataLoader) for each in vars(loader).values()):
+        cause = "wraps another"
+    elif type(batches) is BatchSampler:
+        return batches.sampler, batch_size or batches.batch_size, batches.drop_last
+    elif batches is not None or isinstance(loader.sampler, BatchSampler):
+        cause = "makes its batches with its own sampler"
+    elif batch_size is not None:
+        raise PlanError("a DataLoader with batch_size=None cannot be given one; leave it out")
+    else:
+        return loader.sampler, None, False
+    raise PlanError(
+        f"a DataLoader that {cause} can be neither split nor given a batch_size; leave "
+        "batch_size out, and define validation_data"
+    )
+
+
+def _start_worker(start: Callable[[int], None], dataset: Dataset[Any], worker: int) -> None:
+    """The plan's `worker_init_fn` must find its own dataset, and not the `Subset` around it."""
+    object.__setattr__(get_worker_info(), "dataset", dataset)
+    start(worker)
 
 
 def without_sampler(loader: DataLoader[Any]) -> DataLoader[Any]:
@@ -167,17 +229,3 @@ def is_plain(loader: DataLoader[Any]) -> bool:
         and type(loader.sampler) in (RandomSampler, SequentialSampler)
         and len(cast(Sized, loader.sampler)) == len(cast(Sized, loader.dataset))
     )
-
-
-def _options_of(loader: DataLoader[Any], training: bool) -> dict[str, Any]:
-    if not is_plain(loader):
-        raise PlanError(
-            "a DataLoader with its own sampler can be neither split nor given a batch_size; "
-            "leave those out, and define validation_data"
-        )
-    kept = ("batch_size", "collate_fn", "num_workers", "pin_memory", "worker_init_fn")
-    return {
-        **{name: getattr(loader, name) for name in kept},
-        "shuffle": training and isinstance(loader.sampler, RandomSampler),
-        "drop_last": training and loader.drop_last,
-    }

@@ -18,13 +18,14 @@ from ..._torch.tensors import (
     Parameters,
     Tensors,
     detached,
-    layout_mismatch,
     on_cpu,
     pack_tensors,
     unpack_tensors,
 )
 from .._failures import PlanError
 from .data import Data
+from .state_dicts import can_travel, frozen_entries, load_into, saved_parameters
+from .wrappers import as_keywords, bare_names
 
 OutputKind = Literal["logits", "probabilities"]
 
@@ -42,6 +43,7 @@ _HOOKS: dict[str, tuple[tuple[str, ...], tuple[type, ...]]] = {
     "write_prediction": (("subject", "data", "folder"), (object,)),
 }
 _REQUIRED_HOOKS = ("init_model", "init_optimizer", "training_data", "training_step")
+STEP_METHODS = ("training_step", "forward", "__call__")  # what a step calls, of a plan or a layer
 
 
 class TrainingPlan:
@@ -55,7 +57,8 @@ class TrainingPlan:
 
     Raises:
         PlanError: A hook is missing or has a wrong signature, a setting is invalid, or
-            `init_model` returns no module whose state is all tensors of known shape.
+            `init_model` returns no module, or one with a lazy layer, or one whose state outside
+            `local` is not all dense tensors.
     """
 
     local: Sequence[str] = ()
@@ -69,7 +72,7 @@ class TrainingPlan:
         _check_settings(self)
         self.model_args = dict(model_args or {})
         self.model: nn.Module = call_hook(self, "init_model")
-        _check_state(self.model)
+        _check_state(self)
 
     def init_model(self) -> nn.Module:
         """The model, which becomes `self.model`."""
@@ -111,7 +114,7 @@ class TrainingPlan:
 
     def predict(self, inputs: Any) -> torch.Tensor:
         """Optional: the outputs that built-in metrics score."""
-        named = _as_keywords(self.model, inputs)
+        named = as_keywords(self.model, inputs)
         outputs = self.model(**named) if named else self.model(inputs)
         logits: torch.Tensor = getattr(outputs, "logits", outputs)
         return logits
@@ -127,10 +130,10 @@ class TrainingPlan:
             PlanError: `local` or `persistent` is no list of names, or names no layer.
         """
         shared = _shared(self)
-        parameters = dict(self.model.named_parameters(remove_duplicate=False))
+        parameters = saved_parameters(self.model)
         return Parameters(
             detached(shared),
-            frozen=[n for n, each in parameters.items() if n in shared and not each.requires_grad],
+            frozen=[name for name in frozen_entries(self.model) if name in shared],
             buffers=[name for name in shared if name not in parameters],
             tied={n: first for n, first in first_names(self).items() if n in shared and n != first},
         )
@@ -139,7 +142,8 @@ class TrainingPlan:
         """Load what `shared_parameters` gives, and leave the other layers as they are.
 
         Raises:
-            PlanError: The names, shapes or dtypes are not those of the shared parameters.
+            PlanError: The names, shapes or dtypes are not those of the shared parameters, or the
+                model does not take one of the values.
         """
         load_into(self.model, parameters, _shared(self), "the global parameters")
 
@@ -148,8 +152,12 @@ class TrainingPlan:
 
         Raises:
             StorageError: The file cannot be written, or it exists and `overwrite` is false.
+            PlanError: A local layer's state is not all dense tensors.
         """
-        write_file(path, pack_tensors(self.model.state_dict()), overwrite=overwrite)
+        state = self.model.state_dict()
+        if unfit := [name for name, entry in state.items() if not can_travel(entry)]:
+            raise PlanError(f"safetensors cannot hold {unfit[0]!r}; save the model with torch.save")
+        write_file(path, pack_tensors(state), overwrite=overwrite)
 
     def import_model(self, path: PathLike) -> None:
         """Read a safetensors file of the whole model, or of its shared parameters.
@@ -162,7 +170,7 @@ class TrainingPlan:
         with decoding(f"{path} as safetensors", StorageError):
             given = unpack_tensors(content)
         shared = _shared(self)
-        expected = shared if given.keys() <= shared.keys() else self.model.state_dict()
+        expected = shared if len(given) <= len(shared) else self.model.state_dict()
         load_into(self.model, given, expected, f"the tensors in {path}")
 
 
@@ -182,13 +190,9 @@ def has_hook(plan: TrainingPlan, name: str) -> bool:
     return getattr(type(plan), name) is not getattr(TrainingPlan, name)
 
 
-def has_batch_norm(model: nn.Module) -> bool:
-    return bool(batch_norms(model))
-
-
-def batch_norms(model: nn.Module) -> list[str]:
-    kind = nn.modules.batchnorm._BatchNorm
-    return [name for name, each in model.named_modules() if isinstance(each, kind)]
+def plan_modules(plan: TrainingPlan) -> set[str]:
+    """The modules that define the plan's class, and those between it and `TrainingPlan`."""
+    return {kind.__module__ for kind in type(plan).__mro__ if kind not in TrainingPlan.__mro__}
 
 
 def training_loss(plan: TrainingPlan, batch: Any) -> torch.Tensor:
@@ -216,28 +220,31 @@ def tagged(plan: TrainingPlan, tag: str) -> dict[str, torch.Tensor]:
     if not isinstance(patterns, Collection) or not all(isinstance(each, str) for each in patterns):
         raise PlanError(f"{type(plan).__name__}.{tag} must be a list of layers' names")
     state = plan.model.state_dict(keep_vars=True)
-    found: set[int] = set()
+    bare = bare_names(plan.model, state) if patterns else {}
+    found: set[str] = set()
     for pattern in patterns:
-        matches = [
-            id(tensor)
-            for name, tensor in state.items()
-            if fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
-        ]
+        matches = [name for name in state if _covers(pattern, name) or _covers(pattern, bare[name])]
         # A typing slip would otherwise share a layer that was meant to stay.
         if not matches:
             raise PlanError(f"{type(plan).__name__}.{tag} lists {pattern!r}: no such layer")
         found.update(matches)
-    # By identity, so that a tied weight stays on the node under each of its names.
-    return {name: tensor for name, tensor in state.items() if id(tensor) in found}
+    # By identity too, so that a tied weight stays on the node under each of its names.
+    tensors = {id(state[name]) for name in found if torch.is_tensor(state[name])}
+    return {name: each for name, each in state.items() if name in found or id(each) in tensors}
+
+
+def _covers(pattern: str, name: str) -> bool:
+    return fnmatchcase(name, pattern) or fnmatchcase(name, f"{pattern}.*")
 
 
 def shared_trainable(plan: TrainingPlan) -> dict[str, nn.Parameter]:
+    """Under their names in the `state_dict`, and a tied one under its first."""
     shared = _shared(plan)
-    return {
-        name: parameter
-        for name, parameter in plan.model.named_parameters()
-        if parameter.requires_grad and name in shared
-    }
+    found: dict[int, tuple[str, nn.Parameter]] = {}
+    for name, parameter in saved_parameters(plan.model).items():
+        if parameter.requires_grad and name in shared:
+            found.setdefault(id(parameter), (name, parameter))
+    return dict(found.values())
 
 
 def borrowed_parameters(plan: TrainingPlan) -> dict[str, torch.Tensor]:
@@ -254,28 +261,9 @@ def first_names(plan: TrainingPlan) -> dict[str, str]:
     return {name: first.setdefault(id(tensor), name) for name, tensor in state.items()}
 
 
-def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) -> None:
-    if mismatch := layout_mismatch(given, expected):
-        raise PlanError(f"{what} do not fit the plan's model: {mismatch}")
-    # Filled up to a whole state_dict: BatchNorm would reset a counter that is left out.
-    state = model.state_dict()
-    state.update(given)
-    model.load_state_dict(state)
-
-
 def _shared(plan: TrainingPlan) -> dict[str, torch.Tensor]:
     kept = tagged(plan, "local").keys() | tagged(plan, "persistent").keys()
     return {name: each for name, each in plan.model.state_dict().items() if name not in kept}
-
-
-def _as_keywords(model: nn.Module, inputs: Any) -> dict[str, Any]:
-    """The entries of a dict that the model takes by name, if its first argument is one of them."""
-    if not isinstance(inputs, Mapping) or isinstance(model, torch.jit.ScriptModule):
-        return {}
-    names = list(inspect.signature(model.forward).parameters)
-    if not names or names[0] not in inputs:
-        return {}
-    return {name: inputs[name] for name in names if name in inputs}
 
 
 def _check_settings(plan: TrainingPlan) -> None:
@@ -288,12 +276,17 @@ def _check_settings(plan: TrainingPlan) -> None:
         raise PlanError(f"{name}.higher_is_better must map metrics' names to True or False")
 
 
-def _check_state(model: nn.Module) -> None:
-    for name, value in model.state_dict(keep_vars=True).items():
-        if not isinstance(value, torch.Tensor):
-            raise PlanError(f"the model's state_dict must hold tensors only, and {name!r} is none")
-        if nn.parameter.is_lazy(value):
+def _check_state(plan: TrainingPlan) -> None:
+    state = plan.model.state_dict(keep_vars=True)
+    for name, entry in state.items():
+        if nn.parameter.is_lazy(entry):
             raise PlanError(f"{name!r} has no shape yet; run a dummy batch in init_model")
+    unfit = {name for name, entry in state.items() if not can_travel(entry)}
+    if unfit and (shared := unfit - tagged(plan, "local").keys()):
+        raise PlanError(
+            f"the model's state_dict must hold dense tensors only, and {min(shared)!r} is none; "
+            "if init_model makes it the same in every round, list it or its layer in local"
+        )
 
 
 def _check_hooks(plan: TrainingPlan) -> None:

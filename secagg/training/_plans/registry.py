@@ -3,9 +3,12 @@
 import hashlib
 import sqlite3
 import sys
+import tempfile
 import types
-from contextlib import closing
+from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, field
+from pathlib import Path
 from typing import Any, Literal
 
 from ..._base.checks import instance, text
@@ -119,7 +122,7 @@ def check_approved(registry: PlanRegistry | None, source: str) -> None:
 
 def run_source(source: str) -> types.ModuleType:
     """Run a plan's source, once per process, as a module of its own."""
-    name = f"secagg_plan_{source_hash(source)}"
+    name = _module_name(source)
     if name not in sys.modules:
         # Dataclasses look their module up by name while it is still running.
         module = sys.modules[name] = types.ModuleType(name)
@@ -129,6 +132,29 @@ def run_source(source: str) -> types.ModuleType:
             del sys.modules[name]
             raise
     return sys.modules[name]
+
+
+@contextmanager
+def importable(source: str) -> Iterator[None]:
+    """Let a loader's spawned workers import the source's module, to unpickle its classes.
+
+    They inherit `sys.path`, and nothing else. Call this only for a source that may run.
+    """
+    name = _module_name(source)
+    # As a literal: in a file of its own, a coding comment could make it another text.
+    code = f"exec(compile({source!a}, '<{name}>', 'exec', dont_inherit=True))"
+    with tempfile.TemporaryDirectory(prefix="secagg-plan-") as folder:
+        Path(folder, f"{name}.py").write_text(code, encoding="ascii")
+        sys.path.append(folder)
+        try:
+            yield
+        finally:
+            sys.path.remove(folder)
+            sys.path_importer_cache.pop(folder, None)
+
+
+def _module_name(source: str) -> str:
+    return f"secagg_plan_{source_hash(source)}"
 
 
 def _encoded(source: str) -> bytes:

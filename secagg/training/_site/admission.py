@@ -8,6 +8,7 @@ from ..._node.task import Task
 from ..._values.tree import AUX_PREFIX
 from .._failures import PlanError, RefusalError
 from .._plans.plan import TrainingPlan, first_names, shared_trainable
+from .._plans.state_dicts import frozen_entries
 from .._wire.args import DifferentialPrivacy, JointPrivacy
 from .._wire.layout import metric_names, upload_like
 from .._wire.messages import TRAIN_TAG, TrainingRequest, joint_noise
@@ -70,8 +71,8 @@ def check_packing(request: TrainingRequest, plan: TrainingPlan) -> None:
 
 def frozen_names(plan: TrainingPlan) -> list[str]:
     """Of the tensors that may be bundled."""
-    named = plan.model.named_parameters(remove_duplicate=False)
-    return [name for name, each in named if not each.requires_grad and each.numel() <= SMALL]
+    state = plan.model.state_dict()
+    return [name for name in frozen_entries(plan.model) if state[name].numel() <= SMALL]
 
 
 def check_bundled(packing: Packing, frozen: Collection[str], gate: Gate) -> None:

@@ -7,7 +7,8 @@ import torch
 from ..._node.disclosure import Disclosure, StateIs
 from ..._torch.tensors import Tensors, detached, prefixed, under
 from .._failures import PlanError, RefusalError
-from .._plans.plan import TrainingPlan, load_into, tagged
+from .._plans.plan import TrainingPlan, tagged
+from .._plans.state_dicts import load_into
 
 log = logging.getLogger("secagg.training")
 

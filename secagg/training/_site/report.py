@@ -11,6 +11,7 @@ from ..._node.disclosure import FailureIs, MetricsAre
 from ..._torch.tensors import Tensors, difference
 from .._dpsgd.snapshot import PlanSnapshot
 from .._failures import AbortError, PlanError
+from .._plans.modes import keeping_modes
 from .._plans.plan import TrainingPlan
 from .._scoring.pooling import Sums
 from .._scoring.scores import unknown_metric
@@ -19,6 +20,7 @@ from .._wire.args import JointPrivacy
 from .._wire.layout import MAX_METRIC_TOTAL, fits_in_sum, is_noised, metric_names, sum_sizes
 from .._wire.messages import TrainingRequest
 from .attempt import Attempt, reason
+from .draws import seed_for_scoring
 from .resources import Resources
 
 log = logging.getLogger("secagg.training")
@@ -54,7 +56,11 @@ class Report:
         must_tell_mistakes = not (request.train or request.report)
         try:
             must_score = self._disclosure.metrics is MetricsAre.SPOILED_IF_MISSING
-            found = evaluate(plan, held_out, args.metrics, self._own.runner, must_score=must_score)
+            seed_for_scoring(plan, held_out, request, self._own.name)
+            with keeping_modes(plan.model):
+                found = evaluate(
+                    plan, held_out, args.metrics, self._own.runner, must_score=must_score
+                )
             if found.unknown and must_tell_mistakes:
                 raise unknown_metric(found.unknown[0])
         except (Exception, SystemExit) as error:

@@ -21,7 +21,6 @@ from ..._node.accounting import Cost
 from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
 from ..._parties.held_model import LacksModelError
 from ..._schemes.registry import SCHEMES
-from ..._torch.seeds import derive_seed, seeded
 from ..._torch.tensors import copies_of, layout_mismatch, views_of
 from ..._values.base import Snapshot
 from .._dpsgd.steps import JointStep, PrivateTraining, check_private_model
@@ -30,11 +29,13 @@ from .._fitting.corrections import Correction, FedProx, ScaffoldCorrection
 from .._fitting.loop import train
 from .._fitting.rows import Rows, read_rows, stand_in
 from .._plans.plan import borrowed_parameters, build_plan
+from .._plans.registry import importable
 from .._wire.args import DifferentialPrivacy, JointPrivacy
 from .._wire.layout import build_upload, is_noised, metrics_tensors, uploaded_model
 from .._wire.messages import TrainingRequest, binding, plain_id
 from .admission import check_bundled, check_packing, check_sum, frozen_names, task_of
 from .attempt import Attempt, Stage
+from .draws import Draws
 from .kept import Kept
 from .own_state import OwnState
 from .report import Report
@@ -62,6 +63,7 @@ class NodeRound:
         self._hides_failures = self._disclosure.failure is FailureIs.HIDDEN
         self._privacy = request.args.privacy if request.train else None
         self._report = Report(own, request, self.attempt)
+        self._draws = Draws(request, own.name, own.runner.device, self.attempt.cleanup)
         self._model: Snapshot | None = None  # if the request names it by its digest
         self._rows = Rows(None, None, {})
         self._scaffold: ScaffoldCorrection | None = None
@@ -141,9 +143,9 @@ class NodeRound:
 
     def _load_plan(self) -> None:
         kind, device = self._own.plan_class(self._request), self._own.runner.device
-        if self._args.seed is not None:
-            seed = derive_seed(self._args.seed, self._own.name, self._request.round)
-            self.attempt.cleanup.enter_context(seeded(seed, device))
+        if self._request.source is not None:
+            self.attempt.cleanup.enter_context(importable(self._request.source))
+        self._draws.start()
         self._plan = build_plan(kind, self._request.model_args)
         self._plan.model.to(device)
         if self._privacy is not None:
@@ -277,6 +279,8 @@ class NodeRound:
             corrections.append(FedProx(plan, args.fedprox_mu))
         if self._scaffold is not None:
             corrections.append(self._scaffold)
+        if self._private is None:
+            self._draws.before_training(plan, self._training_rows())
         trained = train(
             plan,
             self._training_rows(),
@@ -285,13 +289,17 @@ class NodeRound:
             corrections=corrections,
             privacy=self._private,
             first_step=self._state.updates,
+            round_number=self._request.round,
             kept=self._state.optimizer,
         )
         # Scoring may change some layers, and only a study never reads the record's parameters.
         needs_copy = args.validate_local or self._model is None
         parameters = plan.shared_parameters() if needs_copy else borrowed_parameters(plan)
         if mismatch := layout_mismatch(parameters, self._request.parameters):
-            raise PlanError(f"training has changed the model's layout: {mismatch}")
+            raise PlanError(
+                f"training has changed the model's layout: {mismatch}; if a layer takes its shape "
+                "from its first batch, run a dummy batch in init_model"
+            )
         self._update = self._record.parameters = parameters
         self._record.samples_seen = trained.samples_seen
         self._report.check_unsent(parameters, self._request.parameters)

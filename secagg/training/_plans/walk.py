@@ -10,11 +10,14 @@ from itertools import islice
 from types import CellType, CodeType, FunctionType, MethodType, ModuleType
 from typing import Any
 
+from torch.utils.data import Dataset
+
 UNSET = object()  # the value of a variable that does not exist
 
 Named = tuple[str, Any]
 
 _CODE = (FunctionType, MethodType, staticmethod, classmethod, property, partial, type, ModuleType)
+_SCALARS = (str, int, float)
 _PLAIN_CONTAINERS = (dict, OrderedDict, list, tuple, set, deque)  # They have no attributes.
 
 
@@ -84,7 +87,7 @@ class Walk:
         waiting = list(roots)[::-1]
         while waiting:
             name, value = waiting.pop()
-            if value is None or isinstance(value, str | int | float) or id(value) in seen:
+            if value is None or isinstance(value, _SCALARS) or id(value) in seen:
                 continue
             seen.add(id(value))
             self.objects.append((name, value))
@@ -99,7 +102,10 @@ class Walk:
                 # A layer is named as in the `state_dict`, without the dict that torch keeps it in.
                 parts.append((name if key == "_modules" else f"{name}.{key}", each))
         elif isinstance(value, list | tuple | set | deque):
-            parts += [(name, each) for each in islice(value, self._most_items)]
+            # A ConcatDataset may join one for each patient, each with transforms of its own.
+            holds_datasets = isinstance(next(iter(value), None), Dataset)
+            items = islice(value, None if holds_datasets else self._most_items)
+            parts += [(name, each) for each in items if not isinstance(each, _SCALARS)]
         if type(value) not in _PLAIN_CONTAINERS and self._enters(value):
             parts += [(name, getattr(value, "__dict__", None)), (name, type(value))]
         return parts
