@@ -12,7 +12,7 @@ from .._base.checks import quoted
 from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import new_stream, write_file
 from .arguments import Commands, Parser, add_command, whole
-from .checkpoints import Sink, note_left_out, read_checkpoint, settings_of
+from .checkpoints import Sink, note_left_out, read_checkpoint, settings_of, weights_files
 from .outputs import check_output, file_stem
 from .results import check_result, write_result, write_sum
 from .round_notes import RoundNotes, notes_path
@@ -61,13 +61,14 @@ def declare_open(commands: Commands) -> None:
 def _open(arguments: Namespace) -> None:
     start, key, hub = arguments.base or arguments.like, arguments.key, _aggregator(arguments)
     inputs = [start, arguments.session, arguments.identity, arguments.model, arguments.scales]
+    inputs += weights_files(start, arguments.model)
     for path in (arguments.collector, notes_path(arguments.collector), arguments.out):
         check_output(path, force=arguments.force, inputs=inputs)
         inputs.append(path)
     for_sites = settings_path(arguments.out)
     check_output(for_sites, force=arguments.force or is_round_settings(for_sites), inputs=inputs)
     stored = read_checkpoint(start, key=key, values=bool(arguments.base))
-    like, packing, settings = stored.tensors, stored.packing, settings_of(stored)
+    like, packing, settings = stored.tensors, stored.packing, settings_of(start, stored)
     collector = hub.open_round(
         arguments.round,
         like=like,
@@ -185,7 +186,7 @@ def _aggregate(arguments: Namespace) -> None:
         base, packing = read_checkpoint(base_path, key=notes.key)
     collector = Collector.load(arguments.collector, _aggregator(arguments), base=base)
     inputs = [*arguments.messages, arguments.session, arguments.identity, arguments.collector]
-    inputs += [base_path, notes_path(arguments.collector)]
+    inputs += [base_path, *weights_files(base_path), notes_path(arguments.collector)]
     check_result(arguments, packing, inputs, is_sized=bool(collector.bits))
     if arguments.patch:
         outputs = [arguments.out, scales_path(arguments.out)]

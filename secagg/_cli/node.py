@@ -16,6 +16,7 @@ from .._parties.responder import Answered, Contribution, Recalled, Responder
 from .._protocol.request import Request
 from .arguments import Commands, Parser, add_command, whole
 from .checkpoints import (
+    ModelPacking,
     StoredModel,
     compare_settings,
     named_as,
@@ -23,6 +24,8 @@ from .checkpoints import (
     read_checkpoint,
     settings_of,
     weights_files,
+    without_own_records,
+    without_spare_adapters,
 )
 from .outputs import check_output
 from .parties import load_site
@@ -44,6 +47,7 @@ def _responder(arguments: Namespace, *inputs: str | None) -> Responder:
     if bool(arguments.site) != bool(arguments.session):
         arguments.parser.error("--site and --session go together")
     needed = [*inputs, arguments.site, arguments.session, arguments.node, arguments.base]
+    needed += weights_files(arguments.checkpoint, arguments.base)
     if arguments.node:
         check_output(arguments.out, force=arguments.force, inputs=needed)
         return Responder(Node.open(arguments.node))
@@ -62,17 +66,24 @@ def _base(stored: StoredModel | None, names: Callable[[], Collection[str]]) -> A
     """A site that patches its own copy may keep it in a format that stores ties another way."""
     if stored is None:
         return None
-    tensors, packing = stored
-    return named_as(tensors, packing.ties, names()) if packing.ties else tensors
+    if not stored.packing.ties and not stored.packing.prefixes:
+        return stored.tensors
+    return _as_asked(stored, names())
+
+
+def _as_asked(stored: StoredModel, names: Collection[str]) -> Any:
+    tensors, packing = without_spare_adapters(stored, names)
+    return named_as(tensors, packing.ties, names)
 
 
 def _check_settings(
     arguments: Namespace, own: StoredModel, request: bytes, received: StoredModel | None
 ) -> None:
     """The mean gets the server's settings, so this site's tensors must mean the same under them."""
-    ours, theirs = settings_of(own), load_round_settings(arguments.request, request)
+    ours = settings_of(arguments.checkpoint, own)
+    theirs = load_round_settings(arguments.request, request)
     if theirs is None and received is not None:
-        theirs = settings_of(received)
+        theirs = settings_of(arguments.base or arguments.model, received)
     if theirs is not None:
         compare_settings({"the round's model": theirs, arguments.checkpoint: ours})
     elif ours.sources:
@@ -81,7 +92,8 @@ def _check_settings(
             f"not compared with them: {', '.join(ours.sources)}. If the server has "
             f"{settings_path(arguments.request)}, put it beside each request"
         )
-    note_left_out("the upload", [own.packing], kept=own.packing)
+    settings_alone = without_own_records([own.packing, ModelPacking()])
+    note_left_out("the upload", [own.packing], kept=settings_alone)
 
 
 def declare_protect(commands: Commands) -> None:
@@ -97,7 +109,8 @@ def declare_protect(commands: Commands) -> None:
 
 
 def _protect(arguments: Namespace) -> None:
-    responder = _responder(arguments, arguments.checkpoint, arguments.request, arguments.model)
+    inputs = [arguments.checkpoint, arguments.request, arguments.model]
+    responder = _responder(arguments, *inputs, *weights_files(arguments.model))
     weight = 1 if arguments.weight is None else arguments.weight
     request, source = read_file(arguments.request), _source(arguments, weight)
     model = _read_if_given(arguments.model, arguments)
@@ -113,9 +126,9 @@ def _protect(arguments: Namespace) -> None:
         return
     joined = step.joined
     own = read_checkpoint(arguments.checkpoint, key=arguments.key)
+    own = without_spare_adapters(own, joined.encoding)
     _check_settings(arguments, own, request, received=stored_base or model)
-    values = named_as(own.tensors, own.packing.ties, joined.encoding)
-    contribution = Contribution(values=values, weight=weight)
+    contribution = Contribution(values=_as_asked(own, joined.encoding), weight=weight)
     if joined.noise and weight != 1:
         warn("note: in a round with noise every node has weight 1, so --weight is not used")
     with progress("protecting") as report:
@@ -128,7 +141,8 @@ def _protect(arguments: Namespace) -> None:
 
 def _source(arguments: Namespace, weight: int) -> str:
     """Names what is protected. Whoever runs the command on anything else expects another upload."""
-    files = [file.resolve() for file in weights_files(arguments.checkpoint) if file.is_file()]
+    paths = (Path(file).resolve() for file in weights_files(arguments.checkpoint))
+    files = [path for path in paths if path.is_file()]
     stamps = [(str(file), file.stat().st_size, file.stat().st_mtime_ns) for file in files]
     return wire.sha256(ascii((stamps, arguments.key, weight)).encode()).hex()[:32]
 
@@ -153,9 +167,9 @@ def _answer(arguments: Namespace) -> None:
                 "this ask is a second sum: pass the --checkpoint that you protected, and the "
                 "round's --base if it has one"
             )
-        tensors, packing = read_checkpoint(arguments.checkpoint, key=arguments.key)
+        own = read_checkpoint(arguments.checkpoint, key=arguments.key)
         base = _base(_read_if_given(arguments.base, arguments), lambda: names)
-        return Recalled(named_as(tensors, packing.ties, names), None, base)
+        return Recalled(_as_asked(own, names), None, base)
 
     if is_second_sum(ask):
         answer = responder.answer_second_sum(ask, recall)

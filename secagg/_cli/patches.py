@@ -25,6 +25,8 @@ from .checkpoints import (
     note_left_out,
     read_checkpoint,
     settings_of,
+    weights_files,
+    without_spare_adapters,
     write_checkpoint,
 )
 from .outputs import check_output
@@ -60,7 +62,7 @@ def declare_apply_patch(commands: Commands) -> None:
 
 def _apply_patch(arguments: Namespace) -> None:
     stored = read_checkpoint(arguments.base, key=arguments.key)
-    inputs = [arguments.patch, arguments.base]
+    inputs = [arguments.patch, arguments.base, *weights_files(arguments.base)]
     check_destination(arguments.out, stored.packing, force=arguments.force, inputs=inputs)
     with open_patch(arguments.patch) as patch:
         base, infos = _start_of(patch, stored, arguments)
@@ -130,10 +132,12 @@ def declare_make_patch(commands: Commands) -> None:
 
 def _make_patch(arguments: Namespace) -> None:
     inputs = [arguments.checkpoint, arguments.base]
-    check_output(arguments.out, force=arguments.force, inputs=inputs)
+    check_output(arguments.out, force=arguments.force, inputs=[*inputs, *weights_files(*inputs)])
     base = read_checkpoint(arguments.base, key=arguments.key)
     model = read_checkpoint(arguments.checkpoint, key=arguments.key)
-    compare_settings({arguments.base: settings_of(base), arguments.checkpoint: settings_of(model)})
+    model = without_spare_adapters(model, base.tensors)
+    models = {arguments.base: base, arguments.checkpoint: model}
+    compare_settings({path: settings_of(path, each) for path, each in models.items()})
     note_left_out(arguments.out, [model.packing], kept=base.packing)
     stepped = named_as(model.tensors, model.packing.ties, base.tensors)
     patch = make_patch(stepped, base=base.tensors, bits=arguments.bits)

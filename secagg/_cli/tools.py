@@ -18,6 +18,7 @@ from .checkpoints import (
     settings_of,
     weights_files,
     without_own_records,
+    without_spare_adapters,
 )
 from .results import check_result, write_result
 from .round_options import add_round_options, is_sized, round_options
@@ -61,17 +62,20 @@ def _simulate(arguments: Namespace) -> None:
         raise UsageError(f"{len(paths)} checkpoints need {len(paths)} weights, not {len(weights)}")
     checkpoints = [read_checkpoint(path, key=arguments.key) for path in paths]
     base = read_checkpoint(arguments.base, key=arguments.key) if arguments.base else None
+    in_all = set.intersection(*(set(each.tensors) for each in (*checkpoints, base) if each))
+    checkpoints = [without_spare_adapters(each, in_all) for each in checkpoints]
+    base = without_spare_adapters(base, in_all) if base else None
     first, packing = base or checkpoints[0]
     models = dict(zip(paths, checkpoints, strict=True))
     if base:
         models = {arguments.base: base, **models}
     else:
         packing = without_own_records([each.packing for each in checkpoints])
-    compare_settings({path: settings_of(model) for path, model in models.items()})
+    compare_settings({path: settings_of(path, model) for path, model in models.items()})
     if arguments.out is None:
         arguments.out = "mean" if packing.folder else f"mean{_suffix_like(paths[0])}"
     scheme = arguments.scheme or "lom"
-    needed = [*models, *(str(file) for path in models for file in weights_files(path))]
+    needed = [*models, *weights_files(*models)]
     check_result(arguments, packing, needed, is_sized=is_sized(arguments, scheme))
 
     ties = _all_ties(checkpoints, packing.ties)

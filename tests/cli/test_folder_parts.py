@@ -151,6 +151,58 @@ def test_only_a_like_folder_with_subfolders_is_replaced(secagg):
     assert "needs" in secagg.fails("simulate a b -o b/unet --force")
 
 
+@pytest.mark.parametrize("file", ["model.best.safetensors", "adapter_model.safetensors"])
+def test_other_weights_in_the_output_folder_are_not_removed(secagg, file):
+    write("a", {"model.safetensors": 1})
+    write("mean", {"model.safetensors": 1, file: 1})
+    assert f"would remove {file!r}" in secagg.fails("simulate a a --force")
+
+
+def test_an_adapter_in_a_subfolder_that_not_all_have_is_left_out(secagg):
+    for value, site in enumerate("abd"):
+        write(site, {"adapter_model.safetensors": value, "adapter_config.json": {}})
+    write("a/best", {"adapter_model.safetensors": 9, "adapter_config.json": {}})
+    secagg("simulate a b d")
+    assert secagg.err == "secagg: note: left out of mean: 'best/'\n"
+    assert files_in("mean").keys() == files_in("b").keys()
+    set_up(secagg)
+    run_round(secagg, 1, "b", "real", suffix="")
+    assert value_in("real/adapter_model.safetensors") == pytest.approx(1)
+
+
+def test_a_routers_modules_and_further_tokenizers_are_the_models(secagg):
+    files = {
+        "router_config.json": {"types": {"query_0_Dense": "Dense"}},
+        "query_0_Dense/model.safetensors": 1,
+        "qformer_tokenizer/vocab.txt": "a",
+    }
+    write("a", files)
+    secagg("simulate a a")
+    assert files_in("mean").keys() == files.keys()
+
+
+def test_a_sites_text_that_differs_from_the_bases_is_named(secagg):
+    for site in ("base", "a"):
+        write(site, {"model.safetensors": 1, "names.txt": site, "helper.py": ""})
+    secagg("simulate a a --base base --bits 16")
+    assert secagg.err == "secagg: note: left out of mean: 'names.txt'\n"
+    assert files_in("mean")["names.txt"] == b"base"
+
+
+def test_the_ties_and_metadata_in_an_index_are_kept(secagg):
+    hub = pytest.importorskip("huggingface_hub")
+    model = torch.nn.Sequential(*(torch.nn.Linear(20, 20, bias=False) for _ in range(3)))
+    model[1].weight = model[0].weight
+    os.mkdir("a")
+    hub.save_torch_model(model, "a", max_shard_size=2000, metadata={"author": "us"})
+    secagg("simulate a a")
+    given, mean = (
+        json.loads(files_in(each)["model.safetensors.index.json"]) for each in ("a", "mean")
+    )
+    assert {"author", "1.weight"} <= mean["metadata"].keys()
+    assert mean["metadata"].items() <= given["metadata"].items()
+
+
 def test_a_real_round_and_its_patch_give_the_same_pipeline(secagg):
     for value, site in enumerate(("base", "a", "b", "d")):
         write(site, pipeline(value))
@@ -162,6 +214,9 @@ def test_a_real_round_and_its_patch_give_the_same_pipeline(secagg):
     secagg("apply-patch patch --base base -o patched")
     assert files_in("patched") == files_in("mean")
 
+    own_weights = "a/unet/diffusion_pytorch_model.safetensors"
+    again = f"protect a --node a.node --request r --base base -o {own_weights} --force"
+    assert "needs" in secagg.fails(again)
     write("a", {"unet/diffusion_pytorch_model.safetensors": 5})
     assert "already" in secagg.fails("protect a --node a.node --request r --base base -o again")
 

@@ -11,6 +11,7 @@ from cli.rounds import HUB, set_up
 
 LABELS = {"0": "benign", "1": "malignant"}
 SWAPPED = {"0": "malignant", "1": "benign"}
+SQUARE = {"height": 8, "width": 8}
 OLD, NEW = {"transformers_version": "4.40"}, {"transformers_version": "5.2"}
 
 
@@ -35,7 +36,7 @@ def tokenizer(words="ab", merge="a b", **rest):
         ("adapter_config.json", {"alpha_pattern": {"q": 4}}, {"alpha_pattern": {}}, "alpha_pat"),
         ("config.json", {"id2label": LABELS}, {"id2label": SWAPPED}, "id2label in config.json"),
         ("config.json", OLD, NEW | {"id2label": SWAPPED}, "id2label"),
-        ("config.json", NEW, NEW | {"tie_word_embeddings": False}, "false in b and not set in a"),
+        ("config.json", NEW, NEW | {"tie_word_embeddings": False}, "not set in a and false in b"),
         ("config.json", OLD | {"hidden_act": "relu"}, NEW | {"hidden_act": "gelu"}, "hidden_act"),
         ("config.json", {"text_config": {"n": 1}}, {"text_config": {"n": 2}}, "text_config.n"),
         ("preprocessor_config.json", {"image_mean": [0.5]}, {"image_mean": [0.4]}, "image_mean"),
@@ -44,6 +45,21 @@ def tokenizer(words="ab", merge="a b", **rest):
         ("vocab.txt", b"a\nb\n", b"b\na\n", "vocab.txt differs between a and b"),
         ("labels.json", ["no", "yes"], ["yes", "no"], "labels.json"),
         ("config.json", b"{", b"{}", "config.json"),
+        ("config.json", {"block_version": "v1"}, {"block_version": "v2"}, "block_version"),
+        (
+            "config.json",
+            OLD | {"rope_theta": 1},
+            NEW | {"rope_parameters": {"rope_theta": 2}},
+            "rope",
+        ),
+        (
+            "config.json",
+            OLD | {"pooling_mode_cls_token": True},
+            {"pooling_mode": "mean"},
+            "pooling",
+        ),
+        ("preprocessor_config.json", {"size": {"shortest_edge": 8}}, {"size": SQUARE}, "size_of"),
+        ("tokenizer.json", tokenizer(), tokenizer(post_processor={"type": "T"}), "post_processor"),
     ],
 )
 def test_settings_that_differ_are_an_error_that_names_them(secagg, file, one, other, message):
@@ -61,7 +77,8 @@ def test_settings_that_differ_are_an_error_that_names_them(secagg, file, one, ot
         ("config.json", OLD | {"_name_or_path": "x", "torch_dtype": "float32"}, NEW),
         ("config.json", {"use_cache": False, "rope_scaling": None}, {"use_cache": True}),
         ("config.json", {"id2label": {"0": "LABEL_0"}}, {}),
-        ("preprocessor_config.json", {"size": 8}, {"size": {"height": 8, "width": 8}}),
+        ("config.json", {"pooling_mode_mean_tokens": True}, {"pooling_mode": "mean"}),
+        ("adapter_config.json", {"feedforward_modules": [*"ab"]}, {"feedforward_modules": [*"ba"]}),
         ("tokenizer.json", tokenizer(truncation={"max_length": 9}), tokenizer(merge=["a", "b"])),
         ("tokenizer_config.json", {"max_length": 9}, {}),
         ("special_tokens_map.json", {"unk": "?"}, {"unk": {"content": "?", "lstrip": False}}),
@@ -82,14 +99,41 @@ def test_other_spellings_of_the_same_settings_pass_without_a_word(secagg, file, 
         ({"base_model_name_or_path": "/a"}, {"base_model_name_or_path": "/b"}, "base_model_name"),
         ({"attn_pdrop": 0.1}, {"attn_pdrop": 0.2}, "attn_pdrop"),
         ({"pad_token_id": None}, {"pad_token_id": 0}, "pad_token_id"),
-        (OLD, NEW | {"head_dim": 8}, "head_dim"),
+        ({"eos_token_id": 0}, {"eos_token_id": 2}, "eos_token_id"),
+        ({"data_dir": "north"}, {"data_dir": "south"}, "data_dir"),
     ],
 )
 def test_a_harmless_difference_is_a_note(secagg, one, other, key):
     folder("a", "config.json", one)
     folder("b", "config.json", other)
     secagg("simulate a b")
-    assert f"note: config.json differs in {key}" in secagg.err
+    assert f"the mean has those of a: {key}" in secagg.err
+
+
+def test_what_only_one_release_writes_is_said_not_to_be_compared(secagg):
+    folder("a", "config.json", OLD | {"size": 8})
+    folder("b", "config.json", NEW | {"size": SQUARE, "head_dim": 8})
+    secagg("simulate a b")
+    assert "Not compared: head_dim in config.json, size_of in config.json\n" in secagg.err
+
+
+def test_the_settings_beside_a_file_that_is_named_are_compared(secagg):
+    for name, alpha in (("a", 8), ("b", 64)):
+        folder(name, "adapter_config.json", {"lora_alpha": alpha})
+        os.link(f"{name}/model.safetensors", f"{name}/adapter_model.safetensors")
+    error = secagg.fails("simulate a/adapter_model.safetensors b/adapter_model.safetensors")
+    assert "lora_alpha" in error
+    secagg("simulate a/model.safetensors b/model.safetensors")
+
+
+@pytest.mark.parametrize(
+    ("tensor", "config"), [("w", {"quantization_config": {"bits": 4}}), ("topk_indices", {})]
+)
+def test_codes_are_also_known_by_the_config_or_their_name(secagg, tensor, config):
+    for name, code in (("a", 0x0F), ("b", 0xF0)):
+        folder(name, "config.json", config)
+        safetensors.numpy.save_file({tensor: np.full(2, code, "u4")}, f"{name}/model.safetensors")
+    assert f"{tensor!r} differs between a and b" in secagg.fails("simulate a b")
 
 
 def test_sites_are_compared_with_each_other_where_the_base_is_silent(secagg):
@@ -116,15 +160,15 @@ def test_an_adapters_settings_in_metadata_are_compared(secagg):
 def test_quantized_codes_are_not_averaged_unless_they_are_the_same(secagg):
     def save(name, code, head):
         layer = {"fc.weight": np.full((4, 1), code, "u1"), "fc.weight.absmax": np.ones(1, "f4")}
-        safetensors.numpy.save_file(layer | {"bn.count": np.array([head])}, name)
+        safetensors.numpy.save_file(layer | {"bn.count": np.array(head)}, name)
 
     save("a", 0x1F, head=2)
     save("b", 0x1F, head=4)
     save("other", 0x20, head=2)
     secagg("simulate a b")
     mean = safetensors.numpy.load_file("mean.safetensors")
-    assert (mean["fc.weight"].max(), mean["bn.count"][0]) == (0x1F, 3)
-    assert "quantized weights 'fc.weight' differ" in secagg.fails("simulate a other -o m.npz")
+    assert (mean["fc.weight"].max(), mean["bn.count"]) == (0x1F, 3)
+    assert "'fc.weight' differs" in secagg.fails("simulate a other -o m.npz")
 
 
 @pytest.fixture

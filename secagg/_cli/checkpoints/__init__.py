@@ -25,7 +25,9 @@ from .checkpoint import (
     named_as,
     without_wrapper,
 )
-from .comparison import compare_settings, note_left_out, without_own_records
+from .comparison import compare_settings
+from .extras import note_left_out, without_own_records
+from .folder import without_spare_adapters
 from .settings import ModelSettings, settings_of
 
 __all__ = [
@@ -44,6 +46,7 @@ __all__ = [
     "settings_of",
     "weights_files",
     "without_own_records",
+    "without_spare_adapters",
     "write_checkpoint",
 ]
 
@@ -72,9 +75,15 @@ def read_checkpoint(path: str, *, key: str | None = None, values: bool = True) -
     return model
 
 
-def weights_files(path: str) -> list[Path]:
-    """The files that `read_checkpoint` takes tensors from."""
-    return folder.weights_files(path) if folder.is_folder(path) else [Path(path)]
+def weights_files(*paths: str | None) -> list[str]:
+    """The files that `read_checkpoint` takes tensors from, for those paths that are given."""
+    files = []
+    for path in filter(None, paths):
+        if folder.is_folder(path):
+            files += [str(file) for file in folder.weights_files(path)]
+        else:
+            files.append(path)
+    return files
 
 
 def is_checkpoint(path: str) -> bool:
@@ -126,8 +135,7 @@ def check_destination(
             f"the model has weights in {quoted(sorted(packing.prefixes))}, and {path} cannot keep "
             "them apart; name a folder as the output, or one weights file as each input"
         )
-    needed = [*inputs, *(os.path.join(packing.folder or "", file) for file in packing.prefixes)]
-    check_output(path, force=force, inputs=needed, folder=form == "folder")
+    check_output(path, force=force, inputs=inputs, folder=form == "folder")
     if form == "folder" and os.path.isdir(path):
         folder.check_replaceable(path, packing)
         check_writable(os.path.realpath(path))

@@ -1,37 +1,43 @@
-"""Whether models may be averaged, by their settings, and what of their files the mean keeps."""
+"""Whether models may be averaged, by their settings."""
 
-import filecmp
 import re
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
-from pathlib import Path
+from collections.abc import Mapping
+from enum import Enum, auto
+from itertools import combinations
 
 from ..._base.checks import quoted
 from ..._base.errors import UsageError
 from ..terminal import warn
-from .checkpoint import ModelPacking
-from .folder import copied_files
 from .settings import (
-    QUANTIZED,
+    CODES,
     WHOLE,
     ModelSettings,
     is_digest,
-    is_settings_file,
-    is_settings_metadata,
 )
 
-# Sites differ in these with good reason: each has its own path to the base model, for one.
 _MAY_DIFFER = re.compile(
-    r"base_model_name_or_path|.*(dropout|_pdrop|layerdrop|drop_path).*|architectures"
-    r"|tokenizer_class|(padding|truncation)_side|model_max_length"
+    # Each site has its own paths, and may train in its own way.
+    r".*_(path|dir)|.*(dropout|_pdrop|layerdrop|drop_path).*|seed|lr|learning_rate|batch_size"
+    # Trainers and their scripts set these to suit the task and the tokenizer.
+    r"|(pad|bos|eos)_token_id|pad_token|(padding|truncation)_side|model_max_length"
+    # These repeat what other settings and the tensors' names say.
+    r"|architectures|tokenizer_class|model_specific_special_tokens"
 )
 # Training fills these in where a model came without them.
-_MAY_BE_UNSET = re.compile(r"(pad|bos|eos)_token(_id)?|problem_type|task_type|label2id")
+_MAY_BE_UNSET = re.compile(r"(bos|eos)_token|problem_type|task_type|label2id")
 # Every release that knows these writes them when they are set.
 _ALWAYS_WRITTEN = ("id2label", "alpha_pattern", "use_rslora")
+# Each release of transformers builds these anew.
+_REBUILT = ("pre_tokenizer", "post_processor")
 # Without it diffusers loads an adapter at another strength, and says nothing.
 _NEEDED_METADATA = "lora_adapter_metadata"
-_MOST_DIFFERENCES_SHOWN = 5
+_MOST_CONFLICTS_SHOWN = 5
+
+
+class _Difference(Enum):
+    HARMLESS = auto()
+    OF_RELEASES = auto()  # or real: there is no telling
+    CONFLICT = auto()
 
 
 def compare_settings(inputs: Mapping[str, ModelSettings]) -> None:
@@ -39,62 +45,73 @@ def compare_settings(inputs: Mapping[str, ModelSettings]) -> None:
 
     Raises UsageError, with the settings' names, if the tensors do not mean the same in all.
     """
-    conflicts, not_in_all = [], []
-    harmless: dict[str, list[str]] = {}
+    found: dict[_Difference, list[str]] = {kind: [] for kind in _Difference}
+    not_in_all = []
     for source in sorted({source for each in inputs.values() for source in each.sources}):
         holders = {name: each for name, each in inputs.items() if source in each.sources}
         if len(holders) < len(inputs):
-            if source == QUANTIZED or source.endswith(_NEEDED_METADATA):
-                conflicts.append(f"only {quoted(holders)} has {source}")
             not_in_all.append(source)
+            if source == CODES or source.endswith(_NEEDED_METADATA):
+                found[_Difference.CONFLICT].append(f"only {quoted(holders)} has {source}")
         for key in sorted({key for each in holders.values() for key in each.sources[source]}):
-            values = {name: each.sources[source].get(key) for name, each in holders.items()}
-            if len(set(values.values())) == 1:
-                continue
-            if source == QUANTIZED:
-                raise UsageError(
-                    f"the quantized weights {key!r} differ between {quoted(holders)}, and the mean "
-                    "of their codes would be noise; dequantize the models, or average only adapters"
-                )
-            if pair := _conflict(key, values, holders):
-                conflicts.append(_describe(source, key, {name: values[name] for name in pair}))
-            else:
-                harmless.setdefault(source, []).append(key)
-    if conflicts:
-        shown = "; ".join(conflicts[:_MOST_DIFFERENCES_SHOWN])
-        rest = len(conflicts) - _MOST_DIFFERENCES_SHOWN
-        if rest > 0:
-            shown += f"; and {rest} more"
+            if difference := _gravest_difference(source, key, holders):
+                found[difference[0]].append(difference[1])
+
+    if conflicts := found[_Difference.CONFLICT]:
+        shown = "; ".join(conflicts[:_MOST_CONFLICTS_SHOWN])
+        if len(conflicts) > _MOST_CONFLICTS_SHOWN:
+            shown += f"; and {len(conflicts) - _MOST_CONFLICTS_SHOWN} more"
         raise UsageError(
             f"the models' settings differ, so their tensors do not mean the same: {shown}. Train "
             "from the same settings or, if the difference is harmless, make these files the same"
         )
-    leader = next(iter(inputs))
-    for source, keys in harmless.items():
-        warn(f"note: {source} differs in {', '.join(keys)}; that of {leader} counts")
+    if harmless := found[_Difference.HARMLESS]:
+        leader = next(iter(inputs))
+        warn(f"note: these differ, and the mean has those of {leader}: {', '.join(harmless)}")
+    if unknown := found[_Difference.OF_RELEASES]:
+        warn(
+            "note: different releases of a library wrote these models, so some settings are not "
+            "compared. To compare all, load and save the round's model with the sites' release. "
+            f"Not compared: {', '.join(unknown)}"
+        )
     if not_in_all:
         warn(f"note: not compared, as some of {quoted(inputs)} lack them: {', '.join(not_in_all)}")
 
 
-def _conflict(
-    key: str, values: Mapping[str, str | None], holders: Mapping[str, ModelSettings]
-) -> tuple[str, str] | None:
-    """Two inputs that cannot be averaged because of this key, if there are any."""
-    own_name = key.rpartition(".")[2]
-    if _MAY_DIFFER.fullmatch(own_name):
-        return None
-    stating = [name for name, value in values.items() if value is not None]
-    for name in stating:
-        if values[name] != values[stating[0]]:
-            return stating[0], name
-    if _MAY_BE_UNSET.fullmatch(own_name):
-        return None
-    # Another release of a library writes other keys. The same release leaves out only a default.
-    for silent in (name for name, value in values.items() if value is None):
-        for name in stating:
-            if own_name in _ALWAYS_WRITTEN or holders[name].versions == holders[silent].versions:
-                return name, silent
+def _gravest_difference(
+    source: str, key: str, holders: Mapping[str, ModelSettings]
+) -> tuple[_Difference, str] | None:
+    """Its kind and its description, or None if all agree."""
+    values = {name: each.sources[source].get(key) for name, each in holders.items()}
+    kinds = set()
+    for one, other in combinations(values, 2):
+        if values[one] == values[other]:
+            continue
+        if source == CODES:
+            raise UsageError(
+                f"{key!r} differs between {one} and {other}. It holds {CODES}, whose mean would "
+                "be noise; save the full float weights, or average only adapters"
+            )
+        is_unset = None in (values[one], values[other])
+        kind = _kind(key, is_unset, holders[one].versions == holders[other].versions)
+        if kind is _Difference.CONFLICT:
+            return kind, _describe(source, key, {one: values[one], other: values[other]})
+        kinds.add(kind)
+    for kind in (_Difference.OF_RELEASES, _Difference.HARMLESS):
+        if kind in kinds:
+            return kind, f"{key} in {source}"
     return None
+
+
+def _kind(key: str, is_unset_in_one: bool, same_release: bool) -> _Difference:
+    name = key.rpartition(".")[2]
+    if _MAY_DIFFER.fullmatch(name) or (is_unset_in_one and _MAY_BE_UNSET.fullmatch(name)):
+        return _Difference.HARMLESS
+    # The same release leaves out only a default, but another may not know the key at all.
+    may_be_unknown = is_unset_in_one and name not in _ALWAYS_WRITTEN
+    if not same_release and (may_be_unknown or name in _REBUILT):
+        return _Difference.OF_RELEASES
+    return _Difference.CONFLICT
 
 
 def _describe(source: str, key: str, values: Mapping[str, str | None]) -> str:
@@ -103,49 +120,3 @@ def _describe(source: str, key: str, values: Mapping[str, str | None]) -> str:
         return f"{setting} differs between {' and '.join(values)}"
     stated = (f"{value or 'not set'} in {name}" for name, value in values.items())
     return f"{setting} is {' and '.join(stated)}"
-
-
-def without_own_records(packings: Sequence[ModelPacking]) -> ModelPacking:
-    """The first packing, less the files and metadata that are no settings and that not all share.
-
-    Those are one site's records, such as its log or its count of steps, and do not describe a mean.
-    """
-    first, *others = packings
-    own_files = [
-        name
-        for name in copied_files(first)
-        if not is_settings_file(name) and not all(_has_same(first, each, name) for each in others)
-    ]
-    metadata = {}
-    for prefix, entries in first.metadata.items():
-        metadata[prefix] = {
-            key: value
-            for key, value in entries.items()
-            if is_settings_metadata(key)
-            or all(each.metadata.get(prefix, {}).get(key) == value for each in others)
-        }
-    return replace(first, metadata=metadata, left_out=[*first.left_out, *own_files])
-
-
-def _has_same(first: ModelPacking, other: ModelPacking, name: str) -> bool:
-    if first.folder is None or other.folder is None or not Path(other.folder, name).is_file():
-        return False
-    return filecmp.cmp(Path(first.folder, name), Path(other.folder, name), shallow=False)
-
-
-def note_left_out(result: str, inputs: Sequence[ModelPacking], kept: ModelPacking) -> None:
-    """Name all that the inputs hold beside their weights, and the result does not."""
-    left_out = {name for each in inputs for name in each.left_out}
-    left_out |= {name for each in inputs for name in _extras(each)} - _extras(kept)
-    if left_out:
-        warn(f"note: left out of {result}: {quoted(sorted(left_out), len(left_out))}")
-
-
-def _extras(packing: ModelPacking) -> set[str]:
-    """The names of its settings and other files that can be copied, and of its metadata."""
-    names = {
-        f"metadata {prefix}{key}" for prefix, entries in packing.metadata.items() for key in entries
-    }
-    if packing.folder and Path(packing.folder).is_dir():
-        names.update(copied_files(packing))
-    return names

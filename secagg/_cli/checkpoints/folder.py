@@ -7,8 +7,9 @@ a single file. Those of any other get the part's name before theirs, as in 'adap
 import json
 import re
 import shutil
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Collection, Mapping
 from contextlib import ExitStack
+from dataclasses import replace
 from pathlib import Path, PurePosixPath
 
 from ..._base.checks import quoted
@@ -17,7 +18,7 @@ from ..._base.files import read_file
 from ..terminal import warn
 from .checkpoint import Contents, ModelPacking, StoredModel, without_wrapper
 from .listing import SHARD_NUMBER, Listing, list_folder, weights_name
-from .safetensors_file import Writer
+from .safetensors_file import Writer, packing_from
 
 ReadFile = Callable[[str], StoredModel]
 
@@ -58,9 +59,7 @@ def read(path: str, read_one: ReadFile) -> StoredModel:
 def weights_files(path: str) -> list[Path]:
     """The files that `read` takes tensors from, found without opening them."""
     folder, listing = _locate(path)
-    return [
-        folder / file for start in listing.parts.values() for file in _files_of(folder, start)[0]
-    ]
+    return [folder / file for start in listing.parts.values() for file in _files_of(folder, start)]
 
 
 def _locate(path: str) -> tuple[Path, Listing]:
@@ -74,7 +73,7 @@ def _locate(path: str) -> tuple[Path, Listing]:
         raise UsageError(f"{folder} has no model.safetensors or index; {_way_out(folder, listing)}")
     # An index may give its shards any names, even those of a part.
     for index in filter(_is_index, list(listing.parts.values())):
-        shards = _files_of(folder, index)[0]
+        shards = _files_of(folder, index)
         listing.parts = {part: file for part, file in listing.parts.items() if file not in shards}
     return folder, listing
 
@@ -92,43 +91,46 @@ def _way_out(folder: Path, listing: Listing) -> str:
     return "name the checkpoint's own file or folder"
 
 
-def _files_of(folder: Path, start: str) -> tuple[list[str], dict[str, str]]:
-    """A part's files, and the file of each tensor that its index lists."""
+def _files_of(folder: Path, start: str) -> list[str]:
+    """A part's files. `start` is its index, or its one file."""
     if _is_index(start):
-        place = PurePosixPath(start).parent
-        listed = {name: str(place / file) for name, file in _read_index(folder / start).items()}
-        return sorted(set(listed.values())), listed
+        return sorted(set(_read_index(folder, start)[0].values()))
     if SHARD_NUMBER.search(PurePosixPath(start).name):
         raise StorageError(
             f"{folder} has no model.safetensors or index for the shard {start}; copy the folder "
             "again or, if each GPU wrote its own slices, join them first"
         )
-    return [start], {}
+    return [start]
 
 
 def _read_part(folder: Path, start: str, read_one: ReadFile) -> StoredModel:
-    files, listed = _files_of(folder, start)
-    tensors, packing = {}, ModelPacking()
-    for file in files:
+    listed, metadata = _read_index(folder, start) if _is_index(start) else ({}, {})
+    tensors, shards = {}, {}
+    ties: dict[str, str] = {}
+    for file in _files_of(folder, start):
         shard = read_one(str(folder / file))
-        packing.ties.update(shard.packing.ties)
-        if shard.packing.metadata:
-            packing.metadata.setdefault("", {}).update(shard.packing.metadata[""])
+        ties |= shard.packing.ties
+        metadata |= shard.packing.metadata.get("", {})
         for name, tensor in shard.tensors.items():
             if listed.get(name, file) == file:
-                tensors[name], packing.shards[name] = tensor, file
+                tensors[name], shards[name] = tensor, file
     if lost := sorted(listed.keys() - tensors.keys()):
         raise StorageError(
             f"{folder / start} lists {quoted(lost)}, which the shards lack; copy it again"
         )
-    return StoredModel(tensors, packing)
+    packing = packing_from(metadata, tensors)
+    return StoredModel(tensors, replace(packing, ties=packing.ties | ties, shards=shards))
 
 
-def _read_index(index: Path) -> dict[str, str]:
+def _read_index(folder: Path, start: str) -> tuple[dict[str, str], dict[str, str]]:
+    """Each tensor's file, and the metadata less its counts."""
+    index, place = folder / start, PurePosixPath(start).parent
     try:
-        listed = dict(json.loads(read_file(index))["weight_map"])
+        content = json.loads(read_file(index))
+        listed, metadata = dict(content["weight_map"]), dict(content.get("metadata") or {})
         if listed and all(_is_plain_name(file) for file in listed.values()):
-            return listed
+            texts = {key: value for key, value in metadata.items() if isinstance(value, str)}
+            return {name: str(place / file) for name, file in listed.items()}, texts
     except (ValueError, TypeError, LookupError, RecursionError):
         pass
     raise StorageError(f"{index} is damaged: its weight_map must name files that lie beside it")
@@ -149,13 +151,43 @@ def copied_files(packing: ModelPacking) -> list[str]:
             "a .safetensors file"
         )
     listing = list_folder(Path(packing.folder))
-    return [name for name in listing.copied if name not in packing.left_out]
+    subfolders = tuple(name for name in packing.left_out if name.endswith("/"))
+    return [
+        name
+        for name in listing.copied
+        if name not in packing.left_out and not name.startswith(subfolders)
+    ]
+
+
+def without_spare_adapters(model: StoredModel, asked: Collection[str]) -> StoredModel:
+    """Leave out each adapter in a subfolder that the round does not ask for.
+
+    PEFT saves a named adapter just as a site saves a copy of its best one.
+    """
+    tensors, packing = model
+    spare = tuple(
+        prefix
+        for prefix in sorted(set(packing.prefixes.values()))
+        if prefix.endswith("/adapter_model/") and not any(name.startswith(prefix) for name in asked)
+    )
+    kept = {name: tensor for name, tensor in tensors.items() if not name.startswith(spare)}
+    if not spare or not kept:
+        return model
+    packing = replace(
+        packing,
+        ties={name: first for name, first in packing.ties.items() if first in kept},
+        shards={name: packing.shards[name] for name in kept},
+        prefixes={file: each for file, each in packing.prefixes.items() if each not in spare},
+        metadata={each: rest for each, rest in packing.metadata.items() if each not in spare},
+        left_out=[*packing.left_out, *(each.removesuffix("adapter_model/") for each in spare)],
+    )
+    return StoredModel(kept, packing)
 
 
 def check_replaceable(path: str, packing: ModelPacking) -> None:
     """Replacing a folder removes all that it holds, so it may hold only what would be written."""
     copied = set(copied_files(packing))
-    parts = {_part_of(file) for file in packing.shards.values()} or {"model"}
+    parts = {_part_of(file) for file in packing.shards.values()} or {("model", "")}
     kept = []
     for each in sorted(Path(path).rglob("*")):
         name = each.relative_to(path).as_posix()
@@ -166,10 +198,11 @@ def check_replaceable(path: str, packing: ModelPacking) -> None:
         raise StorageError(f"replacing {path} would remove {quoted(kept)}; choose another folder")
 
 
-def _part_of(file: str) -> str:
+def _part_of(file: str) -> tuple[str, str]:
+    """With its variant: model.best.safetensors is no earlier form of model.safetensors."""
     path = PurePosixPath(file)
     name = weights_name(path.name)
-    return str(path.parent / name.part) if name else file
+    return (str(path.parent / name.part), name.variant) if name else (file, "")
 
 
 def can_tie(name: str, packing: ModelPacking) -> bool:
@@ -232,7 +265,10 @@ def _write_index(folder: Path, writers: Mapping[str, Writer]) -> None:
         for name in writer.names
     }
     size = sum(writer.size for writer in writers.values())
-    index = {"metadata": {"total_size": size}, "weight_map": weight_map}
+    metadata: dict[str, object] = {"total_size": size}
+    for writer in writers.values():
+        metadata |= writer.metadata  # huggingface_hub looks for ties here
+    index = {"metadata": metadata, "weight_map": weight_map}
     name = weights_name(first.name)
     words = [name.part, "safetensors.index", name.variant] if name else ["model.safetensors.index"]
     file_name = ".".join(word for word in words if word) + ".json"

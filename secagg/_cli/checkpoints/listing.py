@@ -103,6 +103,17 @@ def _walk(folder: Path, place: PurePosixPath, listing: Listing) -> None:
             listing.others.append(f"{place / entry.name}/")
 
 
+def config_beside(file: Path) -> Path | None:
+    """The settings of a weights file that was named in place of its folder."""
+    name = weights_name(file.name)
+    if name is None or name.part not in _USUAL_PARTS:
+        return None
+    config = file.with_name(
+        "adapter_config.json" if name.part == "adapter_model" else "config.json"
+    )
+    return config if config.is_file() else None
+
+
 def _weights_among(files: list[str]) -> dict[str, str]:
     """For each part, the file that the libraries would load if it is there in several forms."""
     ranked = []

@@ -6,7 +6,7 @@ The library checks a file's header. It would copy the tensors to read or to writ
 import json
 import math
 import mmap
-from collections.abc import Mapping
+from collections.abc import Collection, Mapping
 from typing import Any, BinaryIO
 
 import numpy as np
@@ -46,16 +46,20 @@ def read(path: str) -> StoredModel:
         dtype = numpy_dtype(_DTYPES[code])
         values = np.frombuffer(mapped, dtype, math.prod(shape), start + offset)
         tensors[name] = values.reshape(shape)
-    # `save_model` keeps one name of a tied tensor, and notes the others here.
+    return StoredModel(tensors, packing_from(metadata, tensors))
+
+
+def packing_from(metadata: Mapping[str, str], stored: Collection[str]) -> ModelPacking:
+    """`save_model` keeps one name of a tied tensor, and notes the others in the metadata."""
     ties = {
         name: first
         for name, first in sorted(metadata.items())
-        if first in tensors and name not in tensors and name != "format"
+        if first in stored and name not in stored and name != "format"
     }
     others = {key: value for key, value in metadata.items() if key not in ties}
     if others.get("format") == "pt":  # as `Writer` has it anyway
         del others["format"]
-    return StoredModel(tensors, ModelPacking(ties, metadata={"": others} if others else {}))
+    return ModelPacking(ties, metadata={"": others} if others else {})
 
 
 class Writer:
@@ -70,10 +74,10 @@ class Writer:
     ) -> None:
         if _METADATA in outline:
             raise UsageError(f"safetensors cannot hold a tensor named {_METADATA}; write .npz")
-        # transformers asks for the format. The order is fixed, so all parties write the same bytes.
-        entries = {**ties, "format": "pt", **dict(sorted(metadata.items()))}
-        header: dict[str, Any] = {_METADATA: entries}
         self.names = list(outline)
+        self.metadata = dict(sorted({**metadata, **ties}.items()))  # so all parties write alike
+        # transformers asks for a format.
+        header: dict[str, Any] = {_METADATA: {"format": "pt", **self.metadata}}
         self._file, self._offsets, self.size = file, {}, 0
         # Widest first, so that every tensor is aligned.
         for name in sorted(outline, key=lambda name: -STORAGE[outline[name][0]].itemsize):

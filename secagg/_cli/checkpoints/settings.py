@@ -16,8 +16,10 @@ import numpy as np
 from ..._base.files import read_file
 from .checkpoint import StoredModel
 from .folder import copied_files
+from .listing import config_beside
+from .spellings import in_one_spelling, is_unset, with_todays_keys
 
-QUANTIZED = "quantized weights"
+CODES = "quantized weights or indices"
 WHOLE = ""  # the one key of a source that is compared as a whole
 
 _CONFIG_FILE = re.compile(
@@ -26,28 +28,28 @@ _CONFIG_FILE = re.compile(
     r"|(config_sentence_transformers|model_index|special_tokens_map)\.json"
 )
 _OTHER_SETTINGS_FILE = re.compile(
-    r"(modules|tokenizer|added_tokens|chat_template)\.json|(vocab|merges|labels|classes)\..*"
+    r"(modules|tokenizer|added_tokens|chat_template)\.json"
+    r"|(vocab|merges|labels|label_map|id2label|label2id|classes|class_names)\..*"
     r"|.*\.(model|spm|jinja|tiktoken|codes)"
     r"|(modeling|configuration|tokenization|(image_)?processing)_.*\.py"
 )
-_CONFIG_METADATA = re.compile(r"(.*_)?config|lora_adapter_metadata")
+_CONFIG_METADATA = re.compile(r"((model|adapter|quantization)_)?config|lora_adapter_metadata")
 
-_VERSION = re.compile(r".*_version|__version__")
+_VERSION = re.compile(r"(transformers|peft|_diffusers)_version|__version__")
 _IGNORED = re.compile(
     # Where a model was loaded from, and how.
-    r"_(?!class_name).*|name_or_path|.*_file|is_local|local_files_only|auto_mapping"
+    r"_(?!class_name).*|name_or_path|is_local|local_files_only|auto_mapping"
     # What training or the last call left switched on.
     r"|use_cache|gradient_checkpointing|inference_mode"
-    # What the tensors' own names and dtypes show. PEFT writes these lists in any order.
+    # What the tensors' own names and dtypes show.
     r"|(torch_)?dtype|(target|exclude)_modules|target_parameters|modules_to_save"
 )
-# A tokenizer saves the arguments of its last call among its settings.
-_LAST_CALL = re.compile(
-    r"max_length|stride|truncation_strategy|pad_to_multiple_of|pad_token_type_id"
+# A tokenizer saves its own paths, and the arguments of its last call, among its settings.
+_IGNORED_IN_TOKENIZERS = re.compile(
+    r".*_file|max_length|stride|truncation_strategy|pad_to_multiple_of|pad_token_type_id"
 )
-_CLASS_PATH = re.compile(r"sentence_transformers\.[\w.]+")
 # A tensor that bitsandbytes, GPTQ, AWQ, HQQ, quanto and their like keep beside a layer's codes.
-_QUANTIZED_LAYER = re.compile(
+_SIGN_OF_CODES = re.compile(
     r"(.*\.)?(weight\.absmax|weight\._scale|weight_scale|SCB|qweight|W_q|\w+_proj_scales)"
 )
 _LONGEST_SHOWN = 100
@@ -75,15 +77,18 @@ def is_digest(value: str) -> bool:
     return value.startswith(_DIGEST_MARK)
 
 
-def settings_of(model: StoredModel) -> ModelSettings:
+def settings_of(path: str, model: StoredModel) -> ModelSettings:
+    """`model` is what was read from `path`."""
     packing, settings = model.packing, ModelSettings()
+    if packing.folder is None and (config := config_beside(Path(path))):
+        _add(settings, config.name, read_file(config))
     for name in filter(is_settings_file, copied_files(packing)):
         _add(settings, name, read_file(Path(packing.folder or "", name)))
     for prefix, metadata in packing.metadata.items():
         for key in filter(is_settings_metadata, metadata):
             _add(settings, prefix + key, metadata[key].encode())
-    if codes := _quantized_codes(model):
-        settings.sources[QUANTIZED] = codes
+    if codes := _codes(model, settings):
+        settings.sources[CODES] = codes
     return settings
 
 
@@ -107,30 +112,27 @@ def _config_values(
     config: dict[str, Any], versions: dict[str, str], is_tokenizers: bool
 ) -> dict[str, str]:
     values: dict[str, str] = {}
-    for key, value in config.items():
+    for key, value in with_todays_keys(config).items():
         own_name = key.rpartition(".")[2]  # diffusers writes 'unet.lora_alpha'
-        is_last_call = is_tokenizers and _LAST_CALL.fullmatch(own_name)
+        is_ignored = _IGNORED.fullmatch(own_name) or (
+            is_tokenizers and _IGNORED_IN_TOKENIZERS.fullmatch(own_name)
+        )
         if _VERSION.fullmatch(own_name):
             versions[own_name] = _text(value)
-        elif _IGNORED.fullmatch(own_name) or is_last_call or _is_unset(own_name, value):
+        elif is_ignored or is_unset(own_name, value):
             continue
         elif key.endswith("config") and isinstance(value, dict):
             inner = _config_values(value, {}, is_tokenizers)
             values |= {f"{key}.{name}": text for name, text in inner.items()}
+        elif own_name.endswith("_modules") and isinstance(value, list):  # PEFT's sets
+            values[key] = _text(sorted(value, key=str))
         else:
             values[key] = _text(value)
     return values
 
 
-def _is_unset(key: str, value: Any) -> bool:
-    """Whether a value means what an absent key does."""
-    if key == "id2label" and isinstance(value, dict):
-        return all(label == f"LABEL_{number}" for number, label in value.items())
-    return value in (None, {}, []) or (key == "use_rslora" and not value)
-
-
 def _tokenizer_values(tokenizer: dict[str, Any]) -> dict[str, str]:
-    """What decides a text's token ids. The rest varies with the library and its last call."""
+    """What decides a text's token ids. The rest records the tokenizer's last call."""
     model = tokenizer["model"]
     # Newer releases write a merge as a pair, older ones as text.
     merges = [each if isinstance(each, str) else " ".join(each) for each in model.get("merges", [])]
@@ -140,42 +142,32 @@ def _tokenizer_values(tokenizer: dict[str, Any]) -> dict[str, str]:
         "merges": _digest(json.dumps(merges).encode()),
         "added_tokens": _text(added),
         "normalizer": _text(tokenizer.get("normalizer")),
+        "pre_tokenizer": _text(tokenizer.get("pre_tokenizer")),
+        "post_processor": _text(tokenizer.get("post_processor")),
     }
 
 
 def _text(value: Any) -> str:
-    text = json.dumps(_plain(value), sort_keys=True)
+    text = json.dumps(in_one_spelling(value), sort_keys=True)
     return text if len(text) <= _LONGEST_SHOWN else _digest(text.encode())
 
 
-def _plain(value: Any) -> Any:
-    """One spelling of what libraries write in several ways."""
-    if isinstance(value, dict):
-        if isinstance(value.get("content"), str) and "lstrip" in value:  # a special token
-            return value["content"]
-        if value.keys() == {"shortest_edge"}:  # an image's size, which once was a number
-            return value["shortest_edge"]
-        if value.keys() == {"height", "width"} and value["height"] == value["width"]:
-            return value["height"]
-        return {key: _plain(each) for key, each in value.items()}
-    if isinstance(value, list):
-        return [_plain(each) for each in value]
-    if isinstance(value, float) and value.is_integer():
-        return int(value)
-    if isinstance(value, str) and _CLASS_PATH.fullmatch(value):
-        return value.rpartition(".")[2]  # its classes have moved between modules
-    return value
-
-
-def _quantized_codes(model: StoredModel) -> dict[str, str]:
-    """The mean of two codes stands for no mean of their weights, so codes must be the same."""
-    matches = (_QUANTIZED_LAYER.fullmatch(name) for name in model.tensors)
-    layers = tuple({match[1] or "" for match in matches if match})
-    return {
-        name: _digest(np.ascontiguousarray(tensor).data)
-        for name, tensor in model.tensors.items()
-        if tensor.dtype.kind in "iu" and name.startswith(layers)
-    }
+def _codes(model: StoredModel, settings: ModelSettings) -> dict[str, str]:
+    """Integers that stand for something else. Their mean stands for nothing, so they must agree."""
+    keys = (key for values in settings.sources.values() for key in values)
+    is_quantized = any(key.startswith("quantization") for key in keys) or any(
+        _SIGN_OF_CODES.fullmatch(name) for name in model.tensors
+    )
+    codes = {}
+    for name, tensor in model.tensors.items():
+        # A single integer is a count, such as BatchNorm's.
+        if (
+            tensor.dtype.kind in "iu"
+            and tensor.shape
+            and (is_quantized or name.endswith("_indices"))
+        ):
+            codes[name] = _digest(np.ascontiguousarray(tensor).data)
+    return codes
 
 
 def _digest(content: bytes | memoryview) -> str:

@@ -31,6 +31,8 @@ def read(path: str, key: str | None, *, zipped: bool) -> StoredModel:
         if not torch.is_tensor(tensor):
             warn(f"note: {name!r} in {path} is no tensor, and is left out")
             continue
+        if tensor.is_quantized:
+            raise _not_floats(path)
         tensors[name] = _as_numpy(torch, name, tensor)
         place = _tensors.storage_key(tensor)
         if place in first_name_at:
@@ -106,14 +108,18 @@ def _check_tensors_are_whole(content: bytes, path: str) -> None:
     # A pickle names a class or function on a line of its own.
     if b"\nDTensor\n" in content or b"\nShardedTensor\n" in content:
         raise UsageError(
-            f"{path} holds one GPU's slices of a sharded model; save the full state dict, as "
-            "get_model_state_dict gives it with StateDictOptions(full_state_dict=True)"
+            f"{path} holds one GPU's slices of sharded tensors; save the model's full state dict "
+            "alone, as get_model_state_dict gives it with StateDictOptions(full_state_dict=True)"
         )
-    if b"\n_rebuild_wrapper_subclass\n" in content or b"\n_rebuild_qtensor\n" in content:
-        raise UsageError(
-            f"{path} holds quantized or wrapped tensors, which have no mean; save the model's "
-            "float weights, and quantize the mean"
-        )
+    if b"\n_rebuild_wrapper_subclass\n" in content:
+        raise _not_floats(path)
+
+
+def _not_floats(path: str) -> UsageError:
+    return UsageError(
+        f"{path} holds quantized or wrapped tensors, which have no mean; save the model's float "
+        "weights alone, and quantize the mean"
+    )
 
 
 def _not_weights(path: str) -> UsageError:
