@@ -272,6 +272,15 @@ def test_an_entry_that_a_layer_saves_and_does_not_load_still_arrives(sites):
     assert "0.weight.absmax" in start.frozen  # so that it gets no noise
 
 
+def test_a_sized_round_bundles_no_scale_since_a_released_site_would_refuse_that(sites):
+    federation = sites(plan_of(lambda: headed(Packed())), data=DATA, rules={})
+    request = federation.request()
+    collector = federation.open(request, bits=16)
+    assert collector.request_for("a").packing.bundled == ("0.bias",)
+    end = federation.drive(collector).parameters
+    assert torch.equal(end["0.weight.absmax"], request.parameters["0.weight.absmax"])
+
+
 @pytest.mark.parametrize("is_lenient", [False, True])
 def test_an_entry_that_cannot_arrive_is_refused(sites, is_lenient):
     class Lenient(nn.Sequential):

@@ -63,7 +63,8 @@ class Packing:
             return cls(mode=mode, tied=tied, fixed=tuple(name for name in own if name in fixed))
         limit = EXTREME if secure else PLAIN_EXTREME
         extreme = tuple(name for name, each in own.items() if _holds(each, limit))
-        frozen = set(known.frozen).difference(extreme) if mode == "sized" else ()
+        # Release 0.2 takes only parameters for frozen, and under rules refuses any other bundle.
+        frozen = set(known.frozen).difference(extreme, known.buffers) if mode == "sized" else ()
         small = tuple(name for name in own if name in frozen and own[name].numel() <= SMALL)
         return cls(mode=mode, tied=tied, bundled=small, extreme=extreme)
 
