@@ -38,8 +38,7 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
     """Seed the global generators that plans draw from, and give the caller's back afterwards."""
     python_state, numpy_state = random.getstate(), np.random.get_state()
     with forked_torch_generators(device):
-        random.seed(seed)
-        np.random.seed(seed % 2**32)
+        seed_python_and_numpy(seed)
         torch.default_generator.manual_seed(seed)
         _seed_device(seed, device)
         try:
@@ -47,6 +46,11 @@ def seeded(seed: int, device: torch.device | None = None) -> Iterator[None]:
         finally:
             random.setstate(python_state)
             np.random.set_state(numpy_state)
+
+
+def seed_python_and_numpy(seed: int) -> None:
+    random.seed(seed)
+    np.random.seed(seed % 2**32)
 
 
 @contextmanager

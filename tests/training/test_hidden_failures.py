@@ -112,3 +112,13 @@ def test_a_budget_does_not_go_on_from_dp_sgd_that_it_never_counted(sites):
 def test_nothing_is_repacked_after_its_rows_were_clipped(field):
     with pytest.raises(UsageError, match="with noise"):
         Packing(mode="joint", **{field: ["head.bias"]})
+
+
+@pytest.mark.parametrize(("device", "is_warned"), [("cuda", True), ("cpu", False)])
+def test_a_site_with_a_budget_warns_that_cuda_cannot_hide_every_failure(
+    sites, caplog, device, is_warned
+):
+    federation = sites(data=digits(DATA), rules=budget)
+    federation.a._device = torch.device(device)  # The warning comes before the device is used.
+    federation.reply(federation.request(), noise=Noise(multiplier=4, clip_norm=1))
+    assert ("epsilon does not cover that" in caplog.text) == is_warned

@@ -118,6 +118,7 @@ UNKNOWN = {
         EVEN,
         20,
     ),
+    "listed batches": (lambda: DataLoader(ROWS, None, sampler=[EVEN[:3], EVEN[3:]]), EVEN, 20),
     "shard": (sampled(DistributedSampler(ROWS, 2, 0, shuffle=False)), EVEN, 20),
 }
 
@@ -305,6 +306,26 @@ def test_a_seed_repeats_a_round_and_other_rounds_and_sites_draw_anew(run, load):
     assert first.trained != later.trained
     assert first.weight == later.weight > 0
     assert run(load).trained != run(load, site="b").trained
+
+
+def test_a_hook_that_shuffles_holds_out_the_same_rows_in_every_round(run):
+    def load():
+        return DataLoader(ROWS[torch.randperm(40)][np.random.permutation(40)], 4, shuffle=True)
+
+    first, later = (run(load, validation_ratio=0.25, round=n, seed=n) for n in (1, 2))
+    assert first.scored == later.scored
+    assert set(first.trained).isdisjoint(later.scored)
+    assert first.trained != later.trained
+
+
+@pytest.mark.parametrize("library", [random, np.random])
+def test_a_hook_that_seeds_python_or_numpy_does_not_repeat_the_rounds_draws(run, library):
+    def load():
+        library.seed(0)
+        return Drawing(lambda draw: draw(), library.random)
+
+    assert run(load) == run(load)
+    assert set(run(load).trained).isdisjoint(run(load, round=2).trained)
 
 
 def test_models_are_scored_on_the_same_draws_in_every_round(run):

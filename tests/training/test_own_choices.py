@@ -7,11 +7,11 @@ from digits_plan import Digits, digits
 from torch import nn
 from torch.distributed.algorithms._checkpoint.checkpoint_wrapper import checkpoint_wrapper
 from torch.nn.utils.parametrizations import weight_norm
-from torch.utils.data import DataLoader, StackDataset
+from torch.utils.data import DataLoader, StackDataset, random_split
 
 from secagg import UsageError
 from secagg._torch.seeds import seeded
-from secagg.federation import Experiment
+from secagg.federation import Experiment, Scaffold
 from secagg.training import DifferentialPrivacy, JointPrivacy, TrainingArgs
 
 LOCAL = DifferentialPrivacy(noise_multiplier=1, max_grad_norm=1)
@@ -394,6 +394,55 @@ def test_a_renamed_parameter_is_trained_by_joint_dp_sgd():
 
     gamma, weight = run(STATES["renamed"])["gamma"], run(Net)["body.weight"]
     torch.testing.assert_close(gamma, weight, atol=1e-4, rtol=0)
+
+
+@pytest.mark.parametrize(
+    "options",
+    [
+        {"args": TrainingArgs(fedprox_mu=1)},
+        {"args": TrainingArgs(privacy=JOINT)},
+        {"strategy": Scaffold()},
+    ],
+)
+def test_a_method_that_would_pass_over_a_renamed_copy_is_refused(options):
+    def copying(module, state, *_):
+        state["gamma"] = state.pop("body.weight").detach()
+
+    plan = plan_of(lambda: changed(Net(), lambda m: m.register_state_dict_post_hook(copying)))
+    with pytest.raises(UsageError, match=r"cannot tell which entry .* is 'body\.weight'"):
+        Experiment(plan, DATA, **options).run(1)
+
+
+def test_a_state_dict_that_takes_no_options_is_refused():
+    class Bare(Net):
+        def state_dict(self):
+            return super().state_dict()
+
+    with pytest.raises(UsageError, match="state_dict must take"):
+        plan_of(Bare)()
+
+
+@pytest.mark.parametrize("trains", [True, False])
+def test_a_parameter_that_trains_outside_the_model_is_warned_of(caplog, trains):
+    def optimizer(self):
+        self.scale = nn.Parameter(torch.ones(()), requires_grad=trains)
+        return torch.optim.SGD([*self.model.parameters(), self.scale], lr=0.1)
+
+    Experiment(plan_of(Net, init_optimizer=optimizer), DATA).run(1)
+    assert ("a site warns: the optimizer trains parameters outside" in caplog.text) == trains
+
+
+def test_a_random_split_is_the_same_in_every_round():
+    held_out = []
+
+    def split(self, data):
+        training, self.held_out = random_split(data, [30, 10])
+        held_out.append(tuple(self.held_out.indices))
+        return training
+
+    plan = plan_of(Net, training_data=split, validation_data=lambda self, data: self.held_out)
+    Experiment(plan, DATA).run(2)
+    assert len(held_out) > len(set(held_out)) == len(DATA)
 
 
 def test_training_that_the_state_dict_would_lose_is_refused(sites):

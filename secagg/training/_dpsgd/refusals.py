@@ -10,6 +10,7 @@ from .._failures import PlanError
 from .._fitting.optimizer import checked_optimizer, checked_scheduler, needs_closure
 from .._plans.modes import mixing_batch_norms, staying_in_eval
 from .._plans.plan import TrainingPlan, tagged
+from .._plans.state_dicts import check_training_is_named
 from .._wire.args import JointPrivacy, Privacy
 from .snapshot import PlanSnapshot
 
@@ -26,6 +27,7 @@ def check_private_model(plan: TrainingPlan, privacy: Privacy) -> None:
     """
     _check_layers(plan.model)
     if isinstance(privacy, JointPrivacy):
+        check_training_is_named(plan.model, "joint DP-SGD")
         own = {**tagged(plan, "local"), **tagged(plan, "persistent")}
         if own:
             raise PlanError(

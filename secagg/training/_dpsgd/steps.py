@@ -2,7 +2,8 @@
 
 Torch's generators are not cryptographic, and the request's seed is known to whoever sent it.
 Whatever can be refused is refused when these objects are made. After that no row can make a
-round fail, as a failure would show that the row exists.
+round fail, as a failure would show that the row exists. The exception is an index out of range on
+CUDA, after which the process cannot use the device at all.
 
 With `hides_failures`, no row can cause a refusal either: only the count of rows, which is public.
 Call `check_private_model` before reading any row, or its refusals reach only the node's log.
@@ -179,11 +180,6 @@ def _row_gradients(
         private_optimizer(plan)
     start_training(plan.model)
     gradients = RowGradients(plan, loader)
-    if hides_failures and gradients.device.type == "cuda":
-        log.warning(
-            "on CUDA a label or an index that is out of range fails all rows until the process "
-            "restarts, and epsilon does not cover that; check them in the dataset's __getitem__"
-        )
     with _only_logging() if hides_failures else nullcontext():
         probe(gradients)
     return gradients

@@ -11,12 +11,18 @@ import torch
 from ..._torch.tensors import Tensors, layout_mismatch, prefixed, under, wide_dtype
 from .._failures import PlanError
 from .._plans.plan import TrainingPlan, shared_trainable
+from .._plans.state_dicts import check_training_is_named
 
 SCAFFOLD = "scaffold/"
 
 
 def zero_controls(plan: TrainingPlan) -> dict[str, torch.Tensor]:
-    """The aux vars that start SCAFFOLD: a zero control variate per shared, trainable tensor."""
+    """The aux vars that start SCAFFOLD: a zero control variate per shared, trainable tensor.
+
+    Raises:
+        PlanError: The model's `state_dict` does not show which of its entries are parameters.
+    """
+    check_training_is_named(plan.model, "SCAFFOLD")
     return zero_controls_like(shared_trainable(plan))
 
 
@@ -37,6 +43,7 @@ class FedProx:
     """Adds the gradient of `mu / 2 * |w - w_global|^2`."""
 
     def __init__(self, plan: TrainingPlan, mu: float) -> None:
+        check_training_is_named(plan.model, "FedProx")
         self._mu = mu
         self._anchors = [(each, each.detach().clone()) for each in shared_trainable(plan).values()]
 

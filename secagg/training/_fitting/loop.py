@@ -58,6 +58,7 @@ class Trained:
     updates: int
     mean_loss: float
     kept: dict[str, torch.Tensor]
+    trains_outside_model: bool
 
 
 class NoisedGradients(Protocol):
@@ -102,7 +103,8 @@ def train(
             )
             runner.report("train/batch_loss", loss, first_step + done)
     mean_loss = loss_sum / seen if seen else math.nan
-    return Trained(seen, updates, mean_loss, stepper.kept() if plan.keep_optimizer else {})
+    to_keep = stepper.kept() if plan.keep_optimizer else {}
+    return Trained(seen, updates, mean_loss, to_keep, stepper.trains_outside_model())
 
 
 def _plain_steps(

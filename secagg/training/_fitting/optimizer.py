@@ -74,6 +74,11 @@ class Stepper:
             parameter.grad = gradient[name].to(parameter, copy=True) if given else None
         self._step()
 
+    def trains_outside_model(self) -> bool:
+        inside = {id(each) for each in self._model.parameters()}
+        stepped = [each for group in self._optimizer.param_groups for each in group["params"]]
+        return any(each.requires_grad and id(each) not in inside for each in stepped)
+
     def kept(self) -> dict[str, torch.Tensor]:
         """The optimizer's state and the schedule's place, as tensors only."""
         groups = zip(self._optimizer.param_groups, self._fresh_groups, strict=False)

@@ -6,7 +6,7 @@ from typing import Any, NamedTuple, NoReturn
 import torch
 from torch.utils.data import DataLoader, Dataset
 
-from ..._torch.seeds import secretly_seeded
+from ..._torch.seeds import derive_seed, secretly_seeded, seeded
 from ..._torch.tensors import Tensors
 from .._dpsgd.statistics import withholding_statistics
 from .._failures import PlanError
@@ -53,10 +53,15 @@ def read_rows(
     """
     has_own_split = has_hook(plan, "validation_data")
     watch: AbstractContextManager[set[int]] = nullcontext(set())
+    draws: AbstractContextManager[None] = nullcontext()
     if private:
         watch = withholding_statistics(plan, hides_failures=hides_failures)
-    # Under DP-SGD the server's seed must not fix what the hooks draw, such as a dataset's seed.
-    with watch as row_counts, secretly_seeded() if private else nullcontext():
+        # The server must not know what the hooks draw, such as a dataset's seed.
+        draws = secretly_seeded()
+    elif has_own_split or args.validation_ratio:
+        # If a hook split or shuffled anew in each round, held-out rows would have been trained on.
+        draws = seeded(derive_seed("data", node))
+    with watch as row_counts, draws:
         given = call_hook(plan, "training_data", data)
         held_out = call_hook(plan, "validation_data", data) if has_own_split else None
         if private and hides_failures:

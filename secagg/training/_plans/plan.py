@@ -277,6 +277,10 @@ def _check_settings(plan: TrainingPlan) -> None:
 
 
 def _check_state(plan: TrainingPlan) -> None:
+    try:
+        inspect.signature(plan.model.state_dict).bind(keep_vars=True)
+    except TypeError:
+        raise PlanError("the model's own state_dict must take **options and pass them on") from None
     state = plan.model.state_dict(keep_vars=True)
     for name, entry in state.items():
         if nn.parameter.is_lazy(entry):

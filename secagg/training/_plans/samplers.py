@@ -81,7 +81,8 @@ def narrowed(sampler: Any, rows: list[int]) -> Any:
         return WeightedRandomSampler(weights, draws, sampler.replacement, sampler.generator)
     if kind is SubsetRandomSampler:
         return SubsetRandomSampler(_places_of(sampler.indices, rows), sampler.generator)
-    if kind in (list, tuple, range, np.ndarray, torch.Tensor):
+    # A list of lists holds whole batches.
+    if kind in (list, tuple, range, np.ndarray, torch.Tensor) and np.ndim(sampler[0]) == 0:
         return _places_of(sampler, rows)
     if kind is DistributedSampler and sampler.num_replicas == 1:
         return DistributedSampler(cast(Any, places), 1, 0, sampler.shuffle, sampler.seed)

@@ -66,22 +66,42 @@ def check_training_is_saved(model: nn.Module) -> None:
     Raises:
         PlanError: That training would be lost at the end of each round.
     """
+    unnamed = _unnamed_sizes(model)
+    if unnamed and sum(unnamed.values()) > _spare_room(model):
+        raise PlanError(
+            f"the model's state_dict leaves out {quoted(unnamed, 3)}, whose training would be lost "
+            "after each round; keep it in the state_dict, or freeze it"
+        )
+
+
+def check_training_is_named(model: nn.Module, method: str) -> None:
+    """For a `method` that finds the parameters by their names in the `state_dict`.
+
+    Raises:
+        PlanError: One that trains is saved in another form, and the method would pass it over.
+    """
+    unnamed = _unnamed_sizes(model)
+    if unnamed and _spare_room(model):
+        raise PlanError(
+            f"{method} cannot tell which entry of the model's state_dict is {quoted(unnamed, 3)}; "
+            "keep its name there, or have state_dict(keep_vars=True) give the parameter itself"
+        )
+
+
+def _unnamed_sizes(model: nn.Module) -> dict[str, int]:
+    """Of the parameters that train, and that no entry of the `state_dict` is known to be."""
     saved = {id(each) for each in saved_parameters(model).values()}
-    unsaved = {
+    return {
         name: each.numel()
         for name, each in model.named_parameters()
         if each.requires_grad and id(each) not in saved
     }
-    if not unsaved:
-        return
-    # A hook may save them in another form, such as several in one tensor.
+
+
+def _spare_room(model: nn.Module) -> int:
+    """How many values could be parameters in another form, such as several in one tensor."""
     frozen = set(frozen_entries(model))
-    room = sum(each.numel() for name, each in _further_entries(model).items() if name not in frozen)
-    if sum(unsaved.values()) > room:
-        raise PlanError(
-            f"the model's state_dict leaves out {quoted(unsaved, 3)}, whose training would be lost "
-            "after each round; keep it in the state_dict, or freeze it"
-        )
+    return sum(each.numel() for name, each in _further_entries(model).items() if name not in frozen)
 
 
 def load_into(model: nn.Module, given: Tensors, expected: Tensors, what: str) -> None:

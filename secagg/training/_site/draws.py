@@ -9,7 +9,7 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..._torch.seeds import derive_seed, seed_generator, seeded
+from ..._torch.seeds import derive_seed, seed_generator, seed_python_and_numpy, seeded
 from .._plans.generators import held_generators
 from .._plans.plan import TrainingPlan
 from .._wire.messages import TrainingRequest
@@ -35,6 +35,8 @@ class Draws:
         # would then shuffle alike, and a short one would always train on the same rows.
         if self._is_seeded and torch.initial_seed() != self._seed:
             self._cleanup.enter_context(seeded(derive_seed(self._seed, "again"), self._device))
+        elif self._is_seeded:  # Only torch can tell whether it has been seeded since.
+            seed_python_and_numpy(self._seed)
         _seed_held(plan, loader, self._seed)
 
 

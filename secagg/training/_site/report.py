@@ -103,11 +103,15 @@ class Report:
             if (name in fixed or is_whole) and difference(trained[name], before).any():
                 unsent.append(name)
         if unsent:
-            self._record.doubt = (
+            self.doubt(
                 f"training moves {quoted(unsent, 3)}, but a round with noise keeps integers, and "
                 "what init_model freezes, as they were; make those trainable floats, or persistent"
             )
-            log.warning("%s: %s", self._own.name, self._record.doubt)
+
+    def doubt(self, warning: str) -> None:
+        """For the node's operator. The server is not told."""
+        self._record.doubt = warning
+        log.warning("%s: %s", self._own.name, warning)
 
     def must_spoil(self) -> bool:
         """Whether the upload's metrics must go as random words, because a score is missing."""

@@ -112,6 +112,11 @@ class NodeRound:
         ]
 
     def _check_policy(self) -> None:
+        if self._hides_failures and self._request.train and self._own.runner.device.type == "cuda":
+            log.warning(
+                "on CUDA a label or an index that is out of range fails every round until the "
+                "process restarts, and epsilon does not cover that; check them in __getitem__"
+            )
         self._own.gate.check_channel(secure=self._request.secagg is not None)
         self._own.gate.check_noise(self._request)
         if self._request.model_digest is not None and self._own.held is None:
@@ -302,6 +307,11 @@ class NodeRound:
             )
         self._update = self._record.parameters = parameters
         self._record.samples_seen = trained.samples_seen
+        if trained.trains_outside_model:
+            self._report.doubt(
+                "the optimizer trains parameters outside self.model, which are neither averaged "
+                "nor kept for the next round; make them part of the model"
+            )
         self._report.check_unsent(parameters, self._request.parameters)
         self._report.measure("train/loss", trained.mean_loss, self._record.samples)
         self._state.move_on(plan, trained.kept, trained.updates)
