@@ -267,13 +267,20 @@ class Coordinator(Generic[Address]):
     def _start_with(self, connected: list[Address], exchange: ParcelExchange[Address]) -> None:
         """Make the roster from whoever is connected, and stays so until it has answered."""
         answers = self._greeted(exchange, dict.fromkeys(connected))
-        answers = {a: answer for a, answer in answers.items() if answer != GONE}
         members = {a: answer for a, answer in answers.items() if isinstance(answer, Member)}
         silent = {a: answer for a, answer in answers.items() if isinstance(answer, NoReply)}
-        if silent:  # Sites may keep the first roster for good, so it must lack nobody by accident.
-            lines = [f"site {a} sent no key: {reply.reason}" for a, reply in silent.items()]
+        lines = [f"site {a} sent no key: {reply.reason}" for a, reply in silent.items()]
+        # Sites may keep the first roster for good, so it must lack nobody who is still connected.
+        if any(reply != GONE for reply in silent.values()):
             raise DropoutError("\n".join(lines), map(str, silent))
-        attendance = self._start(self._terms_for(member.public for member in members.values()))
+        try:
+            terms = self._terms_for(member.public for member in members.values())
+        except UsageError as error:
+            if not silent:
+                raise
+            lines.append("The sites that remain do not meet the terms.")
+            raise DropoutError("\n".join(lines), map(str, silent)) from error
+        attendance = self._start(terms)
         self._founders = set(connected)
         for address, member in members.items():
             attendance.take(address, member)

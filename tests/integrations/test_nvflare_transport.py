@@ -1,5 +1,6 @@
 """What NVFlare does between the parties: dead sites, return codes, aborts and its size limit."""
 
+import sys
 from contextlib import contextmanager
 from functools import partial
 
@@ -83,6 +84,20 @@ def test_a_site_that_dies_before_it_has_greeted_is_not_on_the_default_roster(tmp
     assert_mean_of(NAMES[:3], federation.train().params)
 
 
+def test_such_a_site_is_named_if_the_others_are_too_few_for_a_roster(tmp_path):
+    federation = Federation(tmp_path, partial(make_sites, roster=None), names=NAMES[1:])
+    die_in_step(federation, 1)
+    with pytest.raises(DropoutError, match=r"site-4 sent no key: .*no longer connected"):
+        federation.train()
+
+
+def test_a_sample_that_loses_a_site_is_drawn_again(federation, monkeypatch):
+    monkeypatch.setattr("random.sample", lambda sites, count: sites[-count:])
+    at_site_4(federation, partial(die, federation), lambda: trainings(federation, "site-4"))
+    assert_mean_of(NAMES[:3], federation.train(num_clients=3).params)
+    assert [trainings(federation, site) for site in NAMES] == [1, 2, 2, 1]
+
+
 def test_dead_sites_are_never_sampled(federation):
     federation.dead = {"site-4"}
     roster = [f"{name}.pub" for name in NAMES]
@@ -130,6 +145,11 @@ def test_nvflares_reason_for_a_lost_greeting_is_given(federation):
 def test_a_timeout_that_nvflare_cannot_take_is_refused_before_the_job(timeout):
     with pytest.raises(UsageError, match="train_timeout"):
         SecaggController(train_timeout=timeout)
+
+
+@pytest.mark.parametrize("timeout", [0, sys.maxsize])
+def test_a_job_may_wait_without_a_limit(federation, timeout):
+    assert_mean_of(NAMES, federation.train(timeout=timeout, train_timeout=timeout).params)
 
 
 def test_an_aborted_job_ends_without_an_error_or_a_further_task(federation):

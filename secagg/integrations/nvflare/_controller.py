@@ -3,6 +3,7 @@
 import copy
 import math
 import random
+import sys
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import asdict
@@ -25,7 +26,7 @@ from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
 from ..._parties.open_round import Outcome
-from ..._parties.steps import GONE
+from ..._parties.steps import GONE, log
 from ..._parties.terms_option import check_one_source
 from ..._values.tree import model_digest
 from .._warnings import WarningLog
@@ -103,8 +104,8 @@ class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
         self._groups = None if groups is None else [name_list("a group", g) for g in groups]
         self._bits, self._noise = bits, asdict(noise) if isinstance(noise, Noise) else noise
         self._clip, self._max_weight = clip, max_weight
-        self._train_timeout = real("train_timeout", train_timeout)
-        self._timeout = real("timeout", timeout)
+        self._train_timeout = real("train_timeout", train_timeout, most=sys.float_info.max)
+        self._timeout = real("timeout", timeout, most=sys.float_info.max)
         check_one_source(terms, roster, self._terms_options())
         self._round_options().check(self._metrics)
         self._roster = None if roster is None else [str(path) for path in roster]
@@ -202,11 +203,13 @@ class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
             except (DropoutError, StalledError) as error:
                 self._check_delivered(task_name, task)
                 only_dead_failed = set(opened.failures.values()) == {GONE}
-                # Two sums over one model would differ by the dead site's update. So there must have
-                # been none, and no part of that site's upload, whose reason would not be `GONE`.
+                # Two sums over one model would differ by the dead site's update, so the server must
+                # have no way to a first one. A site that has left a piece of its upload here has
+                # another reason than `GONE`.
                 if isinstance(error, StalledError) or opened.has_first_sum or not only_dead_failed:
                     raise DropoutError(str(error), error.pending) from None
-                self.warning(f"secagg: {error}\nThe round is run again, with the other sites.")
+                log.warning("secagg: %s\nThe round is run again, with the other sites.", error)
+                targets = self.sample_clients(self.num_clients)  # The rest of a sample may be few.
             finally:
                 self._delivered = None
 

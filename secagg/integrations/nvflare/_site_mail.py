@@ -51,8 +51,8 @@ def cleared(
     content: Parcel | str
     if isinstance(reply, NoReply):
         content = reply.to_text()
-    elif "piece" in reply or pieces.fits(reply, fl_ctx.get_prop(_SERVER_ROOM)):
-        content = reply
+    elif reply["step"] == pieces.GET or pieces.fits(reply, fl_ctx.get_prop(_SERVER_ROOM)):
+        content = reply  # A piece fills the room by itself, and must not be cut again.
     else:
         content, data = pieces.cut(reply)
         _keep(fl_ctx, _OUTGOING, data)
