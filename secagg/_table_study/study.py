@@ -49,12 +49,18 @@ def train_on_tables(
     try:
         return run_experiment(records, roles, settings, note)
     except ResumeError as error:
-        # The run may have been started by release 0.1, which chose other columns.
-        with suppress(UsageError):
-            records = gather_records(tables, replace(roles, as_first_release=True))
-            facts = run_experiment(records, roles, settings, note)
-            note("whatever the notes above say, this run keeps the columns that 0.1 chose")
-            return facts
+        # The run may have been started by an earlier release, which chose other columns.
+        earlier = {
+            "0.2": replace(roles, as_second_release=True),
+            "0.1": replace(roles, as_first_release=True),
+        }
+        for release, its_roles in earlier.items():
+            with suppress(UsageError):
+                facts = run_experiment(gather_records(tables, its_roles), roles, settings, note)
+                note(
+                    f"whatever the notes above say, this run keeps the columns that {release} chose"
+                )
+                return facts
         raise UsageError(
             f"the run in {settings.out} differs in {'; '.join(_differences(error))}; "
             "resume it as it was, or choose another --out"

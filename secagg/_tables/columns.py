@@ -49,11 +49,13 @@ def as_numbers(tables: Sequence[Table], name: str) -> TableColumn:
     return TableColumn(name, np.concatenate([table.numbers(name) for table in tables]))
 
 
-def as_categories(tables: Sequence[Table], name: str, *, as_written: bool = False) -> TableColumn:
-    texts = [table.texts(name) for table in tables]
-    if not as_written:
-        as_written = any(tells_zeros_apart({text for text in own if text}) for own in texts)
-    return coded(name, [text for own in texts for text in own], as_written=as_written)
+def texts_of(tables: Sequence[Table], name: str) -> list[str | None]:
+    return [text for table in tables for text in table.texts(name)]
+
+
+def as_categories(tables: Sequence[Table], name: str) -> TableColumn:
+    as_written = any(tells_zeros_apart(set(table.cells(name))) for table in tables)
+    return coded(name, texts_of(tables, name), as_written=as_written)
 
 
 def tells_zeros_apart(cells: Collection[str]) -> bool:

@@ -5,7 +5,7 @@ from importlib.metadata import version
 from typing import Any
 
 from .._base.errors import UsageError
-from .cells import cell_text, clean, missing_code_option, quoted
+from .cells import cell_text, clean, missing_code_option, parse_number, quoted
 from .formats import FileFormat, reading, require_readers
 from .limits import check_cells
 from .table import Table
@@ -51,15 +51,19 @@ def read_frame(
         names = [clean(str(name)) for name in frame.columns]
         columns = [_cells(column) for _, column in frame.items()]
         labelled = _with_value_labels(data, source, kind, notes)
-        if labelled is not None:
-            columns = [
-                _labels_or_values(values, _cells(labels), source, name, column_notes)
-                for name, values, (_, labels) in zip(names, columns, labelled.items(), strict=True)
-            ]
+    labelled_values = {}
+    if labelled is not None:
+        for index, (name, values) in enumerate(zip(names, columns, strict=True)):
+            labels = _cells(labelled.iloc[:, index])
+            columns[index] = _labels_or_values(values, labels, source, name, column_notes)
+            # Labels that are all numbers are the measurement, as after Stata's `encode`.
+            are_numbers = all(parse_number(label) for label in set(labels) if label)
+            if columns[index] != values and not are_numbers:
+                labelled_values[index] = values
     if frame.empty:
         raise UsageError(f"{source} has no rows")
     lines = range(1, len(frame) + 1)
-    return Table(source, names, columns, lines, None, decimal, notes, column_notes)
+    return Table(source, names, columns, lines, None, decimal, notes, column_notes, labelled_values)
 
 
 def _values(data: bytes, kind: FileFormat, encoding: str | None) -> Any:

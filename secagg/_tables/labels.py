@@ -7,7 +7,7 @@ import numpy as np
 
 from .._base.errors import UsageError
 from .cells import quoted
-from .columns import Codes, TableColumn, as_categories, as_numbers
+from .columns import Codes, TableColumn, as_categories, as_numbers, coded, texts_of
 from .limits import MAX_CLASSES
 from .missing_codes import note_missing_codes
 from .number_codes import written_as_codes
@@ -30,9 +30,16 @@ def read_labels(tables: Sequence[Table], roles: Roles, notes: list[str]) -> Tabl
         note_missing_codes(numbers, notes)
         if task == "regression":
             return numbers
-        labels = _classes_of_numbers(tables, numbers)
+        # Codes keep their spelling: 0117 is not 117, and a prediction of 042 must not say 42.
+        if written_as_codes(tables, name) and not roles.as_earlier_release:
+            labels = _classes_of_texts(tables, name)
+        else:
+            labels = _classes_of_numbers(numbers)
     else:
-        labels = _classes_of_texts(tables, name)
+        if roles.as_earlier_release:
+            labels = coded(name, texts_of(tables, name))
+        else:
+            labels = _classes_of_texts(tables, name)
         note_missing_codes(labels, notes, is_feature=False)
     count, rows = len(labels.categories or ()), len(labels.values)
     has = f"the label {quoted(name)} has {count} different values"
@@ -49,10 +56,7 @@ def read_labels(tables: Sequence[Table], roles: Roles, notes: list[str]) -> Tabl
     return numbers
 
 
-def _classes_of_numbers(tables: Sequence[Table], numbers: TableColumn) -> TableColumn:
-    """Codes keep their spelling: 0117 is not 117, and a prediction of 042 must not say 42."""
-    if written_as_codes(tables, numbers.name):
-        return _classes_of_texts(tables, numbers.name)
+def _classes_of_numbers(numbers: TableColumn) -> TableColumn:
     classes = np.unique(numbers.values[~numbers.gaps])
     codes = np.where(numbers.gaps, np.nan, np.searchsorted(classes, numbers.values))
     return TableColumn(numbers.name, codes, [f"{number:.15g}" for number in classes])
@@ -63,7 +67,7 @@ def _classes_of_texts(tables: Sequence[Table], name: str) -> TableColumn:
     labels = as_categories(tables, name)
     texts = labels.categories or ()
     if any(re.fullmatch(r"\d+\.\d+", text) for text in texts):
-        return as_categories(tables, name, as_written=True)
+        return coded(name, texts_of(tables, name), as_written=True)
     if not all(re.fullmatch(r"-?\d{1,18}", text) for text in texts):
         return labels
     order = sorted(range(len(texts)), key=lambda code: int(texts[code]))

@@ -22,14 +22,19 @@ _TAIL = 0.1  # of the rows, at one end of a column
 _NEIGHBOURS = 5  # values on each side, to compare a value's number of rows with
 _PILE_ROWS, _PILE_FACTOR = 8, 4
 _RARE_SHARE = 0.2
+_MANY_VALUES = 10  # above this, a column is a measurement and no list of answers
+_SEVERAL_ROWS = 3
+_MOST_OUTLIERS = 3  # different values, at one end of a column
+_REMOTE = 20  # times the range of all other values
 
 # REDCap's standard codes, but for those that are also usual abbreviations, such as NP and INV.
 _REDCAP_CODES = {"NI", "UNK", "NASK", "ASKU", "NAV", "NAVU", "MSK"}
+_REDCAP_LABEL = re.compile(rf".+ \(({'|'.join(sorted(_REDCAP_CODES))}|NA)\)")
 _MARKS = {".", *STATA_MISSING}
 _NO_ANSWER = re.compile(
     r"-+|-9+|99+|unk|unknown|missing|refused|declined|don.?t know|do not know|no (answer|data)"
     r"|no information|not (asked|known|available|recorded|applicable|done|stated)"
-    r"|asked but unknown|.+ \((ni|unk|nask|asku|nav|navu|msk|na)\)"
+    r"|asked but unknown"
 )
 
 
@@ -42,28 +47,31 @@ def written(value: float) -> str:
 
 
 def suspected_numbers(column: Floats) -> list[float]:
-    """The values that look like a code, and also stand apart from the column's other values."""
-    present = column[~np.isnan(column)]
-    values, counts = np.unique(present, return_counts=True)
-    is_code = look_like_codes(values)
-    if len(values) < 3 or not is_code.any():
-        return []
-    is_plain = ~is_code
+    """The values that stand apart from the column's other values, as a code would."""
+    values, counts = np.unique(column[~np.isnan(column)], return_counts=True)
+    found: list[float] = []
+    for search in (_codes_at_the_ends, _piles, _outliers, _lone_negatives, _lone_zero):
+        if len(values) < 3:
+            break
+        with np.errstate(over="ignore"):
+            new = search(values, counts)
+        found += new
+        is_left = ~np.isin(values, new)  # one code must not hide another
+        values, counts = values[is_left], counts[is_left]
+    return sorted(map(float, found))
+
+
+def _codes_at_the_ends(values: Floats, counts: Codes) -> list[float]:
+    is_plain = ~look_like_codes(values)
     if is_plain.sum() < 2:
         is_plain[np.argsort(np.abs(values))[:2]] = True
     inner = np.flatnonzero(is_plain)
     first, last = inner[0], inner[-1] + 1
     above = _far_above(values[first:], counts[first:], last - first)
     below = -_far_above(-values[:last][::-1], counts[:last][::-1], last - first)
-    codes = np.flatnonzero(is_code).tolist()
-    piled = [values[index] for index in codes if _is_pile(values, counts, index)]
-    found = {*above, *below, *piled}
-    is_left = ~np.isin(values, list(found))
-    found.update(_lone_negatives(values[is_left], counts[is_left]))
-    return sorted(map(float, found))
+    return [*above, *below]
 
 
-@np.errstate(over="ignore")
 def _far_above(values: Floats, counts: Codes, start: int) -> Floats:
     """The sorted values from `start` on look like codes. Return those beyond a wide gap.
 
@@ -71,14 +79,40 @@ def _far_above(values: Floats, counts: Codes, start: int) -> Floats:
     So a long tail may reach 99, but ages that end at 80 do not.
     """
     for index in range(start, len(values)):
-        rest, rows = values[:index], counts[:index].cumsum()
+        rest, far, rows = values[:index], values[index:], counts[:index].cumsum()
         tail = rest[-1] - rest[np.searchsorted(rows, (1 - _TAIL) * rows[-1])]
-        gap = values[index] - rest[-1]
-        if gap > tail and gap / 2 >= np.diff(rest).max():
-            far = values[index:]
-            # Alone, a 7 or an 8 is more likely a dose or a score, as in 1, 2, 4, 8.
-            return far if np.abs(far).max() >= 9 else far[:0]
+        gap, widest = far[0] - rest[-1], np.diff(rest).max()
+        if gap <= tail or gap < 2 * widest:
+            continue
+        # A 7 or an 8 needs more: it may be a count's last value, or a dose as in 1, 2, 4, 8.
+        is_small = np.abs(far).max() < 9
+        if not is_small or (gap > 2 * widest and counts[index:].sum() >= _SEVERAL_ROWS):
+            return far
     return values[:0]
+
+
+def _outliers(values: Floats, counts: Codes) -> list[float]:
+    """Any number can be a code, such as 32767 or 555, but it must be much farther out."""
+    above = _outliers_above(values, counts)
+    below = -_outliers_above(-values[::-1], counts[::-1])
+    return [*above, *below]
+
+
+def _outliers_above(values: Floats, counts: Codes) -> Floats:
+    for index in range(max(2, len(values) - _MOST_OUTLIERS), len(values)):
+        is_measurement = index > _MANY_VALUES
+        lowest = values[_MOST_OUTLIERS if is_measurement else 0]  # that end may have codes too
+        gap, spread = values[index] - values[index - 1], values[index - 1] - lowest
+        # A long tail has such gaps too, but its values do not repeat.
+        is_repeated = is_measurement and counts[index:].max() >= _SEVERAL_ROWS
+        if gap > _REMOTE * spread or (is_repeated and gap > spread):
+            return values[index:]
+    return values[:0]
+
+
+def _piles(values: Floats, counts: Codes) -> list[float]:
+    codes = np.flatnonzero(look_like_codes(values)).tolist()
+    return [values[index] for index in codes if _is_pile(values, counts, index)]
 
 
 def _is_pile(values: Floats, counts: Codes, index: int) -> bool:
@@ -90,10 +124,13 @@ def _is_pile(values: Floats, counts: Codes, index: int) -> bool:
 
 
 def _lone_negatives(values: Floats, counts: Codes) -> list[float]:
-    """One or two codes in a column that is otherwise never negative."""
+    """Codes in a column that is otherwise never negative."""
     is_negative = values < 0
     negatives = values[is_negative].tolist()
-    if not 0 < len(negatives) <= 2 or (~is_negative).sum() < 2:
+    if not negatives or (~is_negative).sum() < 2:
+        return []
+    runs_through_zero = np.isin([-1, 0, 1], values).all() and not (values % 1).any()
+    if runs_through_zero and len(negatives) > 2:
         return []
     # A scale such as worse, same and better has many rows below zero, and about as many above.
     below, above = counts[is_negative].sum(), counts[values > 0].sum()
@@ -105,12 +142,23 @@ def _lone_negatives(values: Floats, counts: Codes) -> list[float]:
     return negatives if look_like_codes(values[is_negative]).all() else []
 
 
+def _lone_zero(values: Floats, counts: Codes) -> list[float]:
+    """A few zeros far below a measurement, as among blood pressures. Many more likely mean none."""
+    if values[0] != 0 or len(values) <= _MANY_VALUES or counts[0] > _RARE_SHARE * counts.sum():
+        return []
+    rows = counts[1:].cumsum()
+    low, median = values[1:][np.searchsorted(rows, [_TAIL / 2 * rows[-1], rows[-1] / 2])]
+    # The other values thin out long before zero. A skewed column's reach down to it.
+    return [0.0] if low > median / 2 and values[1] > median / 5 else []
+
+
 def suspected_texts(categories: Sequence[str], *, is_feature: bool) -> list[str]:
     """As a feature's category, "unknown" is an answer like any. As a class or a site it is not."""
     return [
         each
         for each in categories
         if each in _REDCAP_CODES
+        or _REDCAP_LABEL.fullmatch(each)
         or each.lower() in _MARKS
         or (not is_feature and _NO_ANSWER.fullmatch(each.lower()))
     ]

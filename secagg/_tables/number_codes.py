@@ -9,9 +9,11 @@ from .columns import Floats, TableColumn, tells_zeros_apart
 from .table import Table, has_leading_zero
 
 _BARE_EXPONENT = re.compile(r"\d+[eE]\d+")  # programs write 1e+05 or 1.0E5
-_CODE_WORDS = {"code", "diagnosis", "diag", "dx", "icd", "cpt", "drg", "snomed", "loinc"}
+_TOO_LONG = re.compile(r"\d{16,}")  # for a float to tell all such numbers apart
+_CODE_WORDS = {"code", "icd", "cpt", "hcpcs", "drg", "ndc", "snomed", "loinc"}
 _CODE_WORDS |= {"zip", "zipcode", "postcode", "postal", "plz", "fips"}
-# With any other word the name may be a measurement's, as age_at_diagnosis is.
+_CODE_WORDS |= {"diagnosis", "diag", "dx"}
+# With any other word the name may be a measurement's, as age_at_diagnosis and drg_weight are.
 _WORDS_AROUND = {"main", "primary", "principal", "secondary", "admission", "discharge", "cm"}
 _WORDS_AROUND |= {"patient", "home", "post", "area", "procedure"}
 _ROWS_PER_CODE = _FEW_VALUES = 10
@@ -28,6 +30,8 @@ def written_as_codes(tables: Sequence[Table], name: str) -> str | None:
         return "has leading zeros"
     if any(_BARE_EXPONENT.fullmatch(cell) for cells in spellings for cell in cells):
         return "has values like 1E5"
+    if any(_TOO_LONG.fullmatch(cell) for cells in spellings for cell in cells):
+        return "has values of 16 digits or more"
     return _LAST_ZEROS if any(map(tells_zeros_apart, spellings)) else None
 
 
@@ -43,13 +47,20 @@ def why_codes(column: TableColumn, tables: Sequence[Table]) -> str | None:
             return reason
     if len(values) <= 2:  # two numbers make the same feature as two categories
         return None
-    words = set(re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", column.name).lower()))
-    if words & _CODE_WORDS and words <= _CODE_WORDS | _WORDS_AROUND:
+    if _is_named_like_a_code(column.name):
         return "is named like a code"
     is_few = _FEWEST_CODES <= len(values) <= min(_MOST_CODES, len(present) / _ROWS_PER_CODE)
     if is_few and np.median(values) >= 100 and _steps_per_value(values) > _SCATTERED:
         return "has only a few scattered values"
     return None
+
+
+def _is_named_like_a_code(name: str) -> bool:
+    words = re.findall("[a-z]+", re.sub("(?<=[a-z])(?=[A-Z])", " ", name).lower())
+    if words[-1:] == ["code"]:
+        return "of" not in words  # lines_of_code is a count
+    telling = set(words) - _WORDS_AROUND
+    return bool(telling) and telling <= _CODE_WORDS
 
 
 def _steps_per_value(values: Floats) -> float:

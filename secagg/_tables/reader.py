@@ -123,7 +123,7 @@ def _from_sheets(
         if each is not sheet and (each.rows or each.is_hidden)
     ]
     found = (_Row(*row) for row in sheet.rows)
-    rows = _body(found, source, start, header, notes, sheet.markup.summary_rows)
+    rows = _body(found, source, start, header, notes, sheet.lines_of_totals())
     columns = _columns(rows, start)
     notes += notes_on_rows(sheet.markup, source, [row.line for row in rows])
     table = _table(source, start, columns, rows, decimal, notes)

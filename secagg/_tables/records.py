@@ -12,7 +12,17 @@ from numpy.typing import NDArray
 from .._base.errors import UsageError
 from . import redcap, screening
 from .cells import missing_code_option, quoted
-from .columns import Booleans, Codes, Floats, TableColumn, as_categories, as_numbers, coded, counted
+from .columns import (
+    Booleans,
+    Codes,
+    Floats,
+    TableColumn,
+    as_categories,
+    as_numbers,
+    coded,
+    counted,
+    texts_of,
+)
 from .formats import COMPRESSED_SUFFIXES
 from .labels import FEWEST_HOLDERS, pool_rare_classes, read_labels
 from .limits import MAX_CATEGORIES, MAX_CELLS, MAX_COLUMNS, MAX_SITES, check_limit
@@ -110,7 +120,7 @@ def _read_columns(
     declared = {*roles.categorical, *roles.numeric}
     wanted = []
     for name in names:
-        if name in declared or roles.as_first_release or not redcap.is_bookkeeping(tables, name):
+        if name in declared or roles.as_earlier_release or not redcap.is_bookkeeping(tables, name):
             wanted.append(name)
         else:
             notes.append(
@@ -142,7 +152,7 @@ def _sites(tables: Sequence[Table], roles: Roles, notes: list[str]) -> TableColu
     if roles.site is None:
         return _site_per_file(tables)
     name = roles.site
-    texts = [text for table in tables for text in table.texts(name)]
+    texts = texts_of(tables, name)
     if not (roles.as_first_release or any(table.is_numeric(name) for table in tables)):
         cells = [cell for table in tables for cell in table.cells(name)]
         rows = Counter(cells)
@@ -197,7 +207,12 @@ def _feature_columns(
             is_numeric = name in roles.numeric
         else:
             is_numeric = not is_code and any(table.is_numeric(name) for table in tables)
-        column = as_numbers(tables, name) if is_numeric else as_categories(tables, name)
+        if is_numeric:
+            column = as_numbers(tables, name)
+        elif roles.as_earlier_release:
+            column = coded(name, texts_of(tables, name))
+        else:
+            column = as_categories(tables, name)
         reason = screening.why_useless(column, usable, any_count=is_numeric or asked)
         if not (asked or roles.as_first_release):
             reason = _why_identifier(column, sites, roles, reason, is_alone=len(names) == 1)

@@ -21,7 +21,9 @@ class MissingCode(NamedTuple):
 class Roles:
     """What the user says of the columns. Without `site`, each table is a site.
 
-    `as_first_release` chooses columns and categories as that release did, to resume its runs.
+    The last two fields serve to resume the runs of earlier releases. `as_second_release` reads
+    250.00 as 250, and REDCap's record of its forms as features, as 0.2 did. `as_first_release`
+    does so too, and chooses the other columns and the categories as 0.1 did.
     """
 
     label: str
@@ -33,7 +35,12 @@ class Roles:
     numeric: Collection[str] = ()
     missing_codes: Sequence[MissingCode] = ()
     impute: bool = False
+    as_second_release: bool = False
     as_first_release: bool = False
+
+    @property
+    def as_earlier_release(self) -> bool:
+        return self.as_first_release or self.as_second_release
 
     @property
     def special(self) -> list[str]:

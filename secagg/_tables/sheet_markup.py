@@ -23,7 +23,7 @@ class SheetMarkup:
     hidden_columns: list[range] = field(default_factory=list)
     merged: list[tuple[int, int, int]] = field(default_factory=list)  # column, top and bottom row
     uncomputed: set[tuple[int, int]] = field(default_factory=set)  # row and column of a formula
-    summary_rows: set[int] = field(default_factory=set)  # a formula there sums its own column
+    summaries: set[tuple[int, int]] = field(default_factory=set)  # those that sum their own column
 
 
 def read_markup(xml: bytes, *, zeros_may_be_stand_ins: bool) -> SheetMarkup:
@@ -74,4 +74,4 @@ def _read_formulas(
         formulas[row, column] = value if value or is_empty_text else None
         summary = _SUMMARY.fullmatch(formula.replace("$", "").replace(" ", "").upper())
         if summary and summary["column"] == get_column_letter(column):
-            markup.summary_rows.add(row)
+            markup.summaries.add((row, column))

@@ -43,6 +43,8 @@ class Table:
     decimal: str | None
     notes: Sequence[str]  # what was skipped or guessed, for the user to see
     column_notes: Sequence[tuple[str, str]] = ()  # a column, and what to say if it is used
+    # For each column, by index, whose cells are value labels: the values that they stand for.
+    labelled_values: Mapping[int, Sequence[str]] = field(default_factory=dict)
     _parsed: dict[int, dict[str, Number | None]] = field(default_factory=dict)
 
     def __len__(self) -> int:
@@ -64,13 +66,18 @@ class Table:
         """Return the table with the cells emptied that hold one of their column's `codes`.
 
         Letter case is ignored. A number also matches as 999.0 or 999,0, but not as 0999, which is
-        another code. Raises UsageError if a column is not there.
+        another code. A labelled value matches by its label and by itself. Raises UsageError if a
+        column is not there.
         """
         columns = list(self.columns)
         for name, own in codes.items():
             if own:
                 index = self._index(name)
                 matches = self._cells_that_hold(index, own)
+                if index in self.labelled_values:
+                    values = self._without_labels(index)._cells_that_hold(index, own)
+                    pairs = zip(columns[index], self.labelled_values[index], strict=True)
+                    matches |= {label for label, value in pairs if value in values}
                 columns[index] = ["" if cell in matches else cell for cell in columns[index]]
         return replace(self, columns=columns, _parsed={})
 
@@ -83,7 +90,8 @@ class Table:
         return self.columns[self._index(name)]
 
     def has_numbers(self, name: str) -> bool:
-        return any(self._distinct(self._index(name)).values())
+        index = self._index(name)
+        return index not in self.labelled_values and any(self._distinct(index).values())
 
     def unit(self, name: str) -> str | None:
         """Return the sign, such as % or $, that a column's numbers have. None without numbers."""
@@ -94,8 +102,13 @@ class Table:
         return self._is_numeric(self._index(name))
 
     def numbers(self, name: str) -> NDArray[np.float64]:
-        """Return a column's numbers, with NaN for the missing. Any other text is an error."""
+        """Return a column's numbers, with NaN for the missing. Any other text is an error.
+
+        Value labels give the values that they stand for.
+        """
         index = self._index(name)
+        if index in self.labelled_values:
+            return self._without_labels(index).numbers(name)
         parsed: dict[str, Number] = {}
         first = None
         for cell, number in self._distinct(index).items():
@@ -129,6 +142,12 @@ class Table:
         option = missing_code_option(self.names[index], short[:4]) or "--missing-code"
         problem = f"is not a number; correct it, or if it means missing, pass {option}"
         return self._bad(index, cell, problem, NotANumberError)
+
+    def _without_labels(self, index: int) -> "Table":
+        columns = list(self.columns)
+        pairs = zip(columns[index], self.labelled_values[index], strict=True)
+        columns[index] = ["" if is_missing(label) else value for label, value in pairs]
+        return replace(self, columns=columns, labelled_values={}, _parsed={})
 
     def _cells_that_hold(self, index: int, codes: Collection[str]) -> set[str]:
         texts = {clean(code).casefold() for code in codes}
@@ -187,6 +206,8 @@ class Table:
         return self._parsed[index]
 
     def _is_numeric(self, index: int) -> bool:
+        if index in self.labelled_values:
+            return False
         parsed = self._distinct(index)
         present = [parsed[cell] is not None for cell in self.columns[index] if cell in parsed]
         return 2 * sum(present) > len(present)

@@ -4,6 +4,7 @@ import io
 import re
 import zipfile
 from bisect import bisect_left, bisect_right
+from collections import Counter
 from collections.abc import Sequence
 from contextlib import closing
 from dataclasses import dataclass, field
@@ -27,6 +28,13 @@ class Sheet:
     rows: _Rows
     markup: SheetMarkup = field(default_factory=SheetMarkup)
     is_hidden: bool = False
+
+    def lines_of_totals(self) -> set[int]:
+        """A sum in a column that is mostly empty is somebody's calculation beside the table."""
+        filled = Counter(
+            column for _, texts in self.rows for column, text in enumerate(texts, 1) if text
+        )
+        return {row for row, column in self.markup.summaries if 2 * filled[column] > len(self.rows)}
 
 
 def read_sheets(data: bytes, source: str, name: str | None) -> list[Sheet]:

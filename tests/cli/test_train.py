@@ -444,6 +444,19 @@ def test_a_run_of_the_first_release_predicts_and_resumes(train, secagg, monkeypa
     assert "MRN" in train("--rounds 2 --out run --resume")["columns"]
 
 
+def test_a_run_of_the_second_release_resumes_with_its_columns_and_classes(train):
+    """That release made of the second table what this one makes of the first."""
+    table = pd.read_csv("t.csv").assign(form_complete=[0, 2] * 150, MRN=range(300))
+    merged = table.assign(ill=["1", "1", "2.5"] * 100, dx=["250", "250", "4.1", "4.1"] * 75)
+    merged.to_csv("t.csv", index=False)
+    before = train("--rounds 1 --out run --categorical dx --numeric form_complete")
+    apart = merged.assign(ill=["1", "1.0", "2.5"] * 100, dx=["250", "250.0", "4.1", "4.1"] * 75)
+    apart.to_csv("t.csv", index=False)
+    after = train("--rounds 2 --out run --categorical dx --resume")
+    assert (after["features"], after["classes"]) == (before["features"], ["1", "2.5"])
+    assert "form_complete" in after["columns"]
+
+
 @pytest.mark.parametrize("task", ["classification", "regression"])
 def test_epsilon_counts_every_sum_of_a_private_run(train, secagg, monkeypatch, task):
     noises, runs = [], []

@@ -54,6 +54,11 @@ def advised(text):
         ("likert", [77, 88, 99]),
         ("skewed", [-2, -1]),
         ("signed", [-99]),
+        ("skewed", [-9, -8, -7]),
+        ("age", [-3, -2, -1]),
+        ("age", [-32768, 32767]),
+        ("age", [0]),
+        ("yes or no", [555]),
     ],
 )
 def test_the_codes_that_a_note_advises_give_the_clean_table(column, codes, every):
@@ -66,6 +71,12 @@ def test_the_codes_that_a_note_advises_give_the_clean_table(column, codes, every
 
 def test_a_code_within_a_columns_range_shows_by_its_many_rows():
     assert advised(said(gather(clinic(x=with_codes(COLUMNS["weight"], [99], 5))))) == ["99"]
+
+
+@pytest.mark.parametrize(("column", "code"), [("likert", "8"), ("yes or no", "7"), ("age", "200")])
+def test_a_code_that_is_less_far_out_shows_if_it_repeats(column, code):
+    assert advised(said(gather(clinic(x=with_codes(COLUMNS[column], [code], 30))))) == [code]
+    assert advised(said(gather(clinic(x=with_codes(COLUMNS[column], [code], ROWS))))) == []
 
 
 @pytest.mark.parametrize(
@@ -91,6 +102,11 @@ def test_a_code_in_the_label_is_noted_and_can_be_declared(values, code):
         *map(drawn, ([125, 250, 500, 850, 1000], range(2009, 2024), ["yes", "no", "unknown"])),
         100 - DRAW.poisson(2, ROWS),
         DRAW.poisson(3, ROWS),
+        drawn(range(-5, 3)),
+        COLUMNS["weight"] * drawn([0, 1]),
+        COLUMNS["skewed"] * drawn([0, 1], p=[0.1, 0.9]),
+        np.random.default_rng(4).lognormal(3, 2, ROWS).round(),
+        30 - np.random.default_rng(4).geometric(0.2, ROWS).clip(max=30),
         DRAW.normal(1.5, 1.2, ROWS).round().clip(-2),
         DRAW.normal(250, 60, ROWS).round() * 1000,
         drawn(["1", "1.0", "2", "2.0"]),
@@ -120,6 +136,7 @@ def test_redcaps_missing_codes_are_named_among_numbers_and_among_texts():
     with pytest.raises(UsageError, match="--missing-code age=UNK --missing-code age=NASK;"):
         gather(table)
     assert advised(said(gather(clinic(x=drawn(["m", "f", "ASKU"]))))) == ["ASKU"]
+    assert "'x=Not asked (NASK)'" in said(gather(clinic(x=drawn(["m", "f", "Not asked (NASK)"]))))
 
 
 @pytest.mark.parametrize(
@@ -133,6 +150,8 @@ def test_redcaps_missing_codes_are_named_among_numbers_and_among_texts():
         ("x", ["10115", "20095", "50667", "80331"]),
         ("x", ["276.1", "401.9", "410.71", "486", "584.9"]),
         ("primaryDiagnosis", ["1", "2", "3"]),
+        ("country_code", ["4", "36", "40"]),
+        ("x", ["900000000000207008", "900000000000207009", "900000000000508004"]),
         ("ZIP code", ["10115", "10117", "10119"]),
     ],
 )

@@ -29,7 +29,6 @@ def write_xls(table, path):
 
 
 def write_parquet(table, path):
-    pytest.importorskip("pyarrow")
     table.astype({"creatinine": "float32", "ward": "category"}).set_index("site").to_parquet(path)
 
 
@@ -101,6 +100,24 @@ def test_value_labels_name_categories_but_leave_measurements_as_numbers(name):
     assert_same(records, gather(table.assign(smoker=table.smoker.map(LABELS["smoker"]))))
     assert "(999 is 'Refused')" in said(records)
     assert "--missing-code age=999" in said(records)
+
+
+def test_a_labelled_column_keeps_its_values_for_the_options_that_name_numbers():
+    table = TABLE.assign(children=[1, 2, 3, 4, 9] * 12)
+    labels = {"children": {1: "0", 2: "1", 3: "2", 4: "3+", 9: "Refused"}}
+    table.to_stata("t.dta", write_index=False, value_labels=labels)
+    assert ("children", "3+") in gather_files("t.dta").feature_names
+    for code in ("9", "refused"):
+        records = gather_files("t.dta", numeric=["children"], codes=[("children", code)])
+        assert_same(records, gather(table[table.children != 9]))
+    as_label = gather_files("t.dta", label="children", task="regression")
+    assert_same(as_label, gather(table, label="children", task="regression"))
+
+
+def test_labels_that_are_all_numbers_are_the_measurement():
+    table = TABLE.assign(mg=[1, 2, 3] * 20)
+    table.to_stata("t.dta", write_index=False, value_labels={"mg": {1: "10", 2: "20", 3: "5"}})
+    assert_same(gather_files("t.dta"), gather(table.assign(mg=[10, 20, 5] * 20)))
 
 
 def test_a_label_for_two_values_leaves_the_codes():

@@ -1,3 +1,4 @@
+import re
 from pathlib import Path
 
 import numpy as np
@@ -49,6 +50,19 @@ DIFFERENCES = {
     "label never recorded": ("y", at_south(clinic().y, lambda y: 0 * y)),
     "label in one other word": ("y", np.where(IS_SOUTH, drawn(["no", "Y"]), drawn(["no", "yes"]))),
     "label in hours": ("y", at_south(DRAW.normal(9, 2, ROWS), lambda y: y * 24)),
+    "minus one for zero": ("x", at_south(drawn([0, 1]), lambda x: 2 * x - 1)),
+    "own missing code": ("x", np.where(IS_SOUTH & (clinic().index < 30), -99, normal(80, 9))),
+    "grams for few doses": ("x", at_south(drawn([250, 500, 1000]), lambda x: x / 1000)),
+    "z-scores": ("x", at_south(clinic().creatinine, lambda x: (x - 1) / 0.25)),
+    "very skewed": ("x", at_south(np.repeat(DRAW.lognormal(2, 2, 100), 3), lambda x: x / 10)),
+    "rare ends of a scale": (
+        "x",
+        at_south(np.repeat([1, 2, 3, 4, 5], [24, 84, 84, 84, 24]), lambda x: x - 1),
+    ),
+    "two classes of three swapped": (
+        "y",
+        at_south(np.digitize(clinic().age, [47, 63]), words(1, 0, 2)),
+    ),
 }
 
 
@@ -59,6 +73,13 @@ def test_one_note_names_the_site_that_differs_and_the_column(difference):
     assert "at site 'south'" in note
     assert repr(column) in note
     assert "north" not in note
+
+
+def test_a_swapped_label_shows_against_a_column_of_many_categories():
+    grade = drawn(list("abcd"))
+    assert "site" not in said(gather(clinic(grade=grade, y=grade > "b")))
+    swapped = clinic(grade=grade, y=(grade > "b") ^ IS_SOUTH)
+    assert "'y' goes with 'grade' the other way round at site 'south'" in said(gather(swapped))
 
 
 @pytest.mark.parametrize("difference", ["pounds", "other words", "label from one"])
@@ -126,8 +147,10 @@ def test_hospitals_that_merely_differ_get_no_note():
 def test_four_real_hospitals_differ_only_where_one_did_not_measure():
     tables = [read_table(path, header=False) for path in HEART.iterdir()]
     notes = gather_records(tables, Roles(label="14", impute=True)).notes
-    (note,) = (note for note in notes if "site" in note or "--missing-code" in note)
+    (note,) = (note for note in notes if "site" in note)
     assert note.startswith("column '5' is always 0 at site 'processed.switzerland'")
+    # Nobody has a blood pressure or a cholesterol of 0.
+    assert set(re.findall(r"--missing-code (\d+=\d+)", " ".join(notes))) == {"4=0", "5=0"}
 
 
 @pytest.mark.parametrize(

@@ -105,6 +105,12 @@ def test_a_row_that_sums_its_column_is_skipped_whatever_it_is_called():
     assert re.findall(r"line (\d+) \(totals", said(records)) == ["12", "33"]
 
 
+def test_a_sum_beside_the_table_costs_no_row():
+    sheet = sheet_of()
+    sheet["H2"], sheet["H3"], sheet["H4"] = 3, 4, "=SUM(H2:H3)"
+    assert_same(gather_files(saved(sheet)), gather(TABLE))
+
+
 def column_of(*values, number_format="General", beside=()):
     sheet = openpyxl.Workbook().active
     sheet.append(["x", "other"])
