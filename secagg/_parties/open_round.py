@@ -66,11 +66,6 @@ class OpenRound(Generic[Address]):
         self._addresses = {name: address for address, name in cohort.items()}
         self._feed, self.takes_patches = feed, feed is not None
 
-    @property
-    def has_first_sum(self) -> bool:
-        """Whether the server has seen a sum already, and lacks only the second."""
-        return self._collector.needs_values
-
     def patch_for(self, address: Address) -> bytes | None:
         """What stands in for the model at that site, or None if it needs the whole."""
         return None if self._feed is None else self._feed.patch_for(self.cohort[address])
@@ -103,7 +98,7 @@ class OpenRound(Generic[Address]):
         try:
             result = drive(self._collector, carry)
         except DropoutError as error:
-            if not (self._survives_dropouts and self.has_first_sum):
+            if not (self._survives_dropouts and self._collector.needs_values):
                 raise DropoutError(self._explanation(error.pending), error.pending) from None
             result = self._collector.finish(partial=True)
             log.warning(

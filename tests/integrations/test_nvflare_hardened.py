@@ -25,7 +25,7 @@ admin, kit, reviewed, installed = sys.argv[1:]
 for name in ("bare", "with-code"):
     recipe = SecaggRecipe(
         name=name, model={"class_path": "model.Net"}, train_script=installed, min_clients=3,
-        num_rounds=1, terms="terms", bits=16, metrics=["accuracy"],
+        num_rounds=2, terms="terms", bits=16, metrics=["accuracy"],
     )
     recipe.add_server_config({"dead_client_grace_period": 1, "dead_client_check_lead_time": 1})
     recipe.export("jobs")
@@ -85,7 +85,7 @@ def hand_out(federation, keys):
 
 def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation, tmp_path):
     keys = tmp_path / "keys"
-    make_ruled_sites(keys)  # without a threshold
+    make_ruled_sites(keys, threshold="2/3")
     for name, site in zip(NAMES, SITES, strict=True):
         (keys / f"{name}.json").rename(keys / f"{site}.json")
     hand_out(federation, keys)
@@ -102,7 +102,7 @@ def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation
     assert "bare FINISHED:COMPLETED" in job.output, log
     saved = torch.load(next((federation.folder / "result").rglob("FL_global_model.pt")))
     assert saved["meta_props"]["nr_aggregated"] == 3
-    assert "site-4: the runtime reports that it is no longer connected" in log
+    assert "'site-4' is no longer connected" in log  # so the second round did not wait for it
     assert saved["model"]["1.num_batches_tracked"] > 0
 
 

@@ -91,33 +91,30 @@ def test_such_a_site_is_named_if_the_others_are_too_few_for_a_roster(tmp_path):
         federation.train()
 
 
-def test_a_sample_that_loses_a_site_is_drawn_again(federation, monkeypatch):
-    monkeypatch.setattr("random.sample", lambda sites, count: sites[-count:])
-    at_site_4(federation, partial(die, federation), lambda: trainings(federation, "site-4"))
-    assert_mean_of(NAMES[:3], federation.train(num_clients=3).params)
-    assert [trainings(federation, site) for site in NAMES] == [1, 2, 2, 1]
-
-
 def test_dead_sites_are_never_sampled(federation):
     federation.dead = {"site-4"}
     roster = [f"{name}.pub" for name in NAMES]
     assert_mean_of(NAMES[:3], federation.train(roster=roster, num_clients=3, num_rounds=4).params)
 
 
-@pytest.mark.parametrize(("threshold", "rounds_run"), [(None, 2), ("2/3", 1)])
-def test_a_round_outlives_a_site_that_dies_in_it(tmp_path, threshold, rounds_run):
-    federation = Federation(tmp_path, partial(make_sites, threshold=threshold))
+def test_with_a_threshold_a_round_outlives_a_site_that_dies_in_it(tmp_path):
+    federation = Federation(tmp_path, partial(make_sites, threshold="2/3"))
     at_site_4(federation, partial(die, federation), lambda: trainings(federation, "site-4"))
-    assert_mean_of(NAMES[:3], federation.train(threshold=threshold).params)
-    assert trainings(federation, "site-1") == rounds_run
+    assert_mean_of(NAMES[:3], federation.train(threshold="2/3").params)
 
 
-def test_a_round_is_not_run_again_once_the_server_has_seen_a_sum_with_the_dead_site(federation):
+def test_without_one_the_round_is_not_run_again_and_the_error_gives_the_way_out(federation):
+    at_site_4(federation, partial(die, federation), lambda: trainings(federation, "site-4"))
+    with pytest.raises(DropoutError, match=r"(?s)site-4: .*no longer connected.*threshold"):
+        federation.train()
+    assert trainings(federation, "site-1") == 1
+
+
+def test_a_site_that_dies_before_a_second_sum_is_named(federation):
     federation.script = add_one
-    die_in_step(federation, 2)  # the second sum
+    die_in_step(federation, 2)
     with pytest.raises(DropoutError, match=r"site-4: .*no longer connected"):
         federation.train(bits=16, model=dict(WIDE))
-    assert trainings(federation, "site-1") == 1
 
 
 @pytest.mark.parametrize(

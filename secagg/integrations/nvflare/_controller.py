@@ -26,7 +26,6 @@ from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
 from ..._parties.open_round import Outcome
-from ..._parties.steps import GONE, log
 from ..._parties.terms_option import check_one_source
 from ..._values.tree import model_digest
 from .._warnings import WarningLog
@@ -177,41 +176,35 @@ class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
         targets: list[str],
         saved_scales: Mapping[str, float] | None,
     ) -> tuple[Outcome, Delivery]:
-        """Plain FedAvg does without a site that dies. If a sum cannot, the others train again."""
+        """A round that fails is not run again without the site that failed.
+
+        Part of that site's upload may have reached the server, and a second sum over the same model
+        would then show its update.
+        """
         carry = partial(self._carrier.exchange, timeout=self._timeout)
-        while True:  # The coordinator gives up after three lost rounds in a row.
-            # A subclass may have its own `sample_clients`.
-            connected = [site for site in self.sample_clients() if not self._carrier.is_dead(site)]
-            self._server.greet(task.current_round, connected, carry)
+        # A subclass may have its own `sample_clients`.
+        connected = [site for site in self.sample_clients() if not self._carrier.is_dead(site)]
+        self._server.greet(task.current_round, connected, carry)
+        with self._warnings.catching():
+            opened = self._server.open_round(
+                task.current_round,
+                targets,
+                tag=task_name,
+                model=task.params,
+                shown=shown_by(task_name, FLModelUtils.to_shareable(task)),
+                metrics=self._metrics,
+                scales=self._last_scales or saved_scales,
+            )
+        delivery = Delivery(self._carrier, task_name, task, opened, self._train_timeout)
+        try:
             with self._warnings.catching():
-                opened = self._server.open_round(
-                    task.current_round,
-                    targets,
-                    tag=task_name,
-                    model=task.params,
-                    shown=shown_by(task_name, FLModelUtils.to_shareable(task)),
-                    metrics=self._metrics,
-                    scales=self._last_scales or saved_scales,
-                )
-            delivery = Delivery(self._carrier, task_name, task, opened, self._train_timeout)
-            try:
-                with self._warnings.catching():
-                    outcome = self._server.finish(
-                        opened, delivery.uploads(), carry, delivery.resend
-                    )
-                return outcome, delivery
-            except (DropoutError, StalledError) as error:
-                self._check_delivered(task_name, task)
-                only_dead_failed = set(opened.failures.values()) == {GONE}
-                # Two sums over one model would differ by the dead site's update, so the server must
-                # have no way to a first one. A site that has left a piece of its upload here has
-                # another reason than `GONE`.
-                if isinstance(error, StalledError) or opened.has_first_sum or not only_dead_failed:
-                    raise DropoutError(str(error), error.pending) from None
-                log.warning("secagg: %s\nThe round is run again, with the other sites.", error)
-                targets = self.sample_clients(self.num_clients)  # The rest of a sample may be few.
-            finally:
-                self._delivered = None
+                outcome = self._server.finish(opened, delivery.uploads(), carry, delivery.resend)
+        except (DropoutError, StalledError) as error:
+            self._check_delivered(task_name, task)
+            raise DropoutError(str(error), error.pending) from None
+        finally:
+            self._delivered = None
+        return outcome, delivery
 
     def _get_aggregated_result(self) -> FLModel:
         return self._mean
