@@ -85,7 +85,7 @@ def hand_out(federation, keys):
 
 def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation, tmp_path):
     keys = tmp_path / "keys"
-    make_ruled_sites(keys, threshold="2/3")
+    make_ruled_sites(keys, threshold=2 / 3)
     for name, site in zip(NAMES, SITES, strict=True):
         (keys / f"{name}.json").rename(keys / f"{site}.json")
     hand_out(federation, keys)
@@ -102,7 +102,8 @@ def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation
     assert "bare FINISHED:COMPLETED" in job.output, log
     saved = torch.load(next((federation.folder / "result").rglob("FL_global_model.pt")))
     assert saved["meta_props"]["nr_aggregated"] == 3
-    assert "'site-4' is no longer connected" in log  # so the second round did not wait for it
+    assert "site-4 counts: the runtime reports that it is no longer connected" in log
+    assert "summed 3 sites: 'site-1', 'site-2', 'site-3';" in log  # the second round, without it
     assert saved["model"]["1.num_batches_tracked"] > 0
 
 
