@@ -3,6 +3,7 @@
 Those are looked up late, so that release 0.1 can still call `run_alone`.
 """
 
+from dataclasses import replace
 from pathlib import Path
 
 import torch
@@ -74,7 +75,8 @@ def run_alone(names, rounds, options):
 def outcome(sites, rounds, options):
     if "noise" in options:
         options["noise"] = secagg.Noise(*options["noise"])
-    experiment = federation.Experiment(Classifier, sites, args=ARGS, **options)
+    args = replace(ARGS, metrics=options.pop("metrics", ARGS.metrics))
+    experiment = federation.Experiment(Classifier, sites, args=args, **options)
     result = experiment.run(rounds, resume="out" in options, progress=False)
     return {
         "model": torch.cat([each.ravel() for each in result.parameters.values()]).tolist(),

@@ -279,6 +279,20 @@ def test_a_sized_study_with_a_server_optimizer(releases, server, sites):
     assert_same_study(outcome, releases["old"]("study.run_alone", "abc", 2, options))
 
 
+@pytest.mark.parametrize(
+    ("server", "sites", "reason"),
+    [
+        ("new", "new old new", "'b' has release 0.2"),
+        ("old", "new new new", "server of release 0.3"),
+    ],
+)
+def test_the_pooled_auc_is_refused_if_a_party_is_old(releases, server, sites, reason):
+    hub, nodes, options = releases[server], mixed(releases, sites), {"metrics": ["pooled_roc_auc"]}
+    set_up_sites(hub, nodes, RULES)
+    with pytest.raises(RefusedError, match=reason):
+        hub("study.run", 1, options, deliver=served_by(nodes, "study.handle"))
+
+
 def assert_two_flower_rounds(outcome):
     mean = 14 / 6  # of the sites' numbers 1, 2 and 3, which are also their weights
     assert outcome["change"] == pytest.approx([2 * 0.25 * mean] * 2, abs=1e-3)
