@@ -83,7 +83,8 @@ def widen_mixed_numbers(like: Tree, updates: list[Tree], base: Tree) -> None:
         wide = "int64" if dtypes.isdisjoint(tensors.PRECISION) else "float64"
         library = tensors.describe(name, first).library
         for each in (like, *updates, base):
-            own = _dtype_of_number(leaf := each.leaves.get(name))
+            leaf: Any = each.leaves.get(name)
+            own = _dtype_of_number(leaf)
             if own is not None and (wide == "float64" or own not in tensors.PRECISION):
                 number = leaf.item() if hasattr(leaf, "item") else leaf
                 value = tensors.as_array(name, number, tensors.TensorInfo(wide, (), "python"))
