@@ -1,6 +1,5 @@
 """One run on a study's records: split, standardise, train, score, and keep what it gave."""
 
-import hashlib
 import math
 from collections.abc import Sequence
 from dataclasses import replace
@@ -10,6 +9,7 @@ import numpy as np
 
 from .. import noise_multiplier
 from .._base.errors import UsageError
+from .._base.openssl import new_sha256
 from .._tables.columns import Booleans
 from .._tables.records import Records
 from .._tables.roles import Roles
@@ -93,7 +93,7 @@ def _new_sums(settings: TableSettings, sites: Sequence[Booleans]) -> ExactSums |
 
 
 def _digest(plan_source: bytes, records: Records, is_training: Booleans) -> str:
-    digest = hashlib.sha256(plan_source)
+    digest = new_sha256(plan_source)
     for part in (records.features, records.labels, records.sites, is_training):
         digest.update(np.ascontiguousarray(part).data)
     return digest.hexdigest()

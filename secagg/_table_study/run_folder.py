@@ -6,13 +6,13 @@ These show damage, not forgery: whoever can change a model can change them too. 
 none, and its folders are read unchecked.
 """
 
-import hashlib
 import json
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
 from .._base.errors import StorageError, UsageError
 from .._base.files import read_file, write_file
+from .._base.openssl import new_sha256
 from .._tables.preprocessing import LATEST_VERSION, Preprocessing
 
 if TYPE_CHECKING:
@@ -75,9 +75,9 @@ def read_features(folder: Path, model: str) -> Preprocessing:
 
 
 def _of_file(path: Path) -> str:
-    return hashlib.sha256(read_file(path)).hexdigest()
+    return new_sha256(read_file(path)).hexdigest()
 
 
 def _of_content(content: dict[str, Any]) -> str:
     """Of the values and not the text, so that other line ends or indents do no harm."""
-    return hashlib.sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()
+    return new_sha256(json.dumps(content, sort_keys=True).encode()).hexdigest()

@@ -1,6 +1,5 @@
 """Seeds for the generators that plans draw from. No key, noise or sample comes from them."""
 
-import hashlib
 import json
 import os
 import random
@@ -9,6 +8,8 @@ from contextlib import contextmanager
 
 import numpy as np
 import torch
+
+from .._base.openssl import new_sha256
 
 # In the state of torch's generator, the Mersenne Twister's 624 words of 8 bytes follow 24 bytes.
 TWISTER_WORDS = slice(3, 627)
@@ -19,7 +20,7 @@ GLOBAL_GENERATORS = (torch.default_generator, np.random.mtrand._rand, random._in
 
 def derive_seed(*labels: int | str) -> int:
     """A 63-bit seed that depends on every label, and is the same in every process."""
-    return int.from_bytes(hashlib.sha256(json.dumps(labels).encode()).digest()[:8], "big") >> 1
+    return int.from_bytes(new_sha256(json.dumps(labels).encode()).digest()[:8], "big") >> 1
 
 
 @contextmanager

@@ -1,6 +1,5 @@
 """A study in one process: real sites with throwaway keys, called directly, on a simulated clock."""
 
-import hashlib
 import logging
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import ExitStack
@@ -13,6 +12,7 @@ import torch
 
 from .. import Terms
 from .._base.errors import DropoutError, PeerError, UsageError
+from .._base.openssl import new_sha256
 from .._codec.kinds import Kind, claimed_kind
 from .._node.site_folder import SiteFolder
 from .._protocol.graph import whole_groups
@@ -188,4 +188,4 @@ class SimulatedNetwork(Network):
 
 def _folder(node: str) -> str:
     """A node's name is the user's text, so it never becomes a path."""
-    return hashlib.sha256(node.encode()).hexdigest()[:32]
+    return new_sha256(node.encode()).hexdigest()[:32]

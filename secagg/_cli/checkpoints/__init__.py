@@ -1,6 +1,5 @@
 """Checkpoints as arrays by name. No file is ever run as code, and only .pt needs torch."""
 
-import hashlib
 import math
 import os
 import zipfile
@@ -14,6 +13,7 @@ from numpy.typing import NDArray
 from ..._base.checks import quoted
 from ..._base.errors import SecaggError, StorageError, UsageError
 from ..._base.files import check_writable, new_folder, new_stream
+from ..._base.openssl import new_sha256
 from ..outputs import check_output
 from . import folder, npz_file, safetensors_file, torch_file
 from .checkpoint import (
@@ -213,7 +213,7 @@ def _lasting_ties(contents: Contents, ties: Mapping[str, str]) -> dict[str, str]
 
     def note(name: str, values: NDArray[Any]) -> None:
         if name in compared:
-            digests[name] = hashlib.sha256(values.reshape(-1).view(np.uint8).data).digest()
+            digests[name] = new_sha256(values.reshape(-1).view(np.uint8).data).digest()
 
     if compared:
         contents.feed(note)

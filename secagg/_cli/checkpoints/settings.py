@@ -4,7 +4,6 @@ The same numbers are another model under another `lora_alpha`, order of labels o
 setting counts unless it is known not to. What only records how a file came to be is dropped here.
 """
 
-import hashlib
 import json
 import re
 from dataclasses import dataclass, field
@@ -14,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from ..._base.files import read_file
+from ..._base.openssl import new_sha256
 from .checkpoint import StoredModel
 from .folder import copied_files
 from .listing import config_beside
@@ -171,4 +171,4 @@ def _codes(model: StoredModel, settings: ModelSettings) -> dict[str, str]:
 
 
 def _digest(content: bytes | memoryview) -> str:
-    return _DIGEST_MARK + hashlib.sha256(content).hexdigest()
+    return _DIGEST_MARK + new_sha256(content).hexdigest()

@@ -1,6 +1,5 @@
 """The plans that arrive as source code, and the operator's decision on each."""
 
-import hashlib
 import sqlite3
 import sys
 import tempfile
@@ -14,6 +13,7 @@ from typing import Any, Literal
 from ..._base.checks import instance, text
 from ..._base.errors import StorageError, UsageError
 from ..._base.files import PathLike, as_path
+from ..._base.openssl import new_sha256
 from .._failures import RefusalError
 
 APPLICATION_ID = int.from_bytes(b"SAPL", "big")
@@ -108,7 +108,7 @@ class PlanRegistry:
 
 
 def source_hash(source: str) -> str:
-    return hashlib.sha256(_encoded(source)).hexdigest()
+    return new_sha256(_encoded(source)).hexdigest()
 
 
 def check_approved(registry: PlanRegistry | None, source: str) -> None:
