@@ -34,7 +34,7 @@ def needing(algorithm: str, user: str = "the cryptography package") -> Iterator[
         raise OpenSSLError(f"{user} cannot get {algorithm} from OpenSSL") from error
 
 
-def new_sha256(start: bytes = b"") -> "hashlib._Hash":
+def new_sha256(start: bytes | memoryview = b"") -> "hashlib._Hash":
     with needing("SHA-256", "Python's hashlib"):
         state = hashlib.sha256()
     state.update(start)

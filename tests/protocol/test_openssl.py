@@ -81,7 +81,9 @@ def test_every_way_in_names_a_fips_configuration(federation):
         "command('identity', 'hub', '-o', 'hub.key')",
         "command('inspect', 'terms')",
         "command('audit', 'a.json')",
+        "command('simulate', 'a.npz', 'a.npz')",
     ]
+    np.savez(federation.folder / "a", w=np.ones(2))
     outcomes, printed = run_under(ONLY_FIPS, federation.folder, *calls, *commands)
     assert [
         call for call, said in zip(calls, outcomes, strict=False) if not names_the_cause(said)
