@@ -155,6 +155,6 @@ def _check_plain_means(own: Collection[str], encodings: Mapping[str, TensorEncod
 def _check_named(rules: Rules, name: str) -> None:
     if not any(f"{name}/".startswith(f"{allowed}/") for allowed in rules.sums):
         raise RuleError(
-            f"the server asks for the sum {name!r}, which the node's rules do not name; choose "
-            f"a strategy without it, or have every site add {name.partition('/')[0]!r} to its sums"
+            f"the server asks for the sum {name!r}, which the node's rules do not name; do "
+            f"without it, or have every site add {name.partition('/')[0]!r} to its sums"
         )

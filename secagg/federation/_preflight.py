@@ -4,7 +4,7 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from .._base.errors import RuleError, UsageError
-from ..training._api import needs_sums
+from ..training._api import POOLED_AUC, needs_sums
 from ._messages import Hello
 
 log = logging.getLogger("secagg.federation")
@@ -28,13 +28,21 @@ def check_functions(hellos: Mapping[str, Hello], functions: Sequence[str]) -> No
 
 
 def check_metrics(hellos: Mapping[str, Hello], metrics: Sequence[str]) -> None:
-    """Refuse a metric that some site's release cannot send."""
-    old = sorted(name for name, hello in hellos.items() if hello.newest < 3)
-    for metric in metrics:
-        if old and needs_sums(metric):
+    """Refuse the pooled AUC unless every site can send its histograms, and allows that."""
+    if not any(map(needs_sums, metrics)):
+        return
+    instead = "ask for 'roc_auc', the mean of the sites' own AUCs"
+    for name, hello in sorted(hellos.items()):
+        if hello.newest < 3:
             raise UsageError(
-                f"site {old[0]!r} has release 0.2, which cannot send {metric!r}; have its operator "
-                "upgrade, or ask for 'roc_auc', the mean of the sites' own AUCs"
+                f"site {name!r} has release 0.2, which cannot send {POOLED_AUC!r}; have its "
+                f"operator upgrade, or {instead}"
+            )
+        if hello.sums is not None and POOLED_AUC not in hello.sums:
+            raise UsageError(
+                f"the rules of site {name!r} do not allow {POOLED_AUC!r}, which shows each "
+                f'held-out row\'s score and label; have its operator add "{POOLED_AUC}" to "sums" '
+                f"in the site's file, or {instead}"
             )
 
 

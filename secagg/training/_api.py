@@ -18,6 +18,7 @@ from ._fitting.corrections import zero_controls_like
 from ._fitting.optimizer import apply_gradient
 from ._plans.plan import TrainingPlan, build_plan, call_hook, has_hook, shared_trainable
 from ._scoring.pooling import needs_sums as needs_sums
+from ._scoring.scores import POOLED_AUC as POOLED_AUC
 from ._scoring.scores import metric_direction
 from ._scoring.validation import predict_rows
 from ._server.study import StudyCollector as StudyCollector

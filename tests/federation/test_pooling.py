@@ -6,7 +6,7 @@ from dataclasses import replace
 import pytest
 import torch
 from sklearn import metrics
-from study_sites import Sites, step_of
+from study_sites import RULES, Sites, step_of
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -14,6 +14,8 @@ from secagg import UsageError
 from secagg.federation import Experiment
 from secagg.federation._messages import Hello
 from secagg.training import TrainingArgs, TrainingPlan
+
+ALLOWING = RULES | {"sums": ["pooled_roc_auc"]}
 
 
 class Echo(TrainingPlan):
@@ -93,8 +95,16 @@ def test_the_pooled_auc_of_several_classes_at_sites_with_rules(tmp_path):
         "pooled_roc_auc(classes=3)": metrics.roc_auc_score(labels, chance, multi_class="ovr"),
         "pooled_roc_auc(label=[0, 2])": metrics.roc_auc_score(labels != 1, 1 - chance[:, 1]),
     }
-    row = scored(expected, Sites(tmp_path, split(output, labels), plans=[Echo]).remote())
+    sites = Sites(tmp_path, split(output, labels), ALLOWING, plans=[Echo])
+    row = scored(expected, sites.remote())
     assert row[list(expected)].to_dict() == pytest.approx(expected, abs=2e-4)
+
+
+def test_a_study_says_at_once_that_a_site_does_not_allow_the_pooled_auc(tmp_path):
+    sites = Sites(tmp_path, split(*uneven(2)), plans=[Echo])
+    with pytest.raises(UsageError, match='add "pooled_roc_auc" to "sums"'):
+        scored(["accuracy", "pooled_roc_auc"], sites.remote())
+    assert {step for _, step in sites.seen} == {"hello"}
 
 
 @pytest.mark.parametrize(
@@ -154,7 +164,7 @@ def test_with_a_site_of_release_0_2_the_pooled_auc_is_refused_and_means_are_told
             yield name, reply
 
     output, labels = uneven(3)
-    sites = Sites(tmp_path, split(output, labels), plans=[Echo])
+    sites = Sites(tmp_path, split(output, labels), ALLOWING, plans=[Echo])
     with pytest.raises(UsageError, match=r"site 'b' has release 0\.2, which cannot send"):
         scored(["pooled_roc_auc(label=1)"], sites.remote(exchange))
     assert {step for _, step in sites.seen} == {"hello"}

@@ -10,7 +10,7 @@ from digits_plan import Digits
 from secagg import Budget, UsageError
 from secagg.training import DifferentialPrivacy
 
-RULES = {"validation_ratio": 0.2}
+RULES = {"validation_ratio": 0.2, "sums": ["pooled_roc_auc"]}
 ARGS = {"validation_ratio": 0.2, "metrics": ["pooled_roc_auc(label=3)", "f1"]}
 
 
@@ -20,6 +20,19 @@ class Failing(Digits):
     def predict(self, inputs):
         wild = float(self.model_args["wild"]) if len(inputs) == 10 else 0
         return self.model(inputs).double()[:, :1].expand(-1, self.model_args["outputs"]) + wild
+
+
+class Unreadable(Digits):
+    def training_data(self, data):
+        raise AssertionError("the rows were read")
+
+
+@pytest.mark.parametrize("train", [False, True])
+def test_a_site_refuses_the_pooled_auc_unless_its_rules_name_it(sites, train):
+    federation = sites(Unreadable, rules=RULES | {"sums": ["scaffold"]})
+    reply = federation.reply(federation.request(args=ARGS, train=train))
+    assert "add 'pooled_roc_auc' to its sums" in reply.reason
+    assert (reply.ok, federation.a.secagg.failures) == (False, 0)
 
 
 def raw_sums(collector):

@@ -9,6 +9,8 @@ from ..._values.tree import AUX_PREFIX
 from .._failures import PlanError, RefusalError
 from .._plans.plan import TrainingPlan, first_names, shared_trainable
 from .._plans.state_dicts import frozen_entries
+from .._scoring.pooling import needs_sums
+from .._scoring.scores import POOLED_AUC
 from .._wire.args import DifferentialPrivacy, JointPrivacy
 from .._wire.layout import metric_names, upload_like
 from .._wire.messages import TRAIN_TAG, TrainingRequest, joint_noise
@@ -24,7 +26,7 @@ def task_of(request: TrainingRequest, node: str, gate: Gate) -> Task:
         plan=request.plan,
         validation_ratio=request.args.validation_ratio,
         states=_states(request, node, gate),
-        sums=("scaffold",) if request.aux and request.train else (),
+        sums=_further_sums(request),
         plain_means=[AUX_PREFIX + name for name in upload_like(request).aux],
         metrics=bool(metric_names(request)) and sends_metrics,
         reads_rows=request.train or sends_metrics,
@@ -82,6 +84,17 @@ def check_bundled(packing: Packing, frozen: Collection[str], gate: Gate) -> None
             f"the request takes {min(trained)!r} for frozen, and the plan does not; send "
             "plan.shared_parameters(), or a result's parameters, as they are"
         )
+
+
+def _further_sums(request: TrainingRequest) -> list[str]:
+    """What the upload holds beyond the mean and the usual metrics. Rules must name each."""
+    sums = []
+    if request.aux and request.train:
+        sums.append("scaffold")
+    # Its histograms show each held-out row's score and label.
+    if any(map(needs_sums, request.args.metrics)):
+        sums.append(POOLED_AUC)
+    return sums
 
 
 def _states(request: TrainingRequest, node: str, gate: Gate) -> dict[str, str | None]:
