@@ -288,7 +288,7 @@ def test_a_sized_study_with_a_server_optimizer(releases, server, sites):
 )
 def test_the_pooled_auc_is_refused_if_a_party_is_old(releases, server, sites, reason):
     hub, nodes, options = releases[server], mixed(releases, sites), {"metrics": ["pooled_roc_auc"]}
-    set_up_sites(hub, nodes, RULES | {"sums": ["pooled_roc_auc"]})
+    set_up_sites(hub, nodes, [*RULES, "pooled_roc_auc"])
     with pytest.raises(RefusedError, match=reason):
         hub("study.run", 1, options, deliver=served_by(nodes, "study.handle"))
 
