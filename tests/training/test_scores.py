@@ -272,8 +272,9 @@ def test_overlapping_regions_match_monai():
         nested_regions()[1][:, :, 8],
         one_hot(volumes()[1][..., 0]).movedim(1, -1),
         one_hot(volumes()[1]) * 0.7 + 0.1,
+        nested_regions()[1].repeat(1, 4, 1, 1),
     ],
-    ids=["2-D", "3-D", "channels last", "1-D", "one-hot, channels last", "soft"],
+    ids=["2-D", "3-D", "channels last", "1-D", "one-hot, channels last", "soft", "many"],
 )
 @pytest.mark.parametrize("name", ["dice", "accuracy"])
 def test_channels_are_never_taken_for_an_axis_of_the_image(name, true):
@@ -290,8 +291,35 @@ def test_one_mask_gets_one_score_with_or_without_a_channel_axis(image):
     assert scores(names, output, true[:, 0], batch_size=2) == expected
     assert scores(names, output, true, **squeezing) == expected
     assert scores(names, output, true[:, 0], **squeezing) == expected
-    if len(set(image)) == 1:  # Otherwise only an input with channels tells that these have none.
+    if len(image) == 2:  # Otherwise only the input or the model tells that these have no channels.
         assert scores(names, output[:, 0], true[:, 0]) == expected
+
+
+@pytest.mark.parametrize(
+    ("layer", "given", "true"),
+    [
+        (nn.Conv2d(1, 10, 1), (1, 16, 16), (10, 16, 16)),
+        (nn.Conv2d(8, 8, 1), (8, 8, 8), (8, 8, 8)),
+        (nn.Conv2d(3, 8, 3), (3, 10, 10), (8, 8, 8)),
+        (nn.Conv1d(6, 6, 1), (6, 16), (6, 16)),
+        (nn.Sequential(nn.Conv3d(1, 8, (4, 1, 1)), nn.Flatten(1, 2)), (1, 4, 8, 8), (8, 8, 8)),
+    ],
+    ids=["more channels", "as many", "cropped", "1-D", "from a video"],
+)
+def test_as_many_channels_as_an_image_has_rows_are_still_channels(layer, given, true):
+    inputs, target = drawn(4, *given)[0], drawn(4, *true, seed=1)[0] > 0
+    with pytest.raises(UsageError, match=r"dice\(regions=True\)"):
+        scores(["dice"], inputs, target, init_model=lambda self: layer.double())
+
+
+@pytest.mark.parametrize("image", [(6, 40), (4, 16, 16), (8, 8, 8)])
+def test_convolutions_tell_that_a_mask_of_any_shape_has_no_channels(image):
+    layer = (nn.Conv2d if len(image) == 2 else nn.Conv3d)(1, 1, 1).double()
+    inputs, names = drawn(4, *image)[0], ["dice", "hausdorff95"]
+    true, found = inputs.roll(1, -1) > 0, layer(inputs[:, None].double()).detach()
+    model = nn.Sequential(nn.Unflatten(1, (1, -1)), layer, nn.Flatten(1, 2))
+    got = scores(names, inputs, true, init_model=lambda self: model)
+    assert got == scores(names, found, true[:, None])
 
 
 def test_a_label_of_minus_100_is_left_out():

@@ -13,11 +13,18 @@ from numpy.typing import NDArray
 from .._failures import PlanError
 
 IGNORED = -100  # the label that torch's losses leave out
-# By its number of axes: how many times longer than another an image's axis can be, before the
-# short one may as well hold channels.
-_MOST_STRETCH = {2: 4, 3: 2}
+# How many times longer than the other a side of a 2-D image can be, before the short one may as
+# well hold channels.
+_MOST_STRETCH = 4
 
 Shape = tuple[int, ...]
+
+
+class Clues(NamedTuple):
+    """What can tell an axis of channels from one of the image, besides the targets themselves."""
+
+    inputs: Collection[Shape]  # the shapes of the tensors that the model was given
+    kernel_axes: int  # the most that one of its convolutions has, or 0 if it has none
 
 
 class Labelled(NamedTuple):
@@ -71,14 +78,11 @@ def regression_errors(output: torch.Tensor, target: torch.Tensor) -> NDArray[Any
 
 
 def read_classes(
-    output: torch.Tensor, target: torch.Tensor, probabilities: bool, inputs: Collection[Shape]
+    output: torch.Tensor, target: torch.Tensor, probabilities: bool, clues: Clues
 ) -> tuple[Labelled, Shape]:
-    """The batch's scores and labels, and the shape that the labels of one row have.
-
-    `inputs` are the shapes of the tensors that the model was given.
-    """
+    """The batch's scores and labels, and the shape that the labels of one row have."""
     if output.shape == target.shape and output.ndim > 2 and output.shape[1] > 1:
-        target = _without_channels(target, inputs)
+        target = _without_channels(target, clues)
 
     if _in_same_order(output.shape, target.shape):
         single = output.reshape(-1, 1)  # It stands for class 1.
@@ -122,19 +126,29 @@ def _is_one_hot(target: torch.Tensor, axis: int) -> bool:
     return target.shape[axis] > 1 and bool(is_binary and (target.sum(axis) == 1).all())
 
 
-def _without_channels(target: torch.Tensor, inputs: Collection[Shape]) -> torch.Tensor:
+def _without_channels(target: torch.Tensor, clues: Clues) -> torch.Tensor:
     """Class numbers, from targets whose axis 1 may be the image's own or may hold channels."""
     image = tuple(target.shape[1:])
-    if any(each[2:] == image for each in inputs):  # The input is that image, with its channels.
+    if any(each[2:] == image for each in clues.inputs):  # The input is that image, with channels.
         return target
     if _is_one_hot(target, axis=1):
         return target.argmax(1)
-    lengths = [length for length in image if length > 1]
-    is_compact = max(lengths) < _MOST_STRETCH.get(len(image), 0) * min(lengths)
-    if is_compact and not _is_one_hot(target, axis=-1):
+    if _is_one_image(image, clues) and not _is_one_hot(target, axis=-1):
         return target
     raise PlanError(
         "the targets may have a channel for each class or region, and are not one-hot on axis 1. "
         "If each channel is a mask of its own, ask for 'dice(regions=True)'. If there are no "
         "channels, have predict add an axis for one, with [:, None]"
     )
+
+
+def _is_one_image(shape: Shape, clues: Clues) -> bool:
+    """Whether a row of this shape is one mask, and not a stack of masks with an axis less."""
+    for given in clues.inputs:
+        last = given[1:][-len(shape) :]
+        if last[1:] == shape[1:] and last != shape:  # Only channels change in number like that.
+            return False
+    if clues.kernel_axes:
+        return clues.kernel_axes == len(shape)
+    sides = [length for length in shape if length > 1]
+    return len(shape) == 2 and max(sides) < _MOST_STRETCH * min(sides)

@@ -7,11 +7,12 @@ from typing import Any
 import numpy as np
 import torch
 from numpy.typing import NDArray
+from torch import nn
 
 from .._failures import PlanError
 from .._plans.data import map_tensors
 from .._plans.plan import TrainingPlan, call_hook, has_hook
-from .batches import Labelled, Shape, read_classes, regression_errors, unsqueezed
+from .batches import Clues, Labelled, Shape, read_classes, regression_errors, unsqueezed
 from .figures import Figure, class_figure, regression_figure
 from .images import score_classes, score_regions
 from .outputs import Outputs, with_an_axis
@@ -30,6 +31,7 @@ class BuiltInMetrics:
         self._needs_masks = any(each.is_by_case and not each.regions for each in metrics)
         self.outputs = Outputs(plan, has_classes=not all(each.is_regression for each in metrics))
         self.rows = 0
+        self._kernel_axes = _kernel_axes(plan.model)
         self._cases = {name: Mean() for name, each in self._metrics.items() if each.is_by_case}
         self._errors: list[NDArray[Any]] = []
         self._labelled: list[Labelled] = []
@@ -47,7 +49,7 @@ class BuiltInMetrics:
         if self._needs_errors:
             self._errors.append(regression_errors(output, target))
         if self._needs_labels or self._needs_masks:
-            self._add_classes(output, target, _shapes_in(inputs))
+            self._add_classes(output, target, Clues(_shapes_in(inputs), self._kernel_axes))
         for name, mean in self._cases.items():
             if (metric := self._metrics[name]).regions:
                 mean.add(score_regions(metric, output, target, self.outputs.are_probabilities))
@@ -66,14 +68,14 @@ class BuiltInMetrics:
                 figures[name] = class_figure(metric, labelled, self.rows)
         return figures
 
-    def _add_classes(self, output: torch.Tensor, target: torch.Tensor, inputs: list[Shape]) -> None:
+    def _add_classes(self, output: torch.Tensor, target: torch.Tensor, clues: Clues) -> None:
         is_single = output.numel() == target.numel()
         if self._needs_labels and is_single and output.ndim == 2 and output.shape[1] > 1:
             raise PlanError(
                 "built-in metrics take class numbers, not one-hot or multiple labels; have "
                 "batch_target give the argmax, or write testing_step"
             )
-        labelled, image = read_classes(output, target, self.outputs.are_probabilities, inputs)
+        labelled, image = read_classes(output, target, self.outputs.are_probabilities, clues)
         if is_single or output.ndim != 3 or output.shape[1] != output.shape[2]:
             self._knows_class_axis = True
         if self._needs_labels:
@@ -105,6 +107,12 @@ class BuiltInMetrics:
                 "or testing_step"
             )
         return batch[0], batch[1]
+
+
+def _kernel_axes(model: nn.Module) -> int:
+    kinds = nn.Conv1d, nn.Conv2d, nn.Conv3d
+    axes = [len(layer.kernel_size) for layer in model.modules() if isinstance(layer, kinds)]
+    return max(axes, default=0)
 
 
 def _shapes_in(inputs: Any) -> list[Shape]:
