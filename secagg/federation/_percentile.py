@@ -4,8 +4,8 @@ The first counts values by power of two. The second splits the power that holds 
 into 128 equal bins, whose middle is within 1/256 of any value in the bin, relative to that value.
 """
 
-import logging
 import math
+import warnings
 
 import torch
 
@@ -16,8 +16,6 @@ from ..training import NodeUpdate
 from ._functions import built_in, change, number
 from ._round import Round
 
-log = logging.getLogger("secagg.federation")
-
 BINS = 128
 SMALLEST_POWER = -64  # Values under 2^-64 count as 0, in the first bin; the last ends at 2^63.
 _FAR_ABOVE = 5  # powers of two: a change in such a bin is over 16 times the limit
@@ -26,26 +24,24 @@ _FAR_ABOVE = 5  # powers of two: a change in such a bin is over 16 times the lim
 def secure_percentiles(round: Round, percentile: float) -> dict[str, torch.Tensor]:
     """Per float tensor, the least size that `percentile` percent of all changes do not exceed.
 
-    Where most entries stay put, as in an embedding, that is 0 or close to it, and the tensor could
-    not train. So a trainable one gets at least half that percentile of the changes that are not 0.
-    Others do not, or a single bad node could move a frozen tensor at will.
+    Where most entries of a trainable tensor stay put, as in an embedding, that is 0 or close to it.
+    Such a tensor gets a higher limit, so that it can train: see `_rank_among_moved`.
     """
     like = {name: torch.zeros(BINS, dtype=torch.int64) for name in _floats(round.previous)}
     coarse = round.sum(_count_powers, like=like)
-    ranks = {}
-    for name in like:
-        total, zeros = int(coarse[name].sum()), int(coarse[name][0])
-        ranks[name] = math.ceil(percentile * total / 100)
-        if name in round.trainable:
-            ranks[name] = max(ranks[name], zeros + math.ceil(percentile * (total - zeros) / 200))
+    ranks = {name: math.ceil(percentile * int(coarse[name].sum()) / 100) for name in like}
+    trainable = [name for name in like if name in round.trainable]
+    highest = max((int(_bin_of_rank(coarse[name], ranks[name])) for name in trainable), default=0)
+    for name in trainable:
+        ranks[name] = max(ranks[name], _rank_among_moved(coarse[name], percentile, highest))
     powers = {name: _bin_of_rank(coarse[name], ranks[name]) for name in like}
     if stalled := [name for name in like if _is_stalled(coarse[name], int(powers[name]))]:
-        log.warning(
-            "round %d: clipping leaves next to nothing of the changes of %s. If few entries move "
-            "much in a round, as in an embedding, raise Clipped's percentile. Otherwise a node may "
-            "have diverged or sent garbage",
-            round.number,
-            quoted(stalled, 3),
+        warnings.warn(
+            f"clipping leaves next to nothing of the changes of {quoted(stalled, 3)}. If few "
+            "entries move much in a round, as in an embedding, raise Clipped's percentile. "
+            "Otherwise a node may have diverged or sent garbage",
+            RuntimeWarning,
+            stacklevel=2,
         )
     fine = round.sum(_count_fractions, like=like, send=powers)
     found = {}
@@ -82,6 +78,16 @@ def _bins(update: NodeUpdate, name: str) -> tuple[torch.Tensor, torch.Tensor]:
     mantissa, exponent = torch.frexp(values.ravel())  # The mantissa lies in [1/2, 1), or is 0.
     power = torch.where(mantissa > 0, (exponent.long() - SMALLEST_POWER).clamp(min=0), 0)
     return power, ((2 * mantissa - 1) * BINS).long()
+
+
+def _rank_among_moved(counts: torch.Tensor, percentile: float, highest: int) -> int:
+    """The rank of half the percentile of the changes that are not 0, up to the bin `highest`.
+
+    One bad node can supply most of those changes, and would then choose its own limit. It cannot
+    choose `highest`, which is where the ordinary percentile of some trainable tensor lies.
+    """
+    zeros, moved = int(counts[0]), int(counts[1:].sum())
+    return min(zeros + math.ceil(percentile * moved / 200), int(counts[: highest + 1].sum()))
 
 
 def _is_stalled(counts: torch.Tensor, limit: int) -> bool:

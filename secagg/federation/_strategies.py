@@ -148,8 +148,8 @@ def _train_for_optimizer(round: Round, aux: Tensors | None = None) -> TrainingRe
 class Clipped:
     """FedAvg after each node clips its changes, per tensor, at a percentile of everyone's.
 
-    For a trainable tensor, the limit is at least half that percentile of the changes that are
-    not 0, so that one of which few entries move still trains.
+    A trainable tensor of which few entries move gets half that percentile of the changes that are
+    not 0, so that it still trains, but at most twice the highest limit of the other trainable ones.
 
     Raises:
         UsageError: a setting is out of its range.

@@ -66,28 +66,37 @@ def change(plan, **options):
 
 
 @pytest.mark.parametrize("bits", [None, pytest.param(16, marks=pytest.mark.long)])
-def test_clipping_lets_an_embedding_train(bits, caplog):
+@pytest.mark.filterwarnings("error:clipping")
+def test_clipping_lets_an_embedding_train(bits):
     clipped, plain = (change(Sparse, strategy=name, bits=bits) for name in ("clipped", "fedavg"))
     assert (clipped["0.weight"] - plain["0.weight"]).norm() < 0.01 * plain["0.weight"].norm()
-    assert "clipping" not in caplog.text
+
+
+class Lookup(Sparse):
+    def init_model(self):
+        return nn.Embedding(1000, 2)
 
 
 @pytest.mark.parametrize(
-    ("plan", "decay", "name"), [(Sparse, 0.01, "0.weight"), (Counting, 0, "seen")]
+    ("plan", "decay", "name"),
+    [(Sparse, 0.01, "0.weight"), (Counting, 0, "seen"), (Lookup, 0, "weight")],
 )
-def test_a_tensor_that_clipping_all_but_stops_is_named(plan, decay, name, caplog):
-    change(plan, strategy="clipped", model_args={"decay": decay})
-    assert f"clipping leaves next to nothing of the changes of {name!r}." in caplog.text
+def test_a_tensor_that_clipping_all_but_stops_is_named(plan, decay, name):
+    with pytest.warns(RuntimeWarning, match=f"next to nothing of the changes of {name!r}"):
+        change(plan, strategy="clipped", model_args={"decay": decay})
 
 
-def test_one_site_cannot_move_a_frozen_tensor_past_the_clipping():
-    class Meddling(Thawing):
+@pytest.mark.parametrize(("thaws", "most"), [(False, 0), (True, 0.2)])
+def test_one_site_cannot_move_a_frozen_or_sparse_tensor_past_the_clipping(thaws, most):
+    class Meddling(Sparse if thaws else Thawing):
         def training_data(self, data):
             if data is TOKENS["a"]:
-                self.model[0].weight.data[:100] += 1000
+                self.model[0].weight.data[:400] += 1000
             return super().training_data(data)
 
-    assert not change(Meddling, strategy="clipped", model_args={"thaws": False})["0.weight"].any()
+    with pytest.warns(RuntimeWarning, match="sent garbage"):
+        moved = change(Meddling, strategy="clipped", model_args={"thaws": thaws})
+    assert moved["0.weight"].abs().max() <= most
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedadam", "regsimagg"])

@@ -189,6 +189,7 @@ def test_a_server_cannot_choose_a_limit_for_each_value(function):
         BUILT_IN[function](update)
 
 
+@pytest.mark.filterwarnings("ignore:clipping leaves")
 def test_percentiles_hold_their_accuracy_over_the_whole_range():
     rng = np.random.default_rng(0)
     values = {
