@@ -4,6 +4,7 @@ import copy
 import logging
 import math
 import time
+import warnings
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from typing import Any
@@ -71,7 +72,8 @@ class RoundLoop:
         history.begin(number)
         request, context = self._request(number, self._state), self._context(number, history)
         try:
-            with seeded(0):
+            with seeded(0), warnings.catch_warnings():
+                warnings.simplefilter("ignore")  # They would be about made-up sums.
                 round = self._round(context, steps, request, self._options.nodes)
                 copy.deepcopy(self._options.strategy)(round)
         except ClosureError:

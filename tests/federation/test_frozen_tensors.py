@@ -2,6 +2,7 @@
 
 import pytest
 import torch
+from study_sites import RULES, Sites
 from torch import nn
 from torch.utils.data import TensorDataset
 
@@ -70,6 +71,12 @@ def change(plan, **options):
 def test_clipping_lets_an_embedding_train(bits):
     clipped, plain = (change(Sparse, strategy=name, bits=bits) for name in ("clipped", "fedavg"))
     assert (clipped["0.weight"] - plain["0.weight"]).norm() < 0.01 * plain["0.weight"].norm()
+
+
+def test_the_rehearsals_made_up_sums_raise_no_alarm(tmp_path, recwarn):
+    sites = Sites(tmp_path, TOKENS, RULES | {"sums": ["clipped"]}, plans=[Sparse])
+    Experiment(Sparse, sites.remote(), strategy="clipped").run(0)
+    assert not [each for each in recwarn if "clipping" in str(each.message)]
 
 
 class Lookup(Sparse):

@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import UsageError
-from secagg.federation import (
+from secagg.federation import Clipped, (
     STRATEGIES,
     Clipped,
     Experiment,
@@ -128,7 +128,7 @@ def test_joint_dp_sgd_adds_them_up_too(tmp_path):
 
 
 @pytest.mark.parametrize(
-    "options", [{"bits": 16}, {"scheme": "plain"}, {}, {"strategy": "clipped"}]
+    "options", [{"bits": 16}, {"scheme": "plain"}, {}, {"strategy": Clipped(percentile=100)}]
 )
 def test_plain_averaging_warns_if_the_cast_erases_the_change(options):
     with pytest.warns(RuntimeWarning, match="erases most of the mean change"):
