@@ -173,6 +173,14 @@ def test_with_a_site_of_release_0_2_the_pooled_auc_is_refused_and_means_are_told
     assert "'f1' is a mean of figures" in caplog.text
 
 
+def test_a_site_whose_model_has_only_two_classes_counts_in_a_mean_that_is_told(caplog):
+    output, labels = uneven(3)
+    data = split(output, labels) | {"d": TensorDataset(torch.eye(2), torch.arange(2))}
+    others = metrics.f1_score(labels, output.argmax(1), average="macro")
+    assert scored(["f1"], data)["f1"] == pytest.approx((300 * others + 2) / 302)
+    assert "'f1' is a mean of figures" in caplog.text
+
+
 class Own(Echo):
     def testing_step(self, batch):
         labels = batch[1]

@@ -101,3 +101,29 @@ def test_names_cannot_ask_for_an_upload_of_any_size(sites):
     federation, names = sites(), [f"pooled_roc_auc(classes={n})" for n in (99, 100)]
     with pytest.raises(UsageError, match="ask for fewer"):
         federation.open(federation.request(args=ARGS | {"metrics": names}))
+
+
+class Sometimes(Digits):
+    """`testing_step` gives its own F1 at the sites whose count of held-out rows is listed."""
+
+    def testing_step(self, batch):
+        return {"f1": 0.25} if len(batch[1]) in self.model_args["own"] else {}
+
+
+@pytest.mark.parametrize("bits", [None, 8])
+def test_sites_that_differ_on_whose_metric_it_is_show_neither_part(sites, bits):
+    federation = sites(Sometimes, rules=RULES)
+    args = ARGS | {"metrics": ["f1", "accuracy"]}
+
+    def run(round, own):
+        fields = {"model_args": {"own": own}, "spoilable_metrics": True, "pooled_metrics": True}
+        collector = federation.open(federation.request(round, args=args, **fields), bits=bits)
+        return federation.drive(collector), collector
+
+    assert run(1, [10, 15, 20])[0].metrics["global/f1"] == 0.25
+    result, collector = run(2, [10])
+    assert ("global/f1" in result.metrics, "global/accuracy" in result.metrics) == (False, True)
+    aux = collector._sum.finish(False).aux
+    assert aux["metrics/0"][0] == 0
+    assert aux["metrics/own/0/0"].abs().min() > 1e3
+    assert aux["metrics/sums/0/0"].abs().min() > 1e3

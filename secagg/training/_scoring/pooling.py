@@ -38,7 +38,10 @@ _NEVER_A_MEAN = re.compile(
 
 
 class Pooled(NamedTuple):
+    """It is not exact if it is a mean of several figures, for different nodes' rows."""
+
     value: float
+    is_exact: bool
     most_error: float = 0.0
 
 
@@ -97,24 +100,43 @@ def auc_sums(metric: Metric, rows: int, batch: Labelled) -> Sums:
     return np.concatenate([[rows, 0, 0], np.ravel(counts)], dtype=np.float64)
 
 
-def pooled_figure(name: str, sums: Sums) -> Pooled | None:
-    """From all nodes' sums, or their means. None if it is undefined, as an AUC on one class is."""
+def pooled_figure(name: str, own: Sums, sums: Sums) -> Pooled | None:
+    """From the sums over all nodes, or their means. None if undefined, as an AUC on one class is.
+
+    `own` is from the nodes that have no sums: their figures times their rows, and those rows.
+    """
     metric = built_in_metric(name)
-    (_, total, weight), counts = sums[:_HEAD], sums[_HEAD:]
+    (rows, total, weight), counts = sums[:_HEAD], sums[_HEAD:]
+    figures, error = [], 0.0  # each with its rows
     if metric.kind == POOLED_AUC:
-        return _mean_area(counts.reshape(-1, 2, _BINS))
-    if counts.any():
-        return Pooled(_class_average(metric, *counts.reshape(3, MOST_CLASSES)))
-    return Pooled(float(total / weight)) if weight else None
+        if area := _mean_area(counts.reshape(-1, 2, _BINS)):
+            figures.append((area[0], rows))
+            error = area[1]
+    elif counts.any():
+        # A node whose model has just two classes sends a total, and its weight as its rows.
+        figures.append((_class_average(metric, *counts.reshape(3, MOST_CLASSES)), rows - weight))
+        if weight:
+            figures.append((total / weight, weight))
+    elif weight:
+        figures.append((total / weight, rows))
+    if own[1]:
+        figures.append((own[0] / own[1], own[1]))
+    if not figures:
+        return None
+    if len(figures) == 1:
+        return Pooled(float(figures[0][0]), is_exact=not own[1], most_error=error)
+    values, weights = zip(*figures, strict=True)
+    return Pooled(float(np.average(values, weights=weights)), is_exact=False)
 
 
-def _mean_area(histograms: Sums) -> Pooled | None:
+def _mean_area(histograms: Sums) -> tuple[float, float] | None:
+    """The mean AUC of the ranked classes, and the most that the bins can have moved it."""
     areas, errors = [], []
     for others, members in histograms:
         if area := _auc.area(others, members):
             areas.append(area[0])
             errors.append(_auc.most_error(others, members))
-    return Pooled(float(np.mean(areas)), float(np.mean(errors))) if areas else None
+    return (float(np.mean(areas)), float(np.mean(errors))) if areas else None
 
 
 def _class_average(metric: Metric, true: Sums, found: Sums, both: Sums) -> float:

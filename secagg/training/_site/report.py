@@ -17,8 +17,16 @@ from .._scoring.pooling import Sums
 from .._scoring.scores import unknown_metric
 from .._scoring.validation import evaluate
 from .._wire.args import JointPrivacy
-from .._wire.layout import MAX_METRIC_TOTAL, fits_in_sum, is_noised, metric_names, sum_sizes
-from .._wire.messages import TrainingRequest
+from .._wire.layout import (
+    MAX_METRIC_TOTAL,
+    fits_in_sum,
+    is_noised,
+    metric_names,
+    metrics_tensors,
+    sum_sizes,
+    unused_parts,
+)
+from .._wire.messages import TrainingRequest, Upload
 from .attempt import Attempt, reason
 from .draws import seed_for_scoring
 from .resources import Resources
@@ -113,7 +121,29 @@ class Report:
         self._record.doubt = warning
         log.warning("%s: %s", self._own.name, warning)
 
-    def must_spoil(self) -> bool:
+    def spoiled(self, upload: Upload) -> list[str]:
+        """The upload's aux vars that must go as random words."""
+        if self._must_spoil():
+            return metrics_tensors(upload)
+        if self._disclosure.metrics is MetricsAre.SPOILED_IF_MISSING:
+            return unused_parts(self._request, upload, self.metrics, self.sums)
+        return []
+
+    def tell_epsilon(self) -> None:
+        """A budget's total is always told. A node without one tells its own count if asked."""
+        step, privacy = self._attempt.step, self._request.args.privacy
+        epsilon = None if step is None else step.permit.epsilon_with_upload()
+        is_told = epsilon is not None or self._request.report
+        if epsilon is None:
+            epsilon = self._own.ledger.epsilon(privacy.delta if privacy else None)
+        if epsilon is None:
+            return
+        if self._request.train:
+            self.measure("privacy/epsilon", epsilon, 0)
+        if is_told:
+            self.fields["epsilon"] = epsilon
+
+    def _must_spoil(self) -> bool:
         """Whether the upload's metrics must go as random words, because a score is missing."""
         asked, step = metric_names(self._request), self._attempt.step
         if not asked or step is None:
@@ -131,20 +161,6 @@ class Report:
             self._record.validation_error,
         )
         return True
-
-    def tell_epsilon(self) -> None:
-        """A budget's total is always told. A node without one tells its own count if asked."""
-        step, privacy = self._attempt.step, self._request.args.privacy
-        epsilon = None if step is None else step.permit.epsilon_with_upload()
-        is_told = epsilon is not None or self._request.report
-        if epsilon is None:
-            epsilon = self._own.ledger.epsilon(privacy.delta if privacy else None)
-        if epsilon is None:
-            return
-        if self._request.train:
-            self.measure("privacy/epsilon", epsilon, 0)
-        if is_told:
-            self.fields["epsilon"] = epsilon
 
     def _pool(self, name: str, sums: Sums) -> None:
         """Send sums in place of the node's own figure. Both would be two equations about it."""

@@ -31,7 +31,7 @@ from .._fitting.rows import Rows, read_rows, stand_in
 from .._plans.plan import borrowed_parameters, build_plan
 from .._plans.registry import importable
 from .._wire.args import DifferentialPrivacy, JointPrivacy
-from .._wire.layout import build_upload, is_noised, metrics_tensors, uploaded_model
+from .._wire.layout import build_upload, is_noised, uploaded_model
 from .._wire.messages import TrainingRequest, binding, plain_id
 from .admission import check_bundled, check_packing, check_sum, frozen_names, task_of
 from .attempt import Attempt, Stage
@@ -350,7 +350,7 @@ class NodeRound:
         upload = build_upload(
             request, self._update, self._aux, self._record.samples, report.metrics, report.sums
         )
-        spoiled = metrics_tensors(upload) if self._report.must_spoil() else []
+        spoiled = report.spoiled(upload)
         state_id = request.state_id
         if request.train:
             is_shared = step is not None and self._disclosure.state is not StateIs.ANY

@@ -20,7 +20,8 @@ MAX_METRIC_TOTAL = 1e15
 # In place of the rows of a metric that does not fit. It outweighs all other nodes' rows together.
 OVERFLOW_MARK = -1e15
 OPTIMIZER = "optimizer/"
-_SUMS = "metrics/sums/"
+# A metric with room for sums has these two parts, and each node fills in one of them.
+_SUMS, _OWN = "metrics/sums/", "metrics/own/"
 # In one upload. Without a limit, a few metrics' names could fill a node's memory.
 _MOST_SUMS = 2**22
 
@@ -97,10 +98,19 @@ def build_upload(
         values = {name: each.double() for name, each in values.items()}
     if is_noised(request):
         return Upload(values, 1)
-    named = _as_tensors(request, _totals(request, metrics))
+    totals = _totals(request, metrics)
+    pieces: dict[str, Sums] = {}
     for index, (name, size) in enumerate(sum_sizes(request).items()):
-        pieces = with_zero_words(f"{_SUMS}{index}", (sums or {}).get(name, np.zeros(size)))
-        named |= {key: torch.from_numpy(piece) for key, piece in pieces.items()}
+        line = totals[metric_names(request).index(name)]
+        if sums and name in sums:
+            own, pooled = np.zeros(2), sums[name]
+        else:
+            own, pooled = np.array(line[:2].tolist()), np.zeros(size)
+        pieces |= with_zero_words(f"{_OWN}{index}", own)
+        pieces |= with_zero_words(f"{_SUMS}{index}", pooled)
+        line[0] = 0
+    named = _as_tensors(request, totals)
+    named |= {key: torch.from_numpy(piece) for key, piece in pieces.items()}
     if not request.train:
         return Upload(values, 1, named)
     return Upload(values, samples, {**prefixed(OPTIMIZER, aux), **named})
@@ -115,6 +125,22 @@ def metrics_tensors(upload: Upload) -> list[str]:
     return [AUX_PREFIX + name for name in upload.aux if not name.startswith(OPTIMIZER)]
 
 
+def unused_parts(
+    request: TrainingRequest, upload: Upload, metrics: Measured, sums: Mapping[str, Sums]
+) -> list[str]:
+    """Of `metrics_tensors`, the part of each measured metric that the node does not fill in.
+
+    Which one that is can depend on the model, as `testing_step` may leave a metric out. With zeros
+    there, a server could make one node choose unlike all others, and read its part.
+    """
+    prefixes = tuple(
+        f"{_OWN if name in sums else _SUMS}{index}/"
+        for index, name in enumerate(sum_sizes(request))
+        if name in metrics
+    )
+    return [AUX_PREFIX + name for name in upload.aux if name.startswith(prefixes)]
+
+
 def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
     """From the plain means, over `nodes` nodes, of the uploads' aux vars."""
     if request.spoilable_metrics:
@@ -123,7 +149,8 @@ def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
             return Scores(are_spoiled=True)
         lines = totals.tolist()
     else:
-        pieces = (each for name, each in means.items() if not name.startswith((OPTIMIZER, _SUMS)))
+        others = OPTIMIZER, _SUMS, _OWN
+        pieces = (each for name, each in means.items() if not name.startswith(others))
         lines = [line for piece in pieces for line in piece.tolist()]
     scores = Scores()
     for name, (total, rows, *scored) in zip(metric_names(request), lines, strict=True):
@@ -133,31 +160,32 @@ def read_scores(request: TrainingRequest, means: Tensors, nodes: int) -> Scores:
         if scored:
             scores.nodes[name] = round(scored[0] * nodes) if rows > 0 else 0
 
-    all_pooled = set()
+    are_exact = set()
     for index, (name, size) in enumerate(sum_sizes(request).items()):
-        sums = without_zero_words(f"{_SUMS}{index}", np.zeros(size), means)
-        if sums is None:
-            return Scores(are_spoiled=True)
-        pooled_rows = round(sums[0] * nodes)
-        if pooled_rows and scores.rows[name]:
-            _add_pooled(scores, name, sums, share=pooled_rows / scores.rows[name])
-        if pooled_rows == scores.rows[name]:
-            all_pooled.add(name)
+        if not scores.rows[name]:
+            continue
+        own, sums = _part(f"{_OWN}{index}", 2, means), _part(f"{_SUMS}{index}", size, means)
+        # Rows are lacking if nodes with rules differ in the part that they have filled in.
+        has_all_rows = round((own[1] + sums[0]) * nodes) == scores.rows[name]
+        pooled = pooled_figure(_bare(name), own, sums) if has_all_rows else None
+        if pooled is None:
+            del scores.means[name]
+            continue
+        scores.means[name] = pooled.value
+        if pooled.is_exact:
+            are_exact.add(name)
+        if pooled.most_error:
+            scores.errors[name] = pooled.most_error
     for name, mean in scores.means.items():
-        if name not in all_pooled and not math.isnan(mean) and mean_may_mislead(_bare(name)):
+        if name not in are_exact and not math.isnan(mean) and mean_may_mislead(_bare(name)):
             scores.unpooled.append(name)
     return scores
 
 
-def _add_pooled(scores: Scores, name: str, sums: Sums, share: float) -> None:
-    """The nodes that sent sums have this `share` of the rows, and gave 0 as their own figure."""
-    pooled = pooled_figure(_bare(name), sums)
-    if pooled is None:
-        del scores.means[name]
-        return
-    scores.means[name] += share * pooled.value
-    if pooled.most_error:
-        scores.errors[name] = pooled.most_error
+def _part(name: str, size: int, means: Tensors) -> Sums:
+    """Zeros if a node has sent random words for it, as for one of its `unused_parts`."""
+    numbers = without_zero_words(name, np.zeros(size), means)
+    return np.zeros(size) if numbers is None else numbers
 
 
 def _bare(name: str) -> str:
