@@ -13,7 +13,7 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import UsageError
-from secagg.federation import Clipped, (
+from secagg.federation import (
     STRATEGIES,
     Clipped,
     Experiment,
