@@ -27,6 +27,7 @@ def held_generators(plan: TrainingPlan, loader: DataLoader[Any]) -> list[Generat
         methods=_METHODS,
         own_modules=plan_modules(plan),
         most_items=MOST_ITEMS,
+        skips_empty=True,
     )
     found: list[Any] = []
     for _, value in walk.objects:

@@ -219,8 +219,10 @@ def tagged(plan: TrainingPlan, tag: str) -> dict[str, torch.Tensor]:
     patterns = [patterns] if isinstance(patterns, str) else patterns
     if not isinstance(patterns, Collection) or not all(isinstance(each, str) for each in patterns):
         raise PlanError(f"{type(plan).__name__}.{tag} must be a list of layers' names")
+    if not patterns:
+        return {}
     state = plan.model.state_dict(keep_vars=True)
-    bare = bare_names(plan.model, state) if patterns else {}
+    bare = bare_names(plan.model, state)
     found: set[str] = set()
     for pattern in patterns:
         matches = [name for name in state if _covers(pattern, name) or _covers(pattern, bare[name])]

@@ -38,6 +38,8 @@ def saved_parameters(model: nn.Module) -> dict[str, nn.Parameter]:
 def frozen_entries(model: nn.Module) -> list[str]:
     """The parameters that get no gradient, and what their layers save beside them, as scales."""
     frozen = [name for name, each in saved_parameters(model).items() if not each.requires_grad]
+    if not frozen:
+        return []
     owners = {*frozen, *(name.rpartition(".")[0] for name in frozen)}  # and their layers
     # As in `layer.weight.absmax` and `layer.SCB`. A layer's extra state may well change.
     beside = [

@@ -62,7 +62,8 @@ class Walk:
     user's code from them, to the globals, closures and class attributes that it mentions. Code in
     installed libraries is not followed, unless it is in `own_modules`.
 
-    `objects` lists all that was found, each under the first name that led to it.
+    `objects` lists all that was found, each under the first name that led to it. `skips_empty`
+    leaves out the containers that hold nothing, of which each torch module has a dozen.
     """
 
     def __init__(
@@ -73,12 +74,14 @@ class Walk:
         methods: Iterable[str] = (),
         own_modules: Iterable[str] = (),
         most_items: int | None = None,
+        skips_empty: bool = False,
     ) -> None:
         self.objects: list[Named] = []
         self.variables: list[Variable] = []
         self._enters = enters
         self._own_modules = set(own_modules)
         self._most_items = most_items  # of each container
+        self._skips_empty = skips_empty
         self._mentioned = set(methods)  # the attributes that the code met so far may look up
         self._follows_code = bool(self._mentioned)
         self._namespaces: list[type | ModuleType] = []  # the user's classes and modules
@@ -99,6 +102,8 @@ class Walk:
         parts: list[Named] = []
         if isinstance(value, dict):
             for key, each in islice(value.items(), self._most_items):
+                if self._skips_empty and type(each) in _PLAIN_CONTAINERS and not each:
+                    continue
                 # A layer is named as in the `state_dict`, without the dict that torch keeps it in.
                 parts.append((name if key == "_modules" else f"{name}.{key}", each))
         elif isinstance(value, list | tuple | set | deque):
