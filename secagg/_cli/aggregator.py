@@ -205,12 +205,11 @@ def _aggregate(arguments: Namespace) -> None:
 
     if arguments.sum:
         facts = write_sum(finish, packing, arguments, has_base=bool(base), noise=collector.noise)
-        show(facts, as_json=arguments.json)
-        return
-    outline = {name: (each.dtype, each.shape) for name, each in collector.encoding.items()}
-    facts = write_result(
-        finish, outline, packing, arguments, has_base=bool(base), noise=collector.noise
-    )
+    else:
+        outline = {name: (each.dtype, each.shape) for name, each in collector.encoding.items()}
+        facts = write_result(
+            finish, outline, packing, arguments, has_base=bool(base), noise=collector.noise
+        )
     if arguments.patch:
         with new_stream(arguments.patch, overwrite=arguments.force) as file:
             collector.patch(into=file)

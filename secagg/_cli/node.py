@@ -92,6 +92,7 @@ def _check_settings(
             f"not compared with them: {', '.join(ours.sources)}. If the server has "
             f"{settings_path(arguments.request)}, put it beside each request"
         )
+    # Nothing is shared with an empty packing, so this keeps the settings and no other file.
     settings_alone = without_own_records([own.packing, ModelPacking()])
     note_left_out("the upload", [own.packing], kept=settings_alone)
 
@@ -128,7 +129,8 @@ def _protect(arguments: Namespace) -> None:
     own = read_checkpoint(arguments.checkpoint, key=arguments.key)
     own = without_spare_adapters(own, joined.encoding)
     _check_settings(arguments, own, request, received=stored_base or model)
-    contribution = Contribution(values=_as_asked(own, joined.encoding), weight=weight)
+    values = named_as(own.tensors, own.packing.ties, joined.encoding)
+    contribution = Contribution(values=values, weight=weight)
     if joined.noise and weight != 1:
         warn("note: in a round with noise every node has weight 1, so --weight is not used")
     with progress("protecting") as report:

@@ -94,6 +94,7 @@ def write_sum(
         if sums[name].dtype == object:
             raise RangeError(f"the sum of {name!r} is too large for int64; write the mean instead")
         if name in result.error_bounds:
+            # The sum is rounded to float64 twice: as it is decoded, and as the base is added.
             cast_error = _cast_error(sums[name], "float64")
             bounds[name] = result.error_bounds[name] * result.total_weight + 2 * cast_error
 

@@ -46,7 +46,6 @@ class OpenRound(Generic[Address]):
 
     Attributes:
         failures: each site that was silent, has refused or has failed, by name.
-        takes_patches: whether all its sites read them.
     """
 
     def __init__(
@@ -64,7 +63,12 @@ class OpenRound(Generic[Address]):
         self.failures: dict[str, NoReply] = {}
         self._collector, self._survives_dropouts = collector, survives_dropouts
         self._addresses = {name: address for address, name in cohort.items()}
-        self._feed, self.takes_patches = feed, feed is not None
+        self._feed = feed
+
+    @property
+    def takes_patches(self) -> bool:
+        """Whether all its sites read them."""
+        return self._feed is not None
 
     def patch_for(self, address: Address) -> bytes | None:
         """What stands in for the model at that site, or None if it needs the whole."""

@@ -15,7 +15,7 @@ from ..._base.errors import SecaggError, StorageError, UsageError
 from ..._base.files import check_writable, new_folder, new_stream
 from ..._base.openssl import new_sha256
 from ..outputs import check_output
-from . import folder, npz_file, safetensors_file, torch_file
+from . import folder, folder_writing, npz_file, safetensors_file, torch_file
 from .checkpoint import (
     Contents,
     DtypesAndShapes,
@@ -137,7 +137,7 @@ def check_destination(
         )
     check_output(path, force=force, inputs=inputs, folder=form == "folder")
     if form == "folder" and os.path.isdir(path):
-        folder.check_replaceable(path, packing)
+        folder_writing.check_replaceable(path, packing)
         check_writable(os.path.realpath(path))
 
 
@@ -183,14 +183,14 @@ def _write(
     # The names under which each tensor is written: none, if it is tied to one that is.
     names = {name: [] if name in ties else [name] for name in contents.outline}
     for name, first in list(ties.items()):
-        if form == "npz" or (form == "folder" and not folder.can_tie(first, packing)):
+        if form == "npz" or (form == "folder" and not folder_writing.can_tie(first, packing)):
             names[first].append(name)
             del ties[name]
     once = _copies(contents, names)
     if form == "folder":
         is_empty = os.path.isdir(path) and not os.listdir(path)
         with new_folder(os.path.realpath(path), overwrite=overwrite or is_empty) as draft:
-            folder.write(draft, once, ties, packing)
+            folder_writing.write(draft, once, ties, packing)
         return
     with new_stream(path, overwrite=overwrite) as file:
         if form == "torch":

@@ -55,7 +55,8 @@ def compare_settings(inputs: Mapping[str, ModelSettings]) -> None:
                 found[_Difference.CONFLICT].append(f"only {quoted(holders)} has {source}")
         for key in sorted({key for each in holders.values() for key in each.sources[source]}):
             if difference := _gravest_difference(source, key, holders):
-                found[difference[0]].append(difference[1])
+                kind, description = difference
+                found[kind].append(description)
 
     if conflicts := found[_Difference.CONFLICT]:
         shown = "; ".join(conflicts[:_MOST_CONFLICTS_SHOWN])

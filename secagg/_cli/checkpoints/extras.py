@@ -21,8 +21,8 @@ def without_own_records(packings: Sequence[ModelPacking]) -> ModelPacking:
     own_files = [
         name
         for name in copied_files(first)
-        if not all(_is_file_in(other, first, name) for other in others)
-        and not is_settings_file(name)
+        if not is_settings_file(name)
+        and not all(_is_file_in(other, first, name) for other in others)
     ]
     metadata = {}
     for prefix, entries in first.metadata.items():

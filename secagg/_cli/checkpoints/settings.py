@@ -1,7 +1,7 @@
-"""What says what a model's tensors mean, in a form in which two models' can be compared.
+"""A model's settings, in a form that can be compared with another model's.
 
 The same numbers are another model under another `lora_alpha`, order of labels or vocabulary. So a
-setting counts unless it is known not to. What only records how a file came to be is dropped here.
+setting is kept unless it is known to be harmless, as the path that it was loaded from is.
 """
 
 import json

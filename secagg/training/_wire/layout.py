@@ -98,17 +98,17 @@ def build_upload(
         values = {name: each.double() for name, each in values.items()}
     if is_noised(request):
         return Upload(values, 1)
-    totals = _totals(request, metrics)
+    totals, names = _totals(request, metrics), metric_names(request)
     pieces: dict[str, Sums] = {}
     for index, (name, size) in enumerate(sum_sizes(request).items()):
-        line = totals[metric_names(request).index(name)]
+        line = totals[names.index(name)]
         if sums and name in sums:
             own, pooled = np.zeros(2), sums[name]
         else:
             own, pooled = np.array(line[:2].tolist()), np.zeros(size)
         pieces |= with_zero_words(f"{_OWN}{index}", own)
         pieces |= with_zero_words(f"{_SUMS}{index}", pooled)
-        line[0] = 0
+        line[0] = 0  # The total travels in one of those parts. The table keeps only the rows.
     named = _as_tensors(request, totals)
     named |= {key: torch.from_numpy(piece) for key, piece in pieces.items()}
     if not request.train:
