@@ -117,7 +117,7 @@ def test_scaffold_keeps_the_mean_control_variate_of_all_nodes(scheme):
 
 @each_scheme
 @pytest.mark.parametrize("percentile", [80, 35])
-def test_clipped(scheme, percentile, caplog):
+def test_clipped(scheme, percentile, recwarn):
     strategy = Clipped() if percentile == 80 else Clipped(percentile=percentile)
     for previous, updates, samples, model in observe(strategy, scheme):
         for name in model:
@@ -126,7 +126,7 @@ def test_clipped(scheme, percentile, caplog):
             clipped = changes if name.endswith("tracked") else changes.clip(-limit, limit)
             expected = previous[name] + np.average(clipped, axis=0, weights=samples)
             check(model, expected, name, limit / 256)
-    assert "clipping" not in caplog.text
+    assert not [each for each in recwarn if "clipping" in str(each.message)]
 
 
 @each_scheme
@@ -207,9 +207,7 @@ def test_percentiles_hold_their_accuracy_over_the_whole_range():
         return {name: sum(each[name] for each in results).double() for name in like}
 
     zeros = {name: torch.tensor(0 * each) for name, each in values["a"].items()}
-    found = secure_percentiles(
-        SimpleNamespace(previous=zeros, sum=summed, trainable=(), number=1), 80
-    )
+    found = secure_percentiles(SimpleNamespace(previous=zeros, sum=summed, trainable=()), 80)
     assert found.pop("none") == 0
     for name, got in found.items():
         pooled = np.concatenate([each[name] for each in values.values()])
