@@ -37,7 +37,7 @@ void secagg_draws_close(change_draws *draws) {
 /* Reads draws of `bytes` each, from number `first` on, of those at the counter section * 2^64. */
 static secagg_status read_draws(keystream *stream, uint8_t *to, size_t section, size_t bytes,
                                 size_t first, size_t count) {
-    const uint128 position = ((uint128)section << 68) + (uint128)first * bytes;
+    const uint128 position = section_start(section) + (uint128)first * bytes;
     return secagg_keystream_read(stream, to, count * bytes, position);
 }
 

@@ -12,6 +12,9 @@ enum { SQUARE_LANES = 16 };
 
 enum { DITHER_DRAW_BYTES = 4 };
 
+/* The sum tags' hash has a factor of this many bits for each block, and for each place in one. */
+enum { HASH_BLOCK_WORDS = 1024, HASH_FACTOR_BITS = 60 };
+
 /* The dither of some float16 or bfloat16 values. */
 typedef struct {
     const uint8_t *draws; /* one for each value, or NULL for no dither */
@@ -52,6 +55,9 @@ typedef struct {
     void (*multiply_add)(uint8_t *total, const uint8_t *bytes, size_t size, uint8_t factor);
     /* Multiplies a batch of noise by 4, and adds a draw from `table` to each sample. */
     void (*add_noise_level)(struct noise_scratch *batch, const struct noise_table *table);
+    /* Returns the sum of word[i] * factors[i], over at most HASH_BLOCK_WORDS signed words of 1, 2
+     * or 4 bytes. */
+    int128 (*weigh)(const uint8_t *words, secagg_run run, const uint64_t *factors);
     const change_kernel *changes;
 } kernel;
 

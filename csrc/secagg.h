@@ -42,6 +42,8 @@ extern "C" {
 #define SECAGG_NOISE_MAX_DEVIATION_BITS 56
 #define SECAGG_NOISE_ENTRIES 256
 #define SECAGG_NOISE_ENTRY_BYTES 14
+#define SECAGG_NARROW_TAG_BYTES 16
+#define SECAGG_WIDE_TAG_BYTES 80
 #define SECAGG_JL_MIN_MODULUS_BITS 2048
 #define SECAGG_JL_MAX_MODULUS_BITS 8192
 #define SECAGG_LATTICE_DEGREE 4096
@@ -256,6 +258,71 @@ SECAGG_API secagg_status secagg_prepare_noise(secagg_noise *noise, double varian
 SECAGG_API secagg_status secagg_add_noise(const secagg_options *options, uint8_t *words,
                                           const secagg_run *run, const secagg_noise *noise,
                                           uint64_t offset, const uint8_t seed[SECAGG_KEY_BYTES]);
+
+/* ---- Sum tags: a linear hash and one-time pads, by which nodes check a sum ---- */
+
+/* The hash h of each part of one message. The nodes of a sum share its key, which the aggregator
+ * must lack, and which must serve one sum only. docs/reference/c-library.md defines every byte.
+ * - A narrow part has the prime 2^61 - 1, a tag of SECAGG_NARROW_TAG_BYTES, and signed words of 1,
+ *   2 or 4 bytes.
+ * - A wide part has the prime 2^521 - 1 and a tag of SECAGG_WIDE_TAG_BYTES. It also takes signed
+ *   words of 8 or 16 bytes, and unsigned ones of 64.
+ * Several threads may add words at once, but not while another writes or checks a tag. If a call
+ * that adds words fails, other than by a bad argument, the hash is incomplete: every later call but
+ * the close refuses it as a bad argument. */
+typedef struct secagg_sum_hash secagg_sum_hash;
+
+/* Where some words belong. A part's words are numbered from 0, whatever their widths. */
+typedef struct {
+    size_t part;
+    uint64_t first; /* the number of the first word */
+} secagg_span;
+
+/* Starts at h = 0. `tag_bytes` has the size of each part's tag, which says whether the part is
+ * narrow or wide. After any failure but a bad argument, `*hash` is NULL. */
+SECAGG_API secagg_status secagg_sum_hash_open(secagg_sum_hash **hash,
+                                              const uint8_t key[SECAGG_KEY_BYTES],
+                                              const uint8_t *tag_bytes, size_t part_count);
+
+/* Wipes and frees `hash`, which may be NULL. */
+SECAGG_API void secagg_sum_hash_close(secagg_sum_hash *hash);
+
+/* Adds plain words to their part's hash. They may come in any order and in any pieces. */
+SECAGG_API secagg_status secagg_sum_hash_add(const secagg_options *options, secagg_sum_hash *hash,
+                                             const secagg_span *span, const uint8_t *words,
+                                             const secagg_run *run);
+
+/* As secagg_encode_at and secagg_encode_dithered_changes. In the same pass, each tensor's plain
+ * words, without `base` or the masks, are added to `hash` at that tensor's entry of `spans`.
+ * If `hash` is NULL, `spans` is not read. */
+SECAGG_API secagg_status secagg_encode_and_hash(
+    const secagg_options *options, uint8_t *words, size_t *bad_tensor, secagg_sum_hash *hash,
+    const uint8_t *base, const secagg_tensor *tensors, const secagg_span *spans,
+    size_t tensor_count, const secagg_mask *masks, size_t mask_count, uint64_t offset);
+SECAGG_API secagg_status secagg_encode_changes_and_hash(
+    const secagg_options *options, uint8_t *words, secagg_sum_hash *hash, const uint8_t *base,
+    const secagg_change *changes, const double *caps, const secagg_span *spans, size_t change_count,
+    const secagg_mask *masks, size_t mask_count, uint64_t offset,
+    const uint8_t seed[SECAGG_KEY_BYTES]);
+
+/* Writes the tags of all parts, end to end, for the node at `position`. A tag is the unsigned word
+ * (h + pad) mod p + k * p, for a secret k below floor(2^(tag bits) / (nodes * p)), so the sum of
+ * `nodes` tags does not wrap. Tags must travel masked, and a position must tag one message only.
+ * `random` has a secret byte for each part; if it is nonzero, that tag is uniform over all its bits.
+ * `seed` is NULL, for a fresh one from the system; one that is given must serve one call only.
+ * After any failure but a bad argument, `tags` is all zero. */
+SECAGG_API secagg_status secagg_sum_tags_write(uint8_t *tags, const secagg_sum_hash *hash,
+                                               uint32_t position, uint32_t nodes,
+                                               const uint8_t *random,
+                                               const uint8_t seed[SECAGG_KEY_BYTES]);
+
+/* Checks one part of a sum whose words have been added to `hash`. `tag` is the sum of that part's
+ * tags. Returns SECAGG_NOT_AUTHENTIC unless it is h plus the pads of `positions`, modulo the prime,
+ * and the positions are one or more, in strictly rising order. Words or positions that someone
+ * without the key has altered pass with a chance of at most 2^-59 + 2^-66. */
+SECAGG_API secagg_status secagg_sum_tag_check(const secagg_sum_hash *hash, size_t part,
+                                              const uint8_t *tag, const uint32_t *positions,
+                                              size_t position_count);
 
 /* ---- Hashes and authentication of long messages ---- */
 

@@ -19,6 +19,9 @@ void secagg_keystream_close(keystream *stream);
 /* Reads at most BLOCK_BYTES, from byte `position` of the stream on. */
 secagg_status secagg_keystream_read(keystream *stream, uint8_t *to, size_t size, uint128 position);
 
+/* The position of the counter section * 2^64. Each use of one seed has a section to itself. */
+static inline uint128 section_start(uint64_t section) { return (uint128)section << 68; }
+
 /* Copies `given`, or draws a fresh seed if it is NULL. */
 secagg_status secagg_choose_seed(uint8_t seed[SECAGG_KEY_BYTES], const uint8_t *given);
 

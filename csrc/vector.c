@@ -3,6 +3,7 @@
 #include "formats.h"
 #include "parallel.h"
 #include "streams.h"
+#include "sum_hash.h"
 
 /* A thread takes about 50 us to start, so a task is at least this many bytes of stream. */
 enum { MIN_TASK_WORK = 1 << 19, TASKS_PER_THREAD = 16 };
@@ -20,6 +21,8 @@ typedef struct {
     uint64_t offset;
     const uint8_t *seed; /* of the changes' rounding */
     const double *caps;  /* of their dither, or NULL */
+    secagg_sum_hash *hash;    /* of the plain words, or NULL */
+    const secagg_span *spans; /* of each run, in that hash */
     size_t size, task_bytes;
     atomic_size_t bad_tensor;
 } vector_job;
@@ -95,6 +98,14 @@ static void write_block(const vector_job *job, const cursor *at, const uint8_t *
     }
 }
 
+static secagg_status hash_block(const vector_job *job, hasher *own, const cursor *at,
+                                const uint8_t *block) {
+    if (!job->hash) return SECAGG_OK;
+    secagg_span span = job->spans[at->index];
+    span.first += at->first;
+    return secagg_hasher_add(job->loops, own, span, block, at->block);
+}
+
 static secagg_status mask_worker(void *argument, task_queue *queue) {
     vector_job *job = argument;
     _Alignas(64) struct {
@@ -102,8 +113,10 @@ static secagg_status mask_worker(void *argument, task_queue *queue) {
         encode_scratch values;
     } scratch;
     uint8_t *block = scratch.block;
+    hasher hashing = {0};
     mask_streams streams;
     secagg_status status = secagg_streams_open(&streams, job->masks, job->mask_count);
+    if (status == SECAGG_OK && job->hash) status = secagg_hasher_open(&hashing, job->hash);
     for (cursor at = {0}; status == SECAGG_OK && next_block(job, queue, &at);) {
         const size_t size = at.block.word_bytes * at.block.count;
         if (!job->tensors) {
@@ -112,11 +125,14 @@ static secagg_status mask_worker(void *argument, task_queue *queue) {
                                         at.first, at.block.count)) {
             report_bad_tensor(job, at.index);
         }
+        status = hash_block(job, &hashing, &at, block);
+        if (status != SECAGG_OK) break;
         const upcoming soon[] = {next_input(job, &at), this_block(job->words, &at)};
         status = secagg_streams_apply(job->loops, &streams, block, scratch.stream,
                                       job->offset + at.position, at.block, soon, 2);
         write_block(job, &at, block);
     }
+    secagg_hasher_close(&hashing);
     secagg_streams_close(&streams);
     secagg_wipe(&scratch, sizeof scratch);
     return status;
@@ -129,14 +145,17 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
     } scratch;
     const fenv_t modes = use_default_modes();
     change_draws draws = {0};
+    hasher hashing = {0};
     mask_streams streams;
     secagg_status status = secagg_streams_open(&streams, job->masks, job->mask_count);
     if (status == SECAGG_OK) status = secagg_draws_open(&draws, job->seed);
+    if (status == SECAGG_OK && job->hash) status = secagg_hasher_open(&hashing, job->hash);
     for (cursor at = {0}; status == SECAGG_OK && next_block(job, queue, &at);) {
         const size_t position = job->offset + at.position;
         const double *cap = job->caps ? job->caps + at.index : NULL;
         status = secagg_round_block(job->loops, scratch.block, scratch.stream, &draws, position,
                                     &job->changes[at.index], cap, at.first, at.block.count);
+        if (status == SECAGG_OK) status = hash_block(job, &hashing, &at, scratch.block);
         if (status != SECAGG_OK) break;
         /* Rounding is slow enough for the CPU to fetch its values ahead by itself. */
         const upcoming output = this_block(job->words, &at);
@@ -144,6 +163,7 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
                                       at.block, &output, 1);
         write_block(job, &at, scratch.block);
     }
+    secagg_hasher_close(&hashing);
     secagg_draws_close(&draws);
     secagg_streams_close(&streams);
     secagg_wipe(&scratch, sizeof scratch);
@@ -166,10 +186,19 @@ static bool check_job(vector_job *job) {
     for (size_t i = 0; i < job->run_count; i++) {
         if (!is_valid_at(job, i)) return false;
         secagg_run run = run_at(job, i);
+        if (job->hash && !(job->spans && secagg_span_is_valid(job->hash, job->spans[i], run))) {
+            return false;
+        }
         job->size += run.word_bytes * run.count;
         if (job->size > MAX_VECTOR_BYTES) return false;
     }
     return job->offset <= UINT64_MAX - job->size && (job->words || !job->size);
+}
+
+/* Leaves nothing of a job that has failed for a caller to use by mistake. */
+static void discard(const vector_job *job) {
+    secagg_wipe(job->words, job->size);
+    if (job->hash) job->hash->incomplete = true;
 }
 
 static secagg_status run_job(const secagg_options *options, task_worker worker, vector_job *job) {
@@ -182,7 +211,20 @@ static secagg_status run_job(const secagg_options *options, task_worker worker, 
     secagg_status status =
         secagg_run_tasks(options, worker, job, divide_up(job->size, job->task_bytes));
     if (status == SECAGG_OK && job->bad_tensor != SIZE_MAX) status = SECAGG_OUT_OF_RANGE;
-    if (status != SECAGG_OK) secagg_wipe(job->words, job->size);
+    if (status != SECAGG_OK) discard(job);
+    return status;
+}
+
+secagg_status secagg_encode_and_hash(
+    const secagg_options *options, uint8_t *words, size_t *bad_tensor, secagg_sum_hash *hash,
+    const uint8_t *base, const secagg_tensor *tensors, const secagg_span *spans,
+    size_t tensor_count, const secagg_mask *masks, size_t mask_count, uint64_t offset) {
+    vector_job job = {.words = words, .base = base, .tensors = tensors, .run_count = tensor_count,
+                      .masks = masks, .mask_count = mask_count, .offset = offset, .hash = hash,
+                      .spans = spans};
+    if (!check_job(&job)) return SECAGG_BAD_ARGUMENT;
+    secagg_status status = run_job(options, mask_worker, &job);
+    if (status == SECAGG_OUT_OF_RANGE && bad_tensor) *bad_tensor = job.bad_tensor;
     return status;
 }
 
@@ -190,12 +232,8 @@ secagg_status secagg_encode_at(const secagg_options *options, uint8_t *words, si
                                const uint8_t *base, const secagg_tensor *tensors,
                                size_t tensor_count, const secagg_mask *masks, size_t mask_count,
                                uint64_t offset) {
-    vector_job job = {.words = words, .base = base, .tensors = tensors, .run_count = tensor_count,
-                      .masks = masks, .mask_count = mask_count, .offset = offset};
-    if (!check_job(&job)) return SECAGG_BAD_ARGUMENT;
-    secagg_status status = run_job(options, mask_worker, &job);
-    if (status == SECAGG_OUT_OF_RANGE && bad_tensor) *bad_tensor = job.bad_tensor;
-    return status;
+    return secagg_encode_and_hash(options, words, bad_tensor, NULL, base, tensors, NULL,
+                                  tensor_count, masks, mask_count, offset);
 }
 
 secagg_status secagg_encode(const secagg_options *options, uint8_t *words, size_t *bad_tensor,
@@ -205,24 +243,33 @@ secagg_status secagg_encode(const secagg_options *options, uint8_t *words, size_
                             mask_count, 0);
 }
 
-secagg_status secagg_encode_dithered_changes(const secagg_options *options, uint8_t *words,
-                                             const uint8_t *base, const secagg_change *changes,
-                                             const double *caps, size_t change_count,
-                                             const secagg_mask *masks, size_t mask_count,
-                                             uint64_t offset, const uint8_t seed[SECAGG_KEY_BYTES]) {
+secagg_status secagg_encode_changes_and_hash(
+    const secagg_options *options, uint8_t *words, secagg_sum_hash *hash, const uint8_t *base,
+    const secagg_change *changes, const double *caps, const secagg_span *spans, size_t change_count,
+    const secagg_mask *masks, size_t mask_count, uint64_t offset,
+    const uint8_t seed[SECAGG_KEY_BYTES]) {
     uint8_t chosen[SECAGG_KEY_BYTES];
     vector_job job = {.words = words, .base = base, .changes = changes, .run_count = change_count,
                       .masks = masks, .mask_count = mask_count, .offset = offset, .seed = chosen,
-                      .caps = caps};
+                      .caps = caps, .hash = hash, .spans = spans};
     if (!check_job(&job)) return SECAGG_BAD_ARGUMENT;
     secagg_status status = secagg_choose_seed(chosen, seed);
     if (status == SECAGG_OK) {
         status = run_job(options, change_worker, &job);
     } else {
-        secagg_wipe(words, job.size);
+        discard(&job);
     }
     secagg_wipe(chosen, sizeof chosen);
     return status;
+}
+
+secagg_status secagg_encode_dithered_changes(const secagg_options *options, uint8_t *words,
+                                             const uint8_t *base, const secagg_change *changes,
+                                             const double *caps, size_t change_count,
+                                             const secagg_mask *masks, size_t mask_count,
+                                             uint64_t offset, const uint8_t seed[SECAGG_KEY_BYTES]) {
+    return secagg_encode_changes_and_hash(options, words, NULL, base, changes, caps, NULL,
+                                          change_count, masks, mask_count, offset, seed);
 }
 
 secagg_status secagg_encode_changes(const secagg_options *options, uint8_t *words,

@@ -3,7 +3,7 @@
 import os
 from collections.abc import Iterator
 from contextlib import contextmanager
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -13,6 +13,7 @@ from .._libsecagg import ffi, lib
 
 __all__ = [
     "Buffer",
+    "Run",
     "allocate",
     "check",
     "ffi",
@@ -26,6 +27,15 @@ __all__ = [
 ]
 
 Buffer = bytes | bytearray | memoryview
+
+
+class Run(NamedTuple):
+    word_bytes: int
+    count: int  # type: ignore[assignment]
+
+    @property
+    def size(self) -> int:
+        return self.word_bytes * self.count
 
 
 def thread_count() -> int:

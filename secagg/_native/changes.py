@@ -10,6 +10,7 @@ from numpy.typing import NDArray
 
 from .._base.errors import UsageError
 from .base import Buffer, check, ffi, lib, options, pointer, seed_pointer
+from .sum_tags import Hashing, hash_arguments
 from .vectors import DTYPES, STORAGE, Mask, Run, mask_array
 
 
@@ -54,18 +55,20 @@ def encode(
     accumulate: bool = False,
     offset: int = 0,
     seed: bytes | None = None,
+    hashing: Hashing | None = None,
 ) -> None:
     """Write the masked words of `changes`, or with `accumulate` add them to what is there.
 
     A word is `factor * (change + dither)`, rounded at random. `words` is a window that starts
     `offset` bytes into the streams of the masks and of `seed`, which is fresh unless it is given.
+    `hashing` takes the changes' plain words, without the masks or what was there.
     """
     output = pointer(words, sum(change.word_bytes * change.values.size for change in changes))
     base, key = output if accumulate else ffi.NULL, seed_pointer(seed)
+    handle, spans = hash_arguments(hashing, len(changes))
     with _change_array(changes) as tensors, _caps(changes) as caps, mask_array(masks) as seeds:
-        status = lib.secagg_encode_dithered_changes(
-            options(), output, base, tensors, caps, len(tensors), seeds, len(seeds), offset, key
-        )
+        inputs = (base, tensors, caps, spans, len(tensors), seeds, len(seeds), offset, key)
+        status = lib.secagg_encode_changes_and_hash(options(), output, handle, *inputs)
     check(status)
 
 

@@ -9,6 +9,8 @@ from numpy.typing import NDArray
 
 from .._base.errors import RangeError, UsageError
 from .base import Buffer, check, ffi, lib, options, pointer
+from .base import Run as Run
+from .sum_tags import Hashing, hash_arguments
 
 # A dtype's position is its code, in libsecagg and on the wire.
 DTYPES = (
@@ -21,15 +23,6 @@ STORAGE = {name: np.dtype("uint16" if name == "bfloat16" else name) for name in 
 MAX_DIMENSIONS: int = lib.SECAGG_MAX_DIMENSIONS
 MAX_FRACTION_BITS: int = lib.SECAGG_MAX_FRACTION_BITS
 SEED_BYTES: int = lib.SECAGG_KEY_BYTES
-
-
-class Run(NamedTuple):
-    word_bytes: int
-    count: int  # type: ignore[assignment]
-
-    @property
-    def size(self) -> int:
-        return self.word_bytes * self.count
 
 
 class Mask(NamedTuple):
@@ -74,20 +67,22 @@ def encode(
     *,
     accumulate: bool = False,
     offset: int = 0,
+    hashing: Hashing | None = None,
 ) -> None:
     """Write the masked words of `sources`, or with `accumulate` add them to what is there.
 
-    `words` is a window that starts `offset` bytes into the masks' streams.
+    `words` is a window that starts `offset` bytes into the masks' streams. `hashing` takes the
+    sources' plain words, without the masks or what was there.
     """
     borrowed: list[Any] = []
     tensors = ffi.new("secagg_tensor[]", [_tensor(source, borrowed) for source in sources])
     output = pointer(words, sum(source.word_bytes * source.values.size for source in sources))
     base = output if accumulate else ffi.NULL
     bad = ffi.new("size_t *")
+    handle, spans = hash_arguments(hashing, len(sources))
     with mask_array(masks) as seeds:
-        status = lib.secagg_encode_at(
-            options(), output, bad, base, tensors, len(tensors), seeds, len(seeds), offset
-        )
+        inputs = (base, tensors, spans, len(tensors), seeds, len(seeds), offset)
+        status = lib.secagg_encode_and_hash(options(), output, bad, handle, *inputs)
     if status == lib.SECAGG_OUT_OF_RANGE:
         raise OutOfRange(bad[0])
     check(status)
