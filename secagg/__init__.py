@@ -4,6 +4,7 @@ from . import jl
 from ._aggregator.aggregator import Aggregator
 from ._aggregator.collector import Collector
 from ._aggregator.driver import drive
+from ._aggregator.handshake import Handshake
 from ._base.errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
 from ._node.accounting import noise_multiplier
 from ._node.ledger import Budget
@@ -30,6 +31,7 @@ __all__ = [
     "Budget",
     "Collector",
     "DropoutError",
+    "Handshake",
     "Identity",
     "Node",
     "Noise",

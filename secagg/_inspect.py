@@ -11,6 +11,7 @@ from ._base.files import PathLike
 from ._codec import wire
 from ._codec.kinds import PROTOCOL_MARK, Kind, expect
 from ._node.node_file import NodeFile
+from ._protocol.handshake import REPLY_TO, HandshakeMessage
 from ._protocol.header import HEADER_BYTES, Header
 from ._protocol.identity import Identity, PublicIdentity
 from ._protocol.request import Request
@@ -56,7 +57,9 @@ def _describe(file: BinaryIO, path: PathLike | None) -> Facts:
     elif kind == Kind.PATCH:
         patch = Patch(file)
         facts |= {"base": patch.base_digest.hex() or None, "changed_tensors": len(patch.listed)}
-    elif start.startswith(PROTOCOL_MARK):
+    elif kind in (*REPLY_TO, *REPLY_TO.values()):
+        facts["handshake_id"] = HandshakeMessage.parse(file.read(), None, kind).handshake_id.hex()
+    elif kind != Kind.HANDSHAKE and start.startswith(PROTOCOL_MARK):
         header = Header.parse(memoryview(start))
         facts = {"node": header.node, "round": header.round, "request": header.digest.hex()} | facts
     return _labelled(kind.label, version, facts)
@@ -84,6 +87,7 @@ def _terms(session: Session | Terms) -> Facts:
         "min_nodes": session.min_nodes,
         "colluders": session.colluders,
         "groups": [list(group) for group in session.groups],
+        "handshake": session.handshake,
         "sparse": session.sparse and asdict(session.sparse),
         "aggregator": _party(session.aggregator),
         "nodes": [_party(node) for node in session.nodes],
@@ -95,6 +99,7 @@ def _request(data: bytes) -> Facts:
     return {
         "request": request.digest.hex(),
         "session": request.session_digest.hex(),
+        "handshake": request.transcript.hex() or None,
         "round": request.round,
         "tag": request.tag,
         "cohort_size": len(request.cohort),

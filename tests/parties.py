@@ -12,6 +12,18 @@ class Parties:
         self.paths = {name: folder / f"{self.session.fingerprint[:8]}-{name}.db" for name in names}
         for name, path in self.paths.items():
             Node.create(path, self.session, self.identities[name])
+        self.messages = []  # all that `answers` has carried, both ways
+
+    def answers(self, asks, silent=()):
+        """For `drive`, with a handshake."""
+        for name, ask in asks.items():
+            if name not in silent:
+                self.messages += [ask, self.node(name).answer(ask)]
+                yield name, self.messages[-1]
+
+    def shake_hands(self, **options):
+        drive(self.hub.handshake(**options), self.answers)
+        return self
 
     def node(self, name):
         """Opened afresh each time, as after a restart."""

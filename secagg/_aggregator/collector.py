@@ -1,14 +1,12 @@
 """The aggregator's side of one round. Each call that raises leaves the collector as it was."""
 
 import threading
-from collections import UserDict
-from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
+from collections.abc import Mapping, Sequence
 from functools import partial
 from typing import Any, BinaryIO
 
 from .._base.errors import PeerError, UsageError
-from .._base.files import PathLike, as_path, new_stream
+from .._base.files import PathLike, new_stream
 from .._base.interrupts import uninterrupted
 from .._codec import wire
 from .._codec.kinds import Kind
@@ -16,20 +14,21 @@ from .._codec.streams import Readable, Writable
 from .._native.base import Buffer
 from .._protocol.facts import RoundFacts
 from .._protocol.graph import Graph
+from .._protocol.proof import proof_of
 from .._protocol.request import Request
 from .._protocol.session import roster_of
 from .._schemes.scheme import Progress, no_progress
 from .._values.base import Base
 from .._values.decoder import Decoder
 from .._values.patch import TensorSink, write_patch
-from .._values.result import Result, entries_of
+from .._values.result import Result, SumFacts, entries_of, sums_of
+from .._values.tree import AUX_PREFIX
+from .asks import asks_from
 from .collector_state import CollectorState
 from .intake import Incoming
 from .party import AggregatingParty, identity_of
 from .phases import Phase
 from .tally import Tally
-
-_ASKS_HELD_BYTES = 2**26
 
 
 class Collector(RoundFacts):
@@ -132,11 +131,9 @@ class Collector(RoundFacts):
         with self._lock:
             phase = self._state.phase
             silent = [] if phase == Phase.UPLOADS else self._tally.silent()
-            asks = _Asks(
-                (self._roster.nodes[node].name, partial(self._ask, phase, node)) for node in silent
+            return asks_from(
+                {self._roster.nodes[node].name: partial(self._ask, phase, node) for node in silent}
             )
-            ask_size = len(self._ask(phase, silent[0])) if silent else 0
-            return asks if ask_size * len(asks) > _ASKS_HELD_BYTES else dict(asks)
 
     def pending_messages(self) -> Mapping[str, bytes]:
         """What each silent node is to be sent now: the request, or the open phase's ask."""
@@ -173,9 +170,8 @@ class Collector(RoundFacts):
             self._check_ready(progress or no_progress, partial)
             nodes = self._roster.names(sorted(tally.counted()))
             decoder = Decoder(tally.sums(progress or no_progress), self._base, len(nodes))
-            result = self._latest = Result(
-                decoder, self._state.template, self.round, nodes, tally.upload_bytes(), each
-            )
+            facts = SumFacts(self.round, self.tag, self.digest, nodes, tally.upload_bytes())
+            result = self._latest = Result(decoder, self._state.template, facts, each)
             if not result.skipped:
                 self._state.phase = Phase.CLOSED
                 self._result = self._result if each else result
@@ -184,8 +180,8 @@ class Collector(RoundFacts):
     def patch(self, *, into: Writable | None = None) -> bytes:
         """Return the round's sum as a patch, which `apply_patch` turns into the result's `mean`.
 
-        It is as large as one upload. It holds what `finish` last returned, less the aux vars, and
-        calls `finish` if nobody has.
+        It is as large as one upload. It holds what `finish` last returned, and calls `finish` if
+        nobody has. Under a handshake it also holds the aux vars, and what `Node.verify` needs.
 
         Args:
             into: a binary file. The patch is then written there, and the call returns no bytes.
@@ -194,10 +190,7 @@ class Collector(RoundFacts):
             DropoutError, UsageError, PeerError: as `finish` does.
             StorageError: `into` cannot be written.
         """
-        with self._lock:
-            result = self._latest or self.finish(each=lambda name, mean: None)
-            self._base.check_unchanged("the round was opened")
-            return write_patch(self._base.digest, entries_of(result), into)
+        return self._patch(into, with_aux=True)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
         """Write the round so far (mode 0600), less its base. It replaces an earlier save.
@@ -207,8 +200,7 @@ class Collector(RoundFacts):
                 not set.
         """
         with self._lock:
-            with suppress(OSError), as_path(path).open("rb") as file:
-                overwrite = overwrite or self._state.is_saved_in(file)
+            overwrite = overwrite or self._state.is_saved_in(path)
             with new_stream(path, private=True, overwrite=overwrite) as draft:
                 draft.writelines(self._state.file_parts())
 
@@ -238,6 +230,20 @@ class Collector(RoundFacts):
                 raise PeerError("this collector is damaged: its parts do not belong together")
         return collector
 
+    def _patch(self, into: Writable | None, *, with_aux: bool) -> bytes:
+        with self._lock:
+            result = self._latest or self.finish(each=lambda name, mean: None)
+            self._base.check_unchanged("the round was opened")
+            entries, sums = entries_of(result), sums_of(result)
+            if not self._format.has_sum_tags:
+                return write_patch(self._base.digest, entries, into)
+            listed = {entry.name for entry in entries}
+            # A model may have a key "aux", and its tensors there then share the aux vars' parts.
+            with_aux = with_aux or any(name.startswith(AUX_PREFIX) for name in listed)
+            has_aux = with_aux and not sums[0].is_aux_spoiled
+            proof = proof_of(self.request, self._tally.counted(), sums, listed, has_aux=has_aux)
+            return write_patch(self._base.digest, entries, into, list(proof))
+
     def _ask(self, phase: Phase, node: int) -> bytes:
         with self._lock:
             return self._tally.ask(phase, node)
@@ -260,7 +266,6 @@ class Collector(RoundFacts):
             )
 
 
-class _Asks(UserDict[str, Any]):
-    def __getitem__(self, node: str) -> bytes:
-        make: Callable[[], bytes] = self.data[node]
-        return make()
+def patch_without_aux(collector: Collector) -> bytes:
+    """As `Collector.patch`, for sites that need only the model."""
+    return collector._patch(None, with_aux=False)

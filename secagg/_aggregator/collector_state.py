@@ -5,8 +5,8 @@ from collections.abc import Iterator
 from dataclasses import dataclass, field
 from typing import Any, BinaryIO
 
+from .._base.files import PathLike, starts_with
 from .._base.limits import MAX_NODES
-from .._base.openssl import new_sha256
 from .._codec import wire
 from .._codec.file_reader import FileReader
 from .._codec.kinds import Kind
@@ -32,17 +32,12 @@ class CollectorState:
         default_factory=lambda: {phase: Inbox() for phase in PHASE_OF_REPLY.values()}
     )
 
-    def is_saved_in(self, file: BinaryIO) -> bool:
+    def is_saved_in(self, path: PathLike) -> bool:
         """Whether a file is an earlier save of this round."""
-        starts = [self._start(version) for version in Kind.COLLECTOR.versions]
-        return file.read(len(starts[0])) in starts
+        return starts_with(path, *map(self._start, Kind.COLLECTOR.versions))
 
     def file_parts(self) -> Iterator[Buffer]:
-        checksum = new_sha256()
-        for part in self._fields():
-            checksum.update(part)
-            yield part
-        yield checksum.digest()
+        return wire.checksummed(self._fields())
 
     @classmethod
     def read(cls, file: BinaryIO) -> "CollectorState":

@@ -29,7 +29,8 @@ def drive(collector: Collecting[R_co], exchange: Exchange) -> R_co:
     """Run a round to its end, and return its result.
 
     Args:
-        collector: from `Aggregator.open_round` or `Collector.load`, or a `TrainingCollector`.
+        collector: from `Aggregator.open_round` or `Collector.load`, or a `TrainingCollector`. A
+            `Handshake` runs in the same way.
         exchange: takes `{node: message}`, and yields `(node, reply)` for those that answered. It
             is called for the request, and then once for each follow-up. For a node that failed it
             may yield a `PeerError` in place of the reply, which gives the reason.

@@ -1,11 +1,20 @@
 """The aggregator's identity in one session, which its collectors act under."""
 
+from typing import NamedTuple
+
 from .._base.checks import instance
 from .._base.errors import UsageError
 from .._base.unpicklable import Uncopyable
 from .._protocol.algorithms import check_round_algorithms
 from .._protocol.identity import Identity
 from .._protocol.session import Session
+
+
+class Agreed(NamedTuple):
+    """All that the aggregator knows of a finished handshake."""
+
+    transcript: bytes
+    members: tuple[int, ...]
 
 
 class AggregatingParty(Uncopyable):
@@ -21,6 +30,7 @@ class AggregatingParty(Uncopyable):
             )
         check_round_algorithms()
         self._session, self._identity = session, identity
+        self._agreed: Agreed | None = None
 
     @property
     def session(self) -> Session:
@@ -33,3 +43,7 @@ class AggregatingParty(Uncopyable):
 
 def identity_of(party: AggregatingParty) -> Identity:
     return party._identity
+
+
+def set_agreed(party: AggregatingParty, agreed: Agreed) -> None:
+    party._agreed = agreed

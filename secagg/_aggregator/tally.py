@@ -212,7 +212,7 @@ class Tally:
 
     @cached_property
     def second_sum(self) -> SecondSum:
-        return SecondSum(self._session, self.request, self.counted(), self.first_sum().to_sum_again)
+        return SecondSum.after(self._session, self.request, self.counted(), self.first_sum())
 
     def _check_expected(self, header: Header, node: int, content: bytes) -> None:
         phase, what = PHASE_OF_REPLY[header.kind], _describe(header)
@@ -277,7 +277,8 @@ class Tally:
                 "the masks do not cancel, so the sum would be noise: a node broke the protocol; "
                 "go on to a new round"
             )
-        return WordSums(format.layout, format.scheme.open(self.state.totals[key], masks, progress))
+        read = format.scheme.open(self.state.totals[key], masks, progress)
+        return WordSums.opened(format.layout, read, has_tags=format.has_sum_tags)
 
 
 class Rule(NamedTuple):

@@ -34,6 +34,15 @@ def read_file(path: PathLike) -> bytes:
         raise StorageError(f"cannot read {path}: {error.strerror or error}") from error
 
 
+def starts_with(path: PathLike, *starts: bytes) -> bool:
+    """Whether the file begins with one of these. False if it cannot be read."""
+    try:
+        with as_path(path).open("rb") as file:
+            return file.read(max(map(len, starts))).startswith(starts)
+    except OSError:
+        return False
+
+
 @contextmanager
 def new_file(path: PathLike, *, private: bool = False, overwrite: bool = False) -> Iterator[Path]:
     """Yield an empty draft to fill, which then takes the name `path` in one step."""

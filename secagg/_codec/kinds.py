@@ -35,7 +35,7 @@ def _protocol(code: int, *versions: int) -> _Entry:
 class Kind(Enum):
     IDENTITY = _protocol(1, 1)
     PUBLIC_IDENTITY = _protocol(2, 1)
-    SESSION = _protocol(3, 1, 2)
+    SESSION = _protocol(3, 1, 2, 3)
     COLLECTOR = _protocol(4, 1, 2)
     REQUEST = _protocol(5, 1, 2, 3)
     UPLOAD = _protocol(6, 1)
@@ -48,8 +48,16 @@ class Kind(Enum):
     SEALED_SHARES = _protocol(12, 1)
     SECOND_SUM_ASK = _protocol(13, 2)
     SECOND_SUM_REPLY = _protocol(14, 2)
-    TERMS = _protocol(15, 2)
+    TERMS = _protocol(15, 2, 3)
     PATCH = _protocol(16, 3)
+    OFFER_ASK = _protocol(17, 3)
+    OFFER = _protocol(18, 3)
+    SEAL_ASK = _protocol(19, 3)
+    SEAL_REPLY = _protocol(20, 3)
+    OPEN_ASK = _protocol(21, 3)
+    OPEN_REPLY = _protocol(22, 3)
+    SEALED_SECRETS = _protocol(23, 3)  # only ever inside a seal reply or an open ask
+    HANDSHAKE = _protocol(24, 3)
 
     JOYE_LIBERT_KEY = _Entry(b"SAJK", version_bytes=2)
     JOYE_LIBERT_MESSAGE = _Entry(b"SAJM", version_bytes=2)
@@ -71,7 +79,7 @@ class Kind(Enum):
     # A runtime's own record of named bytes, which has a version field and needs no mark.
     PARCEL = _Entry(b"", (1, 2, 3))
 
-    NODE_FILE = _Entry(b"SAGG", (1, 2), is_database=True)
+    NODE_FILE = _Entry(b"SAGG", (1, 2, 3), is_database=True)
     PLAN_REGISTRY = _Entry(b"SAPL", is_database=True)
     LEDGER = _Entry(b"SALG", (2, 3), is_database=True)
 

@@ -5,6 +5,9 @@ from typing import Any, Protocol
 
 from .._base.errors import StorageError, UsageError
 from .._native.base import Buffer
+from .wire import as_bytes
+
+_READ_AT_ONCE = 2**26
 
 
 class Readable(Protocol):
@@ -66,3 +69,12 @@ def read_up_to(file: Readable, size: int) -> bytes:
     except OSError as error:
         raise StorageError(f"cannot read the message: {error}; nothing was added") from error
     return b"".join(parts)
+
+
+def read_whole(source: Any) -> bytes:
+    """The rest of a binary file, or a buffer's content, in memory that nobody else can change."""
+    if isinstance(source, bytes):
+        return source
+    if not hasattr(source, "read"):
+        return bytes(as_bytes(source))
+    return b"".join(iter(lambda: read_up_to(source, _READ_AT_ONCE), b""))

@@ -62,6 +62,15 @@ def with_checksum(body: bytes) -> bytes:
     return body + sha256(body)
 
 
+def checksummed(parts: Iterable[Buffer]) -> Iterator[Buffer]:
+    """As `with_checksum`, for a file that passes by in parts."""
+    checksum = new_sha256()
+    for part in parts:
+        checksum.update(part)
+        yield part
+    yield checksum.digest()
+
+
 def as_bytes(message: Any) -> memoryview:
     try:
         view = memoryview(message)

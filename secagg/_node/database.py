@@ -31,6 +31,8 @@ def connected(path: Path, work: Work[T], unusable: Unusable) -> T:
             database = sqlite3.connect(
                 uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None
             )
+            # Some builds of SQLite leave deleted rows in the file, and a node's rows hold keys.
+            database.execute("PRAGMA secure_delete = ON")
             return work(database)
         finally:
             if database is not None:
@@ -47,6 +49,8 @@ def transaction(path: Path, work: Work[T], unusable: Unusable, *, changes: bool)
         # macOS needs fullfsync for any sync to reach the disk.
         database.execute("PRAGMA synchronous = EXTRA")
         database.execute("PRAGMA fullfsync = ON")
+        if changes:  # If some tool has switched the file to WAL, old pages would linger there.
+            database.execute("PRAGMA journal_mode = DELETE")
         database.execute("BEGIN IMMEDIATE" if changes else "BEGIN")
         result = work(database)
         database.execute("COMMIT")

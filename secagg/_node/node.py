@@ -7,7 +7,7 @@ enough others have signed that same list.
 """
 
 from pathlib import Path
-from typing import Any, NamedTuple
+from typing import Any, BinaryIO, NamedTuple
 
 from .._base.checks import instance
 from .._base.errors import PeerError, UsageError
@@ -15,7 +15,7 @@ from .._base.files import PathLike
 from .._base.unpicklable import Unpicklable
 from .._codec import wire
 from .._codec.kinds import Kind, claimed_kind
-from .._codec.streams import Writable, check_writable, write_reply
+from .._codec.streams import Writable, check_writable, read_whole, write_reply
 from .._native.base import Buffer
 from .._protocol import shares as _shares
 from .._protocol.algorithms import check_round_algorithms
@@ -29,12 +29,15 @@ from .._protocol.roster import AGGREGATOR
 from .._protocol.second_sum import SecondSum
 from .._protocol.session import Session, roster_of
 from .._values import tree
-from . import guard, second_sum
+from .._values.patch import Patch, TensorSink
+from .._values.result import Result
+from . import guard, handshake, second_sum, verification
 from .log import Release
 from .node_file import NodeFile
-from .permit import Journal, Permit, check_list, failures_of
+from .permit import Permit, check_list, failures_of
 from .round import SecaggRound
 from .rules import Rules
+from .run_keys import keys_for, latest_pair_secrets
 from .sender import BeforeSpending
 from .task import Task, bound_after
 
@@ -52,6 +55,7 @@ class Node(Unpicklable):
             raise UsageError("get a node from Node.create or Node.open")
         self._file, self._identity = file, _identity_for(file, identity)
         self._position = roster_of(file.session).position_of(self._identity)
+        file.handshakes()  # which erases those that have grown too old
 
     @classmethod
     def create(
@@ -124,7 +128,8 @@ class Node(Unpicklable):
 
         Raises:
             PeerError: the request is damaged, is bound to another model or base, or breaks the
-                session's terms or the node's rules.
+                session's terms or the node's rules. Or it names a handshake that is not the node's
+                latest.
             UsageError: the request is bound to a model or a base, and none was passed.
         """
         return admit(self, request, Task(), model=model, base=base).joined
@@ -138,13 +143,13 @@ class Node(Unpicklable):
         base: Any = None,
         into: Writable | None = None,
     ) -> bytes:
-        """Answer a follow-up.
+        """Answer a follow-up, or a message of a handshake.
 
-        The asks of a threshold get the same reply each time, so a lost one can be sent again. A
-        second sum is answered once only: keep that reply until it has arrived.
+        The asks of a threshold or a handshake get the same reply each time, so a lost one can be
+        sent again. A second sum is answered once only: keep that reply until it has arrived.
 
         Args:
-            ask: this node's entry of `Collector.follow_ups()`.
+            ask: this node's entry of `Collector.follow_ups()`, or of a `Handshake`'s messages.
             values: what was protected in that round. Only a second sum reads these three.
             aux: that round's aux vars, if it had any.
             base: that round's base, if it had one.
@@ -152,18 +157,57 @@ class Node(Unpicklable):
 
         Raises:
             PeerError: the ask is damaged, or an answer could expose an update.
-            UsageError: a second sum got no values, or others than those that were protected.
+            UsageError: a second sum got no values, or others than those that were protected. Or a
+                handshake needs a later release of `cryptography`.
         """
         message = wire.as_bytes(ask)
         if into is not None:
             check_writable(into)
         if is_second_sum(message):
-            journal = Journal(self._file)
-            return second_sum.answer(
-                self._identity, self.session, journal, message, values, aux, base, into
-            )
-        reply = self._answer_for_dropouts(message)
+            return second_sum.answer(self._identity, self._file, message, values, aux, base, into)
+        if handshake.is_handshake_ask(message):
+            reply = handshake.answer(self._file, self._identity, message)
+        else:
+            reply = self._answer_for_dropouts(message)
         return reply if into is None else write_reply(into, reply)
+
+    def verify(self, patch: Buffer | BinaryIO, *, base: Any) -> Result:
+        """Check that a patch is the sum that the nodes sent, and return that round's result.
+
+        It needs a session with a handshake, in which this node took part. It need not have counted
+        in the round. The check holds against an aggregator that acts alone: any node could give it
+        the key.
+
+        The patch may be that of any round which started from `base`. So compare the result's
+        `round` and `tag`, or its `digest`, with the request that you expect. The aggregator can
+        withhold two things. Without the second sum, `skipped` names the tensors that stay at their
+        base. Without the aux vars, or if a node has spoiled them, `aux` is None. Otherwise `aux`
+        is a dict of NumPy arrays, by their path in `aux_like`.
+
+        Args:
+            patch: from `Collector.patch`, as bytes or as a binary file, which is read whole.
+            base: as in `apply_patch`. The result's `mean` has its containers and array library.
+
+        Raises:
+            PeerError: the patch is damaged, altered, or for another base or session. Or it cannot
+                be checked: it is from `make_patch` or a lattice round, or the keys are erased.
+            UsageError: `patch` is neither bytes nor a binary file.
+            StorageError: the file cannot be read.
+        """
+        opened = Patch(read_whole(patch))
+        opened.check_checksum()
+        return checked_sum(self, opened, base)
+
+    def erase_keys(self) -> None:
+        """Erase the keys of the session's handshakes from the node's file. Call it when a run ends.
+
+        Nobody can then open the recorded uploads, even with every party's identity. Sums can no
+        longer be checked, and further rounds need a new handshake. Spent rounds stay spent.
+
+        Raises:
+            StorageError: the file cannot be written.
+        """
+        self._file.erase_keys()
 
     def _answer_for_dropouts(self, message: memoryview) -> bytes:
         header = Header.parse(message, Kind.SIGNATURE_ASK, Kind.SHARES_ASK)
@@ -197,7 +241,8 @@ class Node(Unpicklable):
         return self._file.keep_shares(header.digest, record.survivors, reply).shares_reply or reply
 
     def _keys(self, digest: bytes) -> RoundKeys:
-        return RoundKeys(self.session, self._identity, self._position, digest)
+        fresh = latest_pair_secrets(self._file)
+        return RoundKeys(self.session, self._identity, self._position, digest, fresh)
 
 
 class Admitted(NamedTuple):
@@ -217,8 +262,9 @@ def admit(
         graph = Graph(node.session, parsed.cohort)
     except UsageError as error:
         raise PeerError(f"this request breaks the session's policy: {error}") from None
+    keys = keys_for(node._file, parsed)
     permit = Permit(node._file, parsed, graph, task)
-    joined = SecaggRound(node._identity, node.session, parsed, graph, permit, base)
+    joined = SecaggRound(node._identity, node.session, parsed, graph, permit, keys, base)
     return Admitted(joined, permit)
 
 
@@ -235,6 +281,11 @@ def checked_request(node: Node, request: Buffer, task: Task, model: Any) -> Requ
             "update, or to what was sent with it; check the aggregator"
         )
     return parsed
+
+
+def checked_sum(node: Node, patch: Patch, base: Any, each: TensorSink | None = None) -> Result:
+    """`Node.verify`, for a patch in memory that cannot change. `each` is as in `apply_patch`."""
+    return verification.verify(node._file, patch, base, each)
 
 
 def file_of(node: Node) -> Path:
@@ -260,9 +311,8 @@ def answer_via_draft(
     before_spending: BeforeSpending,
 ) -> bytes:
     """Answer a second sum, for a caller that stores the answer before it is spent."""
-    journal = Journal(node._file)
     return second_sum.answer(
-        node._identity, node.session, journal, ask, values, aux, base, into, before_spending
+        node._identity, node._file, ask, values, aux, base, into, before_spending
     )
 
 

@@ -5,10 +5,12 @@ succeed. That rests on SQLite's locks, which are not safe on a network file syst
 
 Each call opens its own connection, so a `NodeFile` is safe across threads and forks. Each change
 is one transaction. A file of format 1 is read as it is, and becomes format 2 at its first change.
+A session with a handshake has a file of format 3, which also holds that handshake's keys.
 """
 
 import json
 import sqlite3
+from collections.abc import Callable
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -19,8 +21,9 @@ from .._codec import wire
 from .._codec.kinds import Kind, expect
 from .._protocol.identity import Identity, PublicIdentity
 from .._protocol.session import Session, digest_of
-from . import log
+from . import key_store, log
 from .database import DRAFT, Work, connected, pragma, transaction
+from .key_store import HandshakeKeys
 from .log import Release, Sent
 from .rules import Rules, rules_fields, rules_from_fields
 
@@ -111,6 +114,9 @@ class NodeFile:
         def fill(database: sqlite3.Connection) -> None:
             database.executescript(_FORMAT_1)
             _migrate(database)
+            if session.handshake:
+                database.execute(key_store.TABLE)
+                database.execute("PRAGMA user_version = 3")
             database.execute("INSERT INTO node VALUES (?, ?, ?, ?)", row)
 
         with new_file(path, private=True) as draft:
@@ -179,11 +185,40 @@ class NodeFile:
         except (TypeError, ValueError, LookupError):
             raise _damaged(self.path) from None
 
-    def spend(self, record: SpentRound, sent: Sent) -> bool:
-        """Record a round durably. Of all calls for one round and tag, one returns True."""
+    def handshakes(self) -> list[HandshakeKeys]:
+        """The keys that the node holds. Those that have grown too old are erased first."""
+        if not self.session.handshake:
+            return []
+        found = self._read(self._read_keys)
+        if any(map(self._is_too_old, found)):
+            return self.change_keys(lambda stored: list(stored.values()))
+        return found
+
+    def change_keys(self, change: Callable[[dict[bytes, HandshakeKeys]], T]) -> T:
+        """In one transaction, have `change` work on the keys, which it gets by handshake id."""
+
+        def rewrite(database: sqlite3.Connection) -> T:
+            found = self._read_keys(database)
+            stored = {keys.id: keys for keys in found if not self._is_too_old(keys)}
+            result = change(stored)
+            key_store.write(database, list(stored.values()))
+            return result
+
+        return self._write(rewrite)
+
+    def erase_keys(self) -> None:
+        if self.session.handshake:
+            self._write(lambda database: key_store.write(database, []))
+
+    def spend(self, record: SpentRound, sent: Sent, transcript: bytes = b"") -> bool:
+        """Record a round durably. Of all calls for one round and tag, one returns True.
+
+        A message that rests on a handshake's keys gives its `transcript`, which must be current.
+        """
         query = f"INSERT OR IGNORE INTO rounds VALUES ({', '.join('?' * len(record))})"
 
         def insert(database: sqlite3.Connection) -> bool:
+            key_store.check_current(database, transcript)
             if not database.execute(query, record).rowcount:
                 return False
             log.append(database, record.digest, sent)
@@ -191,7 +226,7 @@ class NodeFile:
 
         return self._write(insert)
 
-    def spend_second_sum(self, digest: bytes, sent: Sent) -> bool:
+    def spend_second_sum(self, digest: bytes, sent: Sent, transcript: bytes) -> bool:
         """True once for a request, and only if `sent.cohort` is the first list that it got."""
         query = """
             UPDATE rounds SET survivors = :list, second_token = :token
@@ -200,6 +235,7 @@ class NodeFile:
         values = {"list": sent.cohort, "token": sent.token, "digest": digest}
 
         def update(database: sqlite3.Connection) -> bool:
+            key_store.check_current(database, transcript)
             if not database.execute(query, values).rowcount:
                 return False
             log.append(database, digest, sent)
@@ -265,6 +301,15 @@ class NodeFile:
         ):
             raise _damaged(self.path)
         return None if record.failed else record
+
+    def _read_keys(self, database: sqlite3.Connection) -> list[HandshakeKeys]:
+        found = key_store.read(database)
+        if not all(keys.is_whole() for keys in found):
+            raise _damaged(self.path)
+        return found
+
+    def _is_too_old(self, keys: HandshakeKeys) -> bool:
+        return keys.is_older_than((self.rules or Rules).max_key_days)
 
     def _first_row(self, query: str, *values: object) -> Any:
         return self._read(lambda database: database.execute(query, values).fetchone())

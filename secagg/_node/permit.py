@@ -57,7 +57,7 @@ class Journal:
         if record := self._file.find(request.digest):
             check_list(record, counted)
         sent = Sent("second sum", counted, size, tensors, token=token)
-        return self._file.spend_second_sum(request.digest, sent)
+        return self._file.spend_second_sum(request.digest, sent, request.transcript)
 
 
 class Permit(Journal):
@@ -143,7 +143,7 @@ class Permit(Journal):
                 raise UsageError("this upload has no noise that the budget was charged for")
         record = self._record()._replace(token=token, sizes=sizes)
         sent = Sent("upload", record.cohort, size, request.layout.encodings, self._epsilon, token)
-        if not self._file.spend(record, sent):
+        if not self._file.spend(record, sent, request.transcript):
             return False
         self.withdraw()
         return True

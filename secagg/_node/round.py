@@ -30,6 +30,7 @@ from .._values.update import Update, checked_update
 from .._values.words import PlainWords
 from .journal import UploadJournal
 from .own_sizes import OwnSizes
+from .run_keys import RunKeys
 from .sender import BeforeSpending, Sender, SpendRecord
 
 
@@ -43,6 +44,7 @@ class SecaggRound(RoundFacts):
         request: Request,
         graph: Graph,
         journal: UploadJournal,
+        run_keys: RunKeys,
         base: Any,
         /,
     ) -> None:
@@ -53,11 +55,12 @@ class SecaggRound(RoundFacts):
         self._name, self._journal = identity.name, journal
         self._base = checked_base(request, base)
         position = roster_of(session).position_of(identity)
-        self._keys = RoundKeys(session, identity, position, request.digest)
+        self._keys = RoundKeys(session, identity, position, request.digest, run_keys.pair_secrets)
         self._lock = threading.Lock()
         self._sender = Sender(
             self._format,
             self._keys,
+            group_key=run_keys.group_key,
             new_header=partial(Header.new, Kind.UPLOAD, request, identity.name),
             draw_masks=partial(_draw_masks, self._graph, self._keys),
         )
@@ -106,7 +109,8 @@ class SecaggRound(RoundFacts):
         Raises:
             RangeError: a value or the weight is NaN, infinite or too large for the round.
             UsageError: the values do not fit the round's layout, or the round is spent.
-            PeerError: the node's budget can no longer pay for the round.
+            PeerError: the node's budget can no longer pay for the round, or its handshake's keys
+                are gone.
             StorageError: the node's file, its ledger or `into` cannot be written.
         """
         return self._protect(values, weight, aux, progress, into, (), None)

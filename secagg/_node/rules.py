@@ -24,6 +24,8 @@ class Rules:
             with `Noise` need the name "noise".
         max_failures: after this many failed steps it stops, until `Node.reset_failures`.
         budget: the most privacy that it spends. It then releases nothing without noise.
+        max_key_days: it erases a handshake's keys once they are so many days old, if their run
+            has not ended by then.
 
     Raises:
         UsageError: a value is out of its range, `clip` lacks `max_weight`, or `budget` lacks
@@ -37,6 +39,7 @@ class Rules:
     sums: Iterable[str] = ()
     max_failures: int = 3
     budget: Budget | None = None
+    max_key_days: float = 7.0
 
     def __post_init__(self) -> None:
         checked: dict[str, object] = {
@@ -45,6 +48,7 @@ class Rules:
                 sorted({text("a name in sums", n) for n in name_list("sums", self.sums)})
             ),
             "max_failures": whole("max_failures", self.max_failures, 1),
+            "max_key_days": real("max_key_days", self.max_key_days, above=True),
         }
         if self.terms is not None:
             checked["terms"] = fingerprint("terms", self.terms)
@@ -74,10 +78,12 @@ def fingerprint(what: str, value: object) -> str:
 def rules_fields(rules: Rules) -> dict[str, Any]:
     """The rules as JSON values."""
     values = {each.name: getattr(rules, each.name) for each in fields(rules)}
+    if rules.max_key_days == Rules.max_key_days:  # so that release 0.2 can still read them
+        del values["max_key_days"]
     return values | {"budget": rules.budget and budget_fields(rules.budget)}
 
 
 def rules_from_fields(values: Mapping[str, Any]) -> Rules:
-    if values.keys() != {each.name for each in fields(Rules)}:
+    if {*values, "max_key_days"} != {each.name for each in fields(Rules)}:
         raise UsageError("these are not the fields of a node's rules")
     return Rules(**{**values, "budget": values["budget"] and budget_from_fields(values["budget"])})

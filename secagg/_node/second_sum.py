@@ -27,16 +27,17 @@ from .._schemes.scheme import no_progress
 from .._values import encoder
 from .._values.update import checked_update
 from .._values.words import PlainWords
-from .journal import FollowUpJournal
+from .node_file import NodeFile
 from .own_sizes import OwnSizes
+from .permit import Journal
 from .round import checked_base
+from .run_keys import keys_for
 from .sender import BeforeSpending, Sender, SpendRecord
 
 
 def answer(
     identity: Identity,
-    session: Session,
-    journal: FollowUpJournal,
+    file: NodeFile,
     ask: Buffer,
     values: Any,
     aux: Any,
@@ -44,6 +45,7 @@ def answer(
     into: Writable | None,
     before_spending: BeforeSpending | None = None,
 ) -> bytes:
+    session, journal = file.session, Journal(file)
     position = roster_of(session).position_of(identity)
     asked = opened(identity, session, ask)
     request, counted = asked.request, wire.bitmap(asked.counted)
@@ -53,6 +55,9 @@ def answer(
     if sent.survivors not in (None, counted):
         raise second_list()
     partners = _partners(Graph(session, request.cohort), position, asked.counted)
+    run_keys = keys_for(file, request)
+    if asked.format.has_sum_tags:
+        asked.check_follows_from_sizes(run_keys.group_key)
     words = _words(asked, OwnSizes.from_bytes(sent.sizes, request.layout), values, aux, base)
 
     def record(token: bytes) -> None:
@@ -63,10 +68,11 @@ def answer(
                 "could expose its update; if that reply was lost, send it again"
             )
 
-    keys = RoundKeys(session, identity, position, asked.format.digest)
+    keys = RoundKeys(session, identity, position, asked.format.digest, run_keys.pair_secrets)
     sender = Sender(
         asked.format,
         keys,
+        group_key=run_keys.group_key,
         new_header=partial(Header.new, Kind.SECOND_SUM_REPLY, request, identity.name),
         draw_masks=lambda: ([keys.mask(partner) for partner in partners], b""),
     )

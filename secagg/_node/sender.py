@@ -18,6 +18,7 @@ from .._native.vectors import Mask
 from .._protocol.header import Header
 from .._protocol.keys import RoundKeys
 from .._protocol.roster import AGGREGATOR
+from .._protocol.sum_tags import tag_hash
 from .._protocol.tags import BLOCK_BYTES, Tagger
 from .._protocol.upload import UploadFormat
 from .._schemes.scheme import Progress
@@ -61,6 +62,7 @@ class Sender:
     """One node's side of one message.
 
     Args:
+        group_key: the handshake's, if the session has one.
         new_header: makes the message's header, with a fresh nonce.
         draw_masks: returns the masks with other nodes, and the sealed shares of their seeds.
     """
@@ -70,10 +72,11 @@ class Sender:
         format: UploadFormat,
         keys: RoundKeys,
         *,
+        group_key: bytes,
         new_header: Callable[[], Header],
         draw_masks: Callable[[], tuple[list[Mask], bytes]],
     ) -> None:
-        self._format, self._keys = format, keys
+        self._format, self._keys, self._group_key = format, keys, group_key
         self._new_header, self._draw_masks = new_header, draw_masks
         self._precomputed: Draft | None = None
 
@@ -105,6 +108,10 @@ class Sender:
         what this one will return. It and `into` must then keep the message where nobody can read
         it until this call has returned: a failure up to there spends nothing.
         """
+        format = self._format
+        if format.has_sum_tags:
+            under = tag_hash(self._group_key, format.digest, format.layout)
+            words.tag_under(under, self._keys.position)
         if into is None:
             message = self._whole(words, progress).message
             if before_spending is not None:

@@ -20,7 +20,10 @@ from .rules import Rules, fingerprint
 
 # Version 2 leaves these to the terms, which all sites pin alike.
 POLICY = ("roster", "scheme", "min_nodes", "threshold", "sparse")
-_RULES = ("terms", "validation_ratio", "sums", "max_failures", "budget", "ledger_id")
+_RULES = (
+    *("terms", "validation_ratio", "sums", "max_failures", "max_key_days"),
+    *("budget", "ledger_id"),
+)
 _SHARED = ("identity", "state", "clip", "max_weight", "allow_plain")
 _EXPECTED = {
     "identity": "the path of the site's private key file",
@@ -37,6 +40,7 @@ _EXPECTED = {
     "validation_ratio": "a number from 0 to 1",
     "sums": 'a list of names, such as ["scaffold"]',
     "max_failures": "a whole number above 0",
+    "max_key_days": "a number above 0",
     "budget": 'an object such as {"epsilon": 3, "delta": 1e-5}; it may add "unit" and "ledger"',
     "ledger_id": "the id of the site's ledger, as the site itself wrote it there",
 }
@@ -63,6 +67,7 @@ class SiteConfig:
     validation_ratio: float = Rules.validation_ratio
     sums: tuple[str, ...] = ()
     max_failures: int = Rules.max_failures
+    max_key_days: float = Rules.max_key_days
     budget: Mapping[str, Any] | None = field(default=None, hash=False)
     ledger_id: str | None = None
 
@@ -169,7 +174,7 @@ def _parse(name: str, value: Any, folder: Path) -> Any:
             return value
         case "allow_plain", list() if all(str.partition(v, ".")[0] != "train" for v in value):
             return tuple(value)
-        case ("validation_ratio" | "max_failures", _) | ("sums", list()):
+        case ("validation_ratio" | "max_failures" | "max_key_days", _) | ("sums", list()):
             return getattr(Rules(**{name: value}), name)
         case "ledger_id", str() if value:
             return value

@@ -29,6 +29,7 @@ def rules_of(config: SiteConfig, path: Path) -> Rules | None:
         validation_ratio=config.validation_ratio,
         sums=config.sums,
         max_failures=config.max_failures,
+        max_key_days=config.max_key_days,
         budget=_budget(config, path) if has_budget else None,
     )
 

@@ -22,7 +22,10 @@ from .sparse import SparseGraph, fractions_of
 
 A = TypeVar("A", bound="Agreement")
 
-OPTIONS = ("scheme", "threshold", "min_nodes", "sparse", "modulus", "colluders", "groups")
+OPTIONS = (
+    *("scheme", "threshold", "min_nodes", "sparse", "modulus"),
+    *("colluders", "groups", "handshake"),
+)
 
 
 class Agreement:
@@ -38,9 +41,12 @@ class Agreement:
         modulus: int | None = None,
         colluders: int = 0,
         groups: Iterable[Iterable[str]] | None = None,
+        handshake: bool = False,
     ) -> None:
         self._set_roster(nodes, aggregator)
-        self._set_options(scheme, threshold, min_nodes, sparse, modulus, colluders, groups)
+        self._set_options(
+            scheme, threshold, min_nodes, sparse, modulus, colluders, groups, handshake
+        )
         check_signing_keys((*self._nodes, aggregator))
         self._start()
 
@@ -90,6 +96,11 @@ class Agreement:
         return self._groups
 
     @property
+    def handshake(self) -> bool:
+        """Whether each run starts with a handshake, for fresh keys and checked sums."""
+        return self._handshake
+
+    @property
     def roster_fingerprint(self) -> str:
         """Covers the aggregator and the nodes, in any order, but none of the options."""
         members = sorted(map(party_field, self._nodes))
@@ -117,7 +128,10 @@ class Agreement:
         modulus: int | None,
         colluders: int,
         groups: Iterable[Iterable[str]] | None,
+        handshake: bool,
     ) -> None:
+        instance("handshake", handshake, bool)
+        self._handshake = handshake
         self._min_nodes = whole("min_nodes", min_nodes, 2, MAX_NODES)
         if len(self._nodes) < self._min_nodes:
             raise UsageError(
@@ -179,6 +193,8 @@ class Agreement:
             )
 
     def _oldest_format(self) -> int:
+        if self._handshake:
+            return 3
         # Format 1's sparse graph ignores the threshold, and takes t = 1 if no node is corrupt.
         needs_stronger_graph = self._sparse is not None and (
             self._threshold is not None or fractions_of(self._sparse)[0] * self._min_nodes < 1
@@ -209,6 +225,8 @@ class Agreement:
             parts += [wire.uint(self._colluders, 4), wire.uint(len(self._groups), 4)]
             if self._groups:
                 parts += [wire.uint(numbers[node.name], 4) for node in listed]
+        if version > 2:
+            parts.append(wire.uint(self._handshake, 1))
         return b"".join(parts)
 
     @classmethod
@@ -226,10 +244,13 @@ class Agreement:
         colluders, groups = 0, []
         if reader.version > 1:
             colluders, groups = reader.uint(4), _read_groups(reader, nodes)
+        handshake = reader.version > 2 and bool(reader.uint(1))
 
         agreement = cls.__new__(cls)
         agreement._set_roster(nodes, aggregator)
-        agreement._set_options(scheme, threshold, min_nodes, sparse, modulus, colluders, groups)
+        agreement._set_options(
+            scheme, threshold, min_nodes, sparse, modulus, colluders, groups, handshake
+        )
         if reader.version > 1:
             check_signing_keys((*nodes, aggregator))
         elif SCHEMES[scheme].version == 1:

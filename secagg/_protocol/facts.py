@@ -32,6 +32,11 @@ class RoundFacts(Uncopyable):
         return self._request.tag
 
     @property
+    def digest(self) -> bytes:
+        """What names the request. A `Result` of it has the same."""
+        return self._request.digest
+
+    @property
     def cohort(self) -> tuple[str, ...]:
         """The names of the nodes that were asked, in roster order."""
         return roster_of(self._session).names(self._request.cohort)

@@ -1,24 +1,29 @@
 """One party's keys for one round.
 
-Each pair of parties has one long-term secret, from X25519. Every key is derived from that secret
-by HKDF, with the request's digest as the salt. HKDF's `info` holds a label for the key's use, and
-both parties' positions, in order.
+Each pair of parties has one secret. It is long-term, from X25519, except that under a handshake two
+nodes use only the fresh one that it gave them. Every key is derived from that secret by HKDF, with
+the request's digest as the salt. HKDF's `info` holds a label for the key's use, and both parties'
+positions, in order.
 
 So a key belongs to one request, two parties and one use. Two nodes that were sent different
 requests get unrelated masks, which do not cancel. A message cannot be replayed in another round,
 sent back to its sender, or passed off as another kind of message.
 """
 
+from collections.abc import Mapping
+
 from cryptography.exceptions import InvalidTag
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from cryptography.hazmat.primitives.hashes import SHA256
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from .._base.errors import PeerError
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._native.base import Buffer
 from .._native.vectors import SEED_BYTES, Mask
 from .identity import Identity, pair_secret
+from .roster import AGGREGATOR
 from .session import Session, roster_of
 
 NONCE_BYTES = 12
@@ -26,11 +31,21 @@ TAG_BYTES = 16
 
 
 class RoundKeys:
-    """The keys of the party at `position`. `digest` is that of a request, or of a second sum."""
+    """The keys of the party at `position`. `digest` is that of a request, or of a second sum.
 
-    def __init__(self, session: Session, identity: Identity, position: int, digest: bytes) -> None:
+    `fresh` holds a node's secret with each member of its handshake, itself included.
+    """
+
+    def __init__(
+        self,
+        session: Session,
+        identity: Identity,
+        position: int,
+        digest: bytes,
+        fresh: Mapping[int, bytes] | None = None,
+    ) -> None:
         self._session, self._identity, self._digest = session, identity, digest
-        self.position = position
+        self.position, self._fresh = position, fresh or {}
 
     def mask(self, peer: int) -> Mask:
         """The earlier of two parties adds their stream, and the later subtracts it."""
@@ -58,8 +73,20 @@ class RoundKeys:
 
     def _derive(self, label: bytes, first: int, second: int) -> bytes:
         """One of `first` and `second` is this party."""
-        peer_position = second if first == self.position else first
-        peer = roster_of(self._session).party(peer_position)
-        info = label + wire.uint(first, 4) + wire.uint(second, 4)
-        hkdf = HKDF(SHA256(), SEED_BYTES, salt=self._digest, info=info)
-        return hkdf.derive(pair_secret(self._identity, peer))
+        secret = self._secret_with(second if first == self.position else first)
+        return derive(secret, self._digest, label + wire.uint(first, 4) + wire.uint(second, 4))
+
+    def _secret_with(self, peer: int) -> bytes:
+        party = roster_of(self._session).party(peer)
+        if not self._session.handshake or AGGREGATOR in (self.position, peer):
+            return pair_secret(self._identity, party)
+        if peer not in self._fresh:
+            raise PeerError(
+                f"this node no longer has that round's key with {party.name!r}; go on to a new "
+                "round, after a handshake"
+            )
+        return self._fresh[peer]
+
+
+def derive(secret: bytes, salt: bytes, info: bytes) -> bytes:
+    return HKDF(SHA256(), SEED_BYTES, salt=salt, info=info).derive(secret)

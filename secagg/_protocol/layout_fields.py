@@ -19,15 +19,17 @@ def shapes_field(layout: Layout) -> bytes:
     return wire.uint(len(layout.encodings), 4) + b"".join(entries)
 
 
-def words_field(layout: Layout) -> bytes:
+def words_field(layout: Layout, version: int) -> bytes:
     parts = [wire.uint(layout.max_weight or 0, 8)]
+    if version >= 3:  # Each earlier version has one kind of words.
+        parts.append(wire.uint(layout.changes is not None, 1))
     if layout.changes is None:
         parts += [
             _FIXED_WORDS.pack(each.weighted, each.word_bits, each.fraction_bits, each.clip or 0)
             for each in layout.encodings.values()
         ]
         return b"".join(parts)
-    bits, noise, slack, honest, version = layout.changes
+    bits, noise, slack, honest, _ = layout.changes
     asked = (noise.multiplier, noise.clip_norm, noise.max_rows or 0) if noise else (0, 0, 0)
     numbers = {name: number for number, name in enumerate([None, *layout.declared])}
     parts.append(_CHANGES.pack(bits or 0, slack, honest, *asked))
@@ -47,7 +49,8 @@ def read_layout(reader: wire.Reader, nodes: int) -> Layout:
         read_shape(reader) for _ in range(reader.uint(4, MAX_TENSORS, "the number of tensors"))
     ]
     max_weight = reader.uint(8) or None
-    if reader.version == 1:
+    has_changes = reader.uint(1) if reader.version >= 3 else reader.version == 2
+    if not has_changes:
         entries = _FIXED_WORDS.iter_unpack(reader.take(_FIXED_WORDS.size * len(shapes)))
         declared = [
             Declared(*shape, weighted, clip or None)

@@ -1,9 +1,9 @@
 """The aggregator's signed description of one round.
 
-A request holds all that the nodes must agree on: the session, the round, the cohort, the digests
-of the model and the base, and the layout of the words. Its digest is in every key of the round.
-An aggregator that tells two nodes different things therefore gets masks that do not cancel. A
-random salt gives fresh keys even to a round that is opened twice.
+A request holds all that the nodes must agree on: the session and its handshake, the round, the
+cohort, the digests of the model and the base, and the layout of the words. Its digest is in every
+key of the round. An aggregator that tells two nodes different things therefore gets masks that do
+not cancel. A random salt gives fresh keys even to a round that is opened twice.
 
 A node does not take the words' widths and steps on trust. It works them out again from the
 declared tensors, writes the request again, and refuses one whose bytes differ.
@@ -22,7 +22,7 @@ from .._native.base import Buffer
 from .._values.layout import Layout
 from .identity import SIGNATURE_BYTES, Identity, has_signed, sign
 from .layout_fields import read_layout, shapes_field, words_field
-from .session import Session, digest_of
+from .session import Session, check_session_digest
 
 SALT_BYTES = 32
 MAX_REQUEST_BYTES = 2**27  # the most tensors, with the longest names and shapes, take less
@@ -40,24 +40,27 @@ class Request:
     model_digest: bytes  # or empty
     layout: Layout
     base_digest: bytes = b""
+    transcript: bytes = b""  # of the handshake, if the session has one
 
     @property
     def version(self) -> int:
-        return self.layout.version
+        return 3 if self.transcript else self.layout.version
 
     @cached_property
     def _aspects(self) -> tuple[bytes, ...]:
         """The encoded fields, one for each of `ASPECTS`."""
-        model_digests = wire.blob(self.model_digest)
+        session, model_digests = self.session_digest, wire.blob(self.model_digest)
         if self.version > 1:
             model_digests += wire.blob(self.base_digest)
+        if self.version > 2:
+            session += wire.blob(self.transcript)
         return (
-            self.session_digest,
+            session,
             wire.text(self.tag),
             wire.blob(wire.bitmap(self.cohort)),
             model_digests,
             shapes_field(self.layout),
-            words_field(self.layout),
+            words_field(self.layout, self.version),
         )
 
     @cached_property
@@ -91,6 +94,12 @@ class Request:
         session_digest = reader.raw(DIGEST_BYTES)
         if session is not None:
             _check_origin(session, session_digest, signature, body)
+        transcript = reader.blob(DIGEST_BYTES) if reader.version > 2 else b""
+        if session is not None and session.handshake != bool(transcript):
+            raise PeerError(
+                "this request and the session's terms disagree on whether there is a handshake; "
+                "have the aggregator open the round again with an unmodified secagg"
+            )
 
         with reader.validating():
             round_number = reader.uint(8, MAX_INTEGER, "the round's number")
@@ -103,6 +112,7 @@ class Request:
                 raise reader.damaged("its cohort is empty")
             request = cls(
                 session_digest=session_digest,
+                transcript=transcript,
                 round=round_number,
                 salt=salt,
                 tag=tag,
@@ -121,11 +131,7 @@ class Request:
 
 
 def _check_origin(session: Session, session_digest: bytes, signature: bytes, body: bytes) -> None:
-    if session_digest != digest_of(session):
-        raise PeerError(
-            f"this request is for another session ({session_digest.hex()[:16]}..., not "
-            f"{session.fingerprint[:16]}...); all parties must load the same session"
-        )
+    check_session_digest(session, session_digest, "request")
     if not has_signed(session.aggregator, signature, body):
         raise PeerError(
             f"this request is damaged, or {session.aggregator.name!r} did not sign it; "

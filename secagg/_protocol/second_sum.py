@@ -7,6 +7,9 @@ The keys derive from the digest of all that is asked: the request, the nodes, th
 ranges. So masks cancel only among nodes that got the same ranges. Otherwise a server could give
 one node a finer range than the rest, and read its change from the sum. Every node that is asked
 must answer, as there are no shares from which to rebuild a missing node's masks.
+
+Under a handshake the ask also holds the first sum's head and its tag. A node then checks that the
+nodes, the tensors and the ranges are those that follow from the sizes, and so from no choice.
 """
 
 import struct
@@ -14,13 +17,18 @@ from collections.abc import Collection, Mapping
 
 from .._codec import wire
 from .._codec.kinds import Kind
+from .._native.sum_tags import WIDE_TAG_BYTES
 from .._schemes.registry import SCHEMES
+from .._values.decoder import WordSums
+from .._values.parts import HEAD_PART
 from .layout_fields import check_range
+from .refusals import refusal
 from .request import MAX_REQUEST_BYTES, Request
 from .session import Session
+from .sum_tags import SumCheck, has_sum_tags
 from .upload import UploadFormat
 
-MAX_ASK_BYTES = MAX_REQUEST_BYTES + 2**23
+MAX_ASK_BYTES = MAX_REQUEST_BYTES + 2**24
 _ENTRY = struct.Struct("<Id")  # a tensor's place among those with a size, and its range
 
 
@@ -33,8 +41,10 @@ class SecondSum:
         request: Request,
         counted: Collection[int],
         ranges: Mapping[str, float],
+        first_head: bytes = b"",
     ) -> None:
         self.request, self.counted, self.ranges = request, frozenset(counted), ranges
+        self._first_head = first_head  # with its tag; only where sums have tags
         places = {name: place for place, name in enumerate(request.layout.sized)}
         entries = (_ENTRY.pack(places[name], range_) for name, range_ in ranges.items())
         self._terms = wire.blob(wire.bitmap(counted)) + b"".join(entries)
@@ -43,14 +53,31 @@ class SecondSum:
         layout = request.layout.second_sum(ranges, len(counted), slack)
         self.format = UploadFormat(session, Kind.SECOND_SUM_REPLY, digest, layout)
 
+    @classmethod
+    def after(
+        cls, session: Session, request: Request, counted: Collection[int], first: WordSums
+    ) -> "SecondSum":
+        head = first.head + first.tags[HEAD_PART] if first.tags else b""
+        return cls(session, request, counted, first.to_sum_again, head)
+
     def ask(self, signed_request: bytes) -> bytes:
         """It repeats the request, of which a node's file keeps only the digest."""
-        return wire.blob(signed_request) + self._terms
+        return wire.blob(signed_request) + self._first_head + self._terms
+
+    def check_follows_from_sizes(self, group_key: bytes) -> None:
+        head, tag = self._first_head[:-WIDE_TAG_BYTES], self._first_head[-WIDE_TAG_BYTES:]
+        layout = self.request.layout
+        SumCheck(group_key, self.request.digest, layout, self.counted).head(head, tag)
+        if WordSums(layout, head, words=lambda name: b"").to_sum_again != self.ranges:
+            raise refusal("the second sum's tensors and ranges do not follow from the sizes")
 
     @classmethod
     def parse(cls, ask: bytes, session: Session) -> "SecondSum":
         reader = wire.Reader(ask, Kind.SECOND_SUM_ASK)
         request = Request.parse(reader.blob(), session)
+        first_head = b""
+        if has_sum_tags(session):
+            first_head = reader.raw(request.layout.vector.head_size + WIDE_TAG_BYTES)
         counted = wire.positions(reader.blob(len(session.nodes)))
         if not counted or not set(counted) <= set(request.cohort):
             raise reader.damaged("it lists no node, or one that is not in the request's cohort")
@@ -64,4 +91,4 @@ class SecondSum:
             previous_place = place
         if not ranges:
             raise reader.damaged("it lists no tensor")
-        return cls(session, request, counted, ranges)
+        return cls(session, request, counted, ranges, first_head)

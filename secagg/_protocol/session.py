@@ -3,12 +3,13 @@
 import os
 from functools import cached_property
 
+from .._base.errors import PeerError
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._codec.stored import Stored
 from .agreement import Agreement, options_of, roster_of
 
-__all__ = ["Session", "Terms", "digest_of", "id_of", "roster_of"]
+__all__ = ["Session", "Terms", "check_session_digest", "digest_of", "id_of", "roster_of"]
 
 ID_BYTES = 16
 
@@ -29,6 +30,9 @@ class Session(Agreement, Stored):
             counts as one. Cohorts that could not withstand them are refused.
         groups: lists of names that partition the roster. Every sum covers whole groups, so no
             difference of sums is finer than a group.
+        handshake: each run starts with a handshake among the nodes. Recorded uploads then stay
+            closed after a theft of keys or against a quantum computer, and nodes can check sums.
+            Every party needs release 0.3, and each node `cryptography` 48.
 
     Raises:
         UsageError: an option is out of its range, or no cohort of these nodes could meet them all.
@@ -115,6 +119,9 @@ class Terms(Agreement, Stored):
     def __repr__(self) -> str:
         return f"Terms(nodes={len(self.nodes)}, fingerprint={self.fingerprint!r})"
 
+    def _version(self) -> int:
+        return max(self._format, Kind.TERMS.versions[0])
+
     def _fields(self) -> bytes:
         return self._agreed_fields(self._version(), self.nodes)
 
@@ -125,6 +132,14 @@ class Terms(Agreement, Stored):
 
 def digest_of(session: Session) -> bytes:
     return session._digest
+
+
+def check_session_digest(session: Session, digest: bytes, what: str) -> None:
+    if digest != session._digest:
+        raise PeerError(
+            f"this {what} is for another session ({digest.hex()[:16]}..., not "
+            f"{session.fingerprint[:16]}...); all parties must load the same session"
+        )
 
 
 def id_of(session: Session) -> bytes:

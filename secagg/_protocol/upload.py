@@ -4,12 +4,16 @@ from .._base.errors import UsageError
 from .._codec.kinds import Kind
 from .._native import gmac
 from .._schemes.registry import SCHEMES
+from .._schemes.scheme import Scheme
+from .._schemes.tagged import Tagged
 from .._values.layout import Layout
+from .._values.parts import parts_of, tag_runs
 from . import shares
 from .graph import Graph
 from .header import HEADER_BYTES
 from .request import Request
 from .session import Session
+from .sum_tags import has_sum_tags
 
 
 class UploadFormat:
@@ -19,7 +23,11 @@ class UploadFormat:
         self, session: Session, kind: Kind, digest: bytes, layout: Layout, shares_size: int = 0
     ) -> None:
         self.kind, self.digest, self.layout = kind, digest, layout
-        self.scheme = SCHEMES[session.scheme].make(layout.vector, digest, session.modulus or 0)
+        self.has_sum_tags = has_sum_tags(session)
+        scheme = SCHEMES[session.scheme].make(layout.vector, digest, session.modulus or 0)
+        if self.has_sum_tags:
+            scheme = Tagged(scheme, layout.vector.size, tag_runs(parts_of(layout)))
+        self.scheme: Scheme = scheme
         payload_end = HEADER_BYTES + self.scheme.payload_size
         tags_start = payload_end + shares_size
         self.size = tags_start + gmac.tags_size(tags_start)

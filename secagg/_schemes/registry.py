@@ -20,6 +20,8 @@ class Registered(NamedTuple):
     default_bits: int | None = None
     slack: Callable[[int], int] = lambda nodes: 0
     """The most steps by which the scheme itself moves a sum of so many nodes' narrow words."""
+    sums_exactly: bool = True
+    """Only then can a sum be checked against its tags."""
     gains_from_precompute: bool = False
     """LOM's masks are cheapest made in one pass with the words."""
 
@@ -32,6 +34,7 @@ SCHEMES = {
         version=2,
         default_bits=32,
         slack=slack,
+        sums_exactly=False,
         gains_from_precompute=True,
     ),
 }

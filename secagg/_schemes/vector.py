@@ -66,6 +66,9 @@ class Words(Protocol):
         call draws fresh randomness. A value that does not fit raises `RangeError`.
         """
 
+    def sum_tags(self) -> bytes:
+        """Under a handshake, once every word has been written: the plain words that follow them."""
+
 
 def windows(start: int, stop: int) -> list[slice]:
     """Cut a stretch whose words get no wider, so that every cut lies between two words."""

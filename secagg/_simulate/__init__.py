@@ -4,6 +4,7 @@ import inspect
 import tempfile
 import warnings
 from collections.abc import Iterable, Iterator, Mapping, Sequence
+from functools import cache
 from itertools import count
 from pathlib import Path
 from typing import Any
@@ -101,26 +102,30 @@ def simulate(
         current = {"like": like.values, "aux_like": like.aux, "base": base.values}
         return hub.open_round(1, **(round_options | current))
 
-    collector, fitting = open_round(), Fitting(like, whole)
-    if not noise:  # with noise, nothing may depend on the values
-        fitting.fit(collector.encoding, trees, base, len(collector.cohort))
-    if fitting.fits:
-        collector = open_round()
-
     report, steps = progress or no_progress, len(trees) + 1
     with tempfile.TemporaryDirectory(prefix="secagg-") as folder:
-        nodes: dict[str, Node] = {}
+
+        @cache
+        def node(name: str) -> Node:
+            path = Path(folder, f"{identities[name].public.fingerprint}.db")
+            return Node.create(path, hub.session, identities[name])
+
+        if hub.session.handshake:
+            drive(hub.handshake(), lambda asks: ((n, node(n).answer(asks[n])) for n in asks))
+        collector, fitting = open_round(), Fitting(like, whole)
+        if not noise:  # with noise, nothing may depend on the values
+            fitting.fit(collector.encoding, trees, base, len(collector.cohort))
+        if fitting.fits:
+            collector = open_round()
+        uploads = count(1)
 
         def reply(name: str, message: bytes) -> bytes:
             values, aux = trees[name].values, trees[name].aux
-            if name in nodes:
-                return nodes[name].answer(message, values=values, aux=aux, base=base.values)
-            nodes[name] = Node.create(
-                Path(folder, f"{len(nodes)}.db"), hub.session, identities[name]
-            )
-            joined = nodes[name].join(message, model=options.get("model"), base=base.values)
+            if message != collector.request:
+                return node(name).answer(message, values=values, aux=aux, base=base.values)
+            joined = node(name).join(message, model=options.get("model"), base=base.values)
             upload = joined.protect(values, weight=whole.sent[name], aux=aux)
-            report(len(nodes), steps)
+            report(next(uploads), steps)
             return upload
 
         def exchange(messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:

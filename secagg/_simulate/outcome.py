@@ -113,6 +113,7 @@ class FittedResult(Result):
         self._base, self.metrics = fitting.base, inner.metrics
         self._factor, self._by_field = fitting.weights.factor, means.by_field
         self.nodes, self.skipped, self.upload_bytes = inner.nodes, inner.skipped, inner.upload_bytes
+        self.round, self.tag, self.digest = inner.round, inner.tag, inner.digest
         self.scales = {name: scale / float(self._factor) for name, scale in inner.scales.items()}
         self.mean, self.aux, self.error_bounds = means.values, means.aux, bounds
         total = sum(fitting.weights.given[node] for node in inner.nodes)

@@ -20,6 +20,7 @@ from .._base.limits import MAX_INTEGER
 from .._native import vectors
 from .._native.base import Buffer
 from .._native.vectors import FLOATS, STORAGE
+from .._schemes.scheme import Opened
 from .._schemes.vector import CHECK_WORDS, HEAD
 from . import sizes
 from .base import Base
@@ -27,6 +28,7 @@ from .coding import Coding, Form, PatchEntry, tied_entry
 from .dither import HALF_FLOATS, mean_dither_bound
 from .encoding import TensorEncoding, run_of
 from .layout import Layout
+from .parts import SPOIL_WORD, parts_of
 from .statistics import is_named_variance, is_surely_variance, raise_to_zero, rounded_below_zero
 from .tensors import as_float64, cast, largest_finite, wide_dtype
 
@@ -34,18 +36,23 @@ DIVISION_ERROR = 2.0**-51  # relative; see secagg_decode
 
 
 class WordSums:
-    """The opened sum of one message's plain vectors. `read` takes a start and a size.
+    """The sum of one message's plain vectors.
 
     Attributes:
+        head: its words, with the sizes.
+        words: returns a tensor's, without their padding.
+        tags: at the aggregator, under a handshake, the sum tag of each part.
+        is_aux_spoiled: there, whether some node sent random words for its aux vars.
         weight: the total weight.
         scales: the sum of the nodes' sizes, for each tensor that has one.
         to_sum_again: the scales of those tensors that outgrew their range or, from format 3, whose
             range was far too large.
     """
 
-    def __init__(self, layout: Layout, read: Callable[[int, int], Buffer]) -> None:
-        self.layout, self._read = layout, read
-        head = bytes(read(0, layout.vector.head_size))
+    def __init__(self, layout: Layout, head: bytes, words: Callable[[str], Buffer]) -> None:
+        self.layout, self.head, self.words = layout, head, words
+        self.tags: list[bytes] = []
+        self.is_aux_spoiled = False
         self.weight = int.from_bytes(head[CHECK_WORDS.size : HEAD.size], "little")
         if self.weight > MAX_INTEGER:
             raise PeerError("the weights add up to an impossible total: a node broke the protocol")
@@ -60,6 +67,23 @@ class WordSums:
             if self._is_outgrown(name, scale) or (layout.version >= 3 and self.is_stale(name))
         }
 
+    @classmethod
+    def opened(cls, layout: Layout, read: Opened, *, has_tags: bool) -> "WordSums":
+        """From a scheme's sum."""
+
+        def words(name: str) -> Buffer:
+            padded = read(layout.offsets[name], layout.run(name).size)
+            return memoryview(padded)[: run_of(layout.encodings[name]).size]
+
+        sums = cls(layout, bytes(read(0, layout.vector.head_size)), words)
+        if has_tags:
+            start = layout.vector.size
+            for part in parts_of(layout):
+                sums.tags.append(bytes(read(start, part.tag_bytes)))
+                start += part.tag_bytes
+            sums.is_aux_spoiled = any(read(start, SPOIL_WORD.size))
+        return sums
+
     def is_stale(self, name: str) -> bool:
         step, range_ = self.layout.encodings[name].step, self.layout.declared[name].range
         if step is None or name not in self.scales:
@@ -71,10 +95,6 @@ class WordSums:
         if encoding.word_bits and not encoding.step:
             return False  # Exact words, if the tensor has any, hold it at every scale.
         return scale > self.layout.declared[name].range
-
-    def words(self, name: str) -> Buffer:
-        padded = self._read(self.layout.offsets[name], self.layout.run(name).size)
-        return memoryview(padded)[: run_of(self.layout.encodings[name]).size]
 
 
 class Decoded(NamedTuple):
@@ -98,7 +118,7 @@ class Decoder:
     """
 
     def __init__(self, sums: Sequence[WordSums], base: Base, nodes: int) -> None:
-        self._sums, self._base, self.nodes = sums, base, nodes
+        self.sums, self._base, self.nodes = sums, base, nodes
         self.layout, self.weight = sums[0].layout, sums[0].weight
         self.measured = sums[0].scales
         self._non_negative: set[str] = set()
@@ -194,7 +214,7 @@ class Decoder:
 
     def is_stale(self, name: str) -> bool:
         """Whether the mean comes from words whose range was far too large."""
-        first = self._sums[0]
+        first = self.sums[0]
         return name not in first.to_sum_again and first.is_stale(name)
 
     def is_second_moment(self, name: str) -> bool:
@@ -253,7 +273,7 @@ class Decoder:
 
     def _source(self, name: str) -> tuple[WordSums | None, TensorEncoding]:
         """The sum that holds a tensor's words, if any does, and their encoding."""
-        first, last = self._sums[0], self._sums[-1]
+        first, last = self.sums[0], self.sums[-1]
         sums = last if name in first.to_sum_again else first
         encoding = sums.layout.encodings[name]
         unchanged = self.measured.get(name) == 0  # exactly, whatever the scheme's slack

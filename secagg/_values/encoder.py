@@ -150,7 +150,7 @@ def _clipping_factor(layout: Layout, plan: NoisePlan, update: Update, base: Base
 
 
 def _spoiled(layout: Layout, update: Update, name: str) -> Encoded:
-    return Encoded(update.spoiled[name], layout.run(name).word_bytes)
+    return Encoded(update.spoiled[name], layout.run(name).word_bytes, random=True)
 
 
 def _head(update: Update) -> Encoded:

@@ -91,17 +91,17 @@ class Layout:
     def run(self, name: str) -> Run:
         """A tensor's words in the vector, with their padding."""
         run = run_of(self.encodings[name])
-        if not self._is_narrow(name):
+        if not self.is_narrow(name):
             return run
         padding = -run.size % NARROW_ALIGNMENT
         return Run(run.word_bytes, run.count + padding // run.word_bytes)
 
-    def _has_size(self, tensor: Declared) -> bool:
-        return bool(self.bits) and math.prod(tensor.shape) > sizes.UNSIZED_VALUES
-
-    def _is_narrow(self, name: str) -> bool:
+    def is_narrow(self, name: str) -> bool:
         encoding = self.encodings[name]
         return encoding.step is not None and encoding.word_bits <= 8 * NARROW_ALIGNMENT
+
+    def _has_size(self, tensor: Declared) -> bool:
+        return bool(self.bits) and math.prod(tensor.shape) > sizes.UNSIZED_VALUES
 
     def _encoding(self, tensor: Declared) -> TensorEncoding:
         name, dtype, shape, weighted, clip, range_, tied_to, is_exact = tensor
@@ -145,7 +145,7 @@ class Layout:
             offset += run.size
             if not run.count:
                 continue
-            if self._is_narrow(name):
+            if self.is_narrow(name):
                 narrow.append(run)
             else:
                 exact[run.word_bytes] = exact.get(run.word_bytes, 0) + run.count

@@ -1,13 +1,15 @@
 """A patch takes one model, its base, to the next. docs/reference/format.md gives the bytes.
 
 It lists the tensors that change, and then holds their words. Applying it uses only arithmetic that
-gives the same bits on every machine, so all parties that apply it hold the same model.
+gives the same bits on every machine, so all parties that apply it hold the same model. Under a
+handshake a round's patch ends with a proof, which only `Node.verify` reads.
 """
 
 import math
 import os
 import struct
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from itertools import chain
 from typing import Any, BinaryIO, NamedTuple
 
 import numpy as np
@@ -79,16 +81,19 @@ def apply_patch(patch: Buffer | BinaryIO, *, base: Any, each: TensorSink | None 
     return None
 
 
-def write_patch(base_digest: bytes, entries: Sequence[PatchEntry], into: Writable | None) -> bytes:
+def write_patch(
+    base_digest: bytes,
+    entries: Sequence[PatchEntry],
+    into: Writable | None,
+    proof: Sequence[Buffer] = (),
+) -> bytes:
     """Return the patch, or write it `into` a file and return no bytes."""
-    listing = b"".join(
-        (wire.blob(base_digest), wire.uint(len(entries), 4), *map(_entry_fields, entries))
-    )
-    start = Kind.PATCH.prefix() + wire.blob(listing)
-    parts = _with_checksum(start, entries)
+    proof_size = sum(map(len, proof))
+    start = Kind.PATCH.prefix() + wire.blob(_listing(base_digest, entries, proof_size))
+    parts = _with_checksum(start, chain((entry.words() for entry in entries), proof))
     if into is None:
         words_size = sum(math.prod(each.shape) * each.coding.word_bytes for each in entries)
-        return wire.joined(parts, len(start) + words_size + DIGEST_BYTES)
+        return wire.joined(parts, len(start) + words_size + proof_size + DIGEST_BYTES)
     check_writable(into)
     try:
         for part in parts:
@@ -120,7 +125,8 @@ class Patch:
         opening = wire.open_message(self._read(0, _LIST_START), Kind.PATCH)
         list_size = opening.uint(4)
         self._damaged = opening.damaged
-        reader = wire.Reader(self._read(_LIST_START, list_size), Kind.PATCH)
+        self._listing = self._read(_LIST_START, list_size)
+        reader = wire.Reader(self._listing, Kind.PATCH)
         self.base_digest = reader.blob(DIGEST_BYTES)
         self.listed: dict[str, Listed] = {}
         start = _LIST_START + list_size
@@ -129,9 +135,25 @@ class Patch:
                 name, dtype, shape = read_shape(reader)
                 self._add(name, Listed(dtype, shape, _read_coding(reader, dtype), start))
                 start += math.prod(shape) * self.listed[name].coding.word_bytes
+        self._proof_start, self._proof_size = start, reader.uint(8)
         reader.end()
-        if start + DIGEST_BYTES != self._size:
+        if start + self._proof_size + DIGEST_BYTES != self._size:
             raise self._damaged("it is cut short, or has bytes left over")
+
+    @property
+    def has_proof(self) -> bool:
+        return self._proof_size > 0
+
+    def proof(self) -> Buffer:
+        return self._read(self._proof_start, self._proof_size)
+
+    def words(self, name: str) -> Buffer:
+        _, shape, coding, start = self.listed[name]
+        return self._read(start, math.prod(shape) * coding.word_bytes)
+
+    def lists_exactly(self, base_digest: bytes, entries: Sequence[PatchEntry]) -> bool:
+        """Whether it says of its base and its tensors, byte for byte, what `write_patch` would."""
+        return self._listing == _listing(base_digest, entries, self._proof_size)
 
     def check_checksum(self) -> None:
         """Whoever checks the digest of the patched model can do without this."""
@@ -143,10 +165,7 @@ class Patch:
 
     def check_fits(self, base: Base, infos: Mapping[str, TensorInfo]) -> None:
         if base.digest != self.base_digest:
-            raise PeerError(
-                "this patch is for another base; apply it to the model that it was made from, "
-                "unchanged by any training, or get the whole model"
-            )
+            raise another_base()
         for name, listed in self.listed.items():
             if name not in infos or infos[name][:2] != listed[:2]:
                 raise PeerError(
@@ -209,11 +228,23 @@ class Patch:
         self.listed[name] = listed
 
 
-def _with_checksum(start: bytes, entries: Sequence[PatchEntry]) -> Iterator[Buffer]:
+def another_base() -> PeerError:
+    return PeerError(
+        "this patch is for another base; apply it to the model that it was made from, unchanged "
+        "by any training, or get the whole model"
+    )
+
+
+def _listing(base_digest: bytes, entries: Sequence[PatchEntry], proof_size: int) -> bytes:
+    listed = wire.uint(len(entries), 4) + b"".join(map(_entry_fields, entries))
+    return wire.blob(base_digest) + listed + wire.uint(proof_size, 8)
+
+
+def _with_checksum(start: bytes, rest: Iterable[Buffer]) -> Iterator[Buffer]:
     state = blake3(start)
     yield start
-    for entry in entries:
-        words = memoryview(entry.words())
+    for part in rest:
+        words = memoryview(part)
         for at in range(0, len(words), _WINDOW_BYTES):
             state.update(words[at : at + _WINDOW_BYTES])
             yield words[at : at + _WINDOW_BYTES]

@@ -1,9 +1,9 @@
 """What the aggregator learns from a round."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 from numpy.typing import NDArray
 
@@ -13,7 +13,7 @@ from . import tensors, tree
 from .advice import Advice
 from .base import Base
 from .coding import PatchEntry
-from .decoder import Decoded, Decoder
+from .decoder import Decoded, Decoder, WordSums
 from .layout import Layout
 from .patch import TensorSink
 
@@ -33,8 +33,18 @@ class ResultForm:
         )
 
 
+class SumFacts(NamedTuple):
+    """The attributes of a `Result` that do not come from the words."""
+
+    round: int
+    tag: str
+    digest: bytes
+    nodes: tuple[str, ...]
+    upload_bytes: int
+
+
 class Result:
-    """The outcome of `Server.round`, `Collector.finish` or `simulate`.
+    """The outcome of `Server.round`, `Collector.finish`, `Node.verify` or `simulate`.
 
     Attributes:
         mean: the weighted mean, with the structure, shapes, dtypes and array library of `like`.
@@ -51,21 +61,25 @@ class Result:
             round's scale, or a fading memory of a larger one.
         skipped: after `finish(partial=True)`, the tensors that were left at their base.
         upload_bytes: what one node sent, over all exchanges of the round.
+        round: the number of the request that this is the sum of.
+        tag: that request's tag.
+        digest: that request's digest, as `SecaggRound.digest` and `Collector.digest` give it.
     """
 
     def __init__(
         self,
         decoder: Decoder,
         template: ResultForm,
-        round: int,
-        nodes: tuple[str, ...],
-        upload_bytes: int,
+        facts: SumFacts,
         each: TensorSink | None,
         /,
+        *,
+        advise: bool = True,
     ) -> None:
         self._decoder, self._template = decoder, template
         self._encodings = decoder.layout.encodings
-        self.nodes, self.total_weight, self.upload_bytes = nodes, decoder.weight, upload_bytes
+        self.round, self.tag, self.digest, self.nodes, self.upload_bytes = facts
+        self.total_weight = decoder.weight
         if not self.total_weight and any(one.weighted for one in self._encodings.values()):
             raise UsageError(
                 "the weights add up to 0, so there is no mean; some node needs a weight above 0"
@@ -76,7 +90,7 @@ class Result:
         self.error_bounds: dict[str, float] = {}
         self._origins: dict[str, NDArray[Any]] = {}
         decoder.check_base()
-        advice = Advice(decoder, round)
+        advice = Advice(decoder, self.round)
         shared: dict[str, Decoded | None] = {
             one.tied_to: None for one in self._encodings.values() if one.tied_to
         }
@@ -88,7 +102,7 @@ class Result:
                 shared[own] = decoded
             if self._encodings[name].dtype in FLOATS and bounded:
                 self.error_bounds[name] = decoded.bound + decoded.dither
-                if name == own:
+                if advise and name == own:
                     advice.look_at(name, decoded)
             return self._restore(name, decoded.values, self._encodings[name].dtype)
 
@@ -164,8 +178,14 @@ def measure_change_from(result: Result, model: Base) -> None:
 
 def entries_of(result: Result) -> list[PatchEntry]:
     """What takes the round's base to `result.mean`, in the words of the sum."""
-    entries = (result._decoder.entry(name) for name in _leaf_names(result._template.values))
+    model = set(_leaf_names(result._template.values))
+    # In the request's order, which a node's own base need not have.
+    entries = (result._decoder.entry(name) for name in result._encodings if name in model)
     return [entry for entry in entries if entry is not None]
+
+
+def sums_of(result: Result) -> Sequence[WordSums]:
+    return result._decoder.sums
 
 
 def _leaf_names(outline: tree.Outline) -> list[str]:

@@ -172,7 +172,8 @@ def test_the_bytes_are_those_of_the_format_page():
     heading = blob(b"w") + blob(b"float32") + blob(struct.pack("<Q", 300))
     digest = blake3(b"secagg base" + heading + blake3(base.tobytes()).digest()).digest()
     entry = blob(b"w") + struct.pack("<BBQ", 2, 1, 300) + struct.pack("<BBd?", 0, 1, 0.25, False)
-    body = b"SECAGG\x03\x10" + blob(blob(digest) + struct.pack("<I", 1) + entry) + words.tobytes()
+    listing = blob(digest) + struct.pack("<I", 1) + entry + struct.pack("<Q", 0)
+    body = b"SECAGG\x03\x10" + blob(listing) + words.tobytes()
     expected = body + blake3(body).digest()
     stepped = base + words * np.float32(0.25)
     assert make_patch({"w": stepped}, base={"w": base}, bits=8) == expected

@@ -10,7 +10,7 @@ import pytest
 from parties import Parties
 
 from secagg import Collector, PeerError, RangeError, StorageError, UsageError, drive
-from secagg._aggregator import collector as collector_module
+from secagg._aggregator import asks as asks_module
 
 LARGE = 2_300_001  # several windows and blocks in any words
 
@@ -145,7 +145,7 @@ def test_a_refused_or_cut_stream_changes_nothing(tmp_path):
 
 
 def test_many_asks_are_made_on_demand_from_shares_on_disk(tmp_path, monkeypatch):
-    monkeypatch.setattr(collector_module, "_ASKS_HELD_BYTES", 1000)
+    monkeypatch.setattr(asks_module, "_HELD_BYTES", 1000)
     monkeypatch.setattr("secagg._aggregator.spool.IN_MEMORY_BYTES", 1000)
     parties = Parties(tmp_path, "abcde", threshold=0.5)
     collector = parties.hub.open_round(1, like=1.0)
