@@ -12,9 +12,6 @@ enum { SQUARE_LANES = 16 };
 
 enum { DITHER_DRAW_BYTES = 4 };
 
-/* The sum tags' hash has a factor of this many bits for each block, and for each place in one. */
-enum { HASH_BLOCK_WORDS = 1024, HASH_FACTOR_BITS = 60 };
-
 /* The dither of some float16 or bfloat16 values. */
 typedef struct {
     const uint8_t *draws; /* one for each value, or NULL for no dither */
@@ -39,6 +36,19 @@ typedef struct {
 
 extern const change_kernel secagg_portable_changes, secagg_avx2_changes;
 
+/* The sum tags' hash has a factor of this many bits for each block, and for each place in one. */
+enum { HASH_BLOCK_WORDS = 1024, HASH_FACTOR_BITS = 60 };
+
+/* It takes longer words a digit at a time. The top digit has the sign, if the word has one. */
+enum { HASH_DIGIT_BYTES = 4, HASH_UNSIGNED_WORD_BYTES = 64 };
+
+/* Returns the sum of factors[i] times the digit at byte `digit_at` of word i, over at most
+ * HASH_BLOCK_WORDS words. A word of 1 or 2 bytes is its own digit. */
+typedef int128 weigh_loop(const uint8_t *words, secagg_run run, size_t digit_at,
+                          const uint64_t *factors);
+
+weigh_loop secagg_portable_weigh, secagg_avx2_weigh;
+
 struct noise_table;
 struct noise_scratch;
 
@@ -55,9 +65,7 @@ typedef struct {
     void (*multiply_add)(uint8_t *total, const uint8_t *bytes, size_t size, uint8_t factor);
     /* Multiplies a batch of noise by 4, and adds a draw from `table` to each sample. */
     void (*add_noise_level)(struct noise_scratch *batch, const struct noise_table *table);
-    /* Returns the sum of word[i] * factors[i], over at most HASH_BLOCK_WORDS signed words of 1, 2
-     * or 4 bytes. */
-    int128 (*weigh)(const uint8_t *words, secagg_run run, const uint64_t *factors);
+    weigh_loop *weigh;
     const change_kernel *changes;
 } kernel;
 

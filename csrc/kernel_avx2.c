@@ -77,39 +77,6 @@ static void multiply_add(uint8_t *total, const uint8_t *bytes, size_t size, uint
     secagg_portable_kernel.multiply_add(total + at, bytes + at, size - at, factor);
 }
 
-static int128 sum_of_lanes(__m256i lanes) {
-    return (int128)_mm256_extract_epi64(lanes, 0) + _mm256_extract_epi64(lanes, 1) +
-           _mm256_extract_epi64(lanes, 2) + _mm256_extract_epi64(lanes, 3);
-}
-
-/* A factor is taken in halves of 30 bits. Times words of 1 or 2 bytes, a block's sum fits a lane.
- * `count` is a multiple of 4. */
-SPECIALISED int128 weigh_in_lanes(const uint8_t *words, size_t word_bytes, size_t count,
-                                  const uint64_t *factors) {
-    enum { HALF_BITS = HASH_FACTOR_BITS / 2 };
-    const __m256i half_mask = _mm256_set1_epi64x((1 << HALF_BITS) - 1);
-    __m256i low = _mm256_setzero_si256(), high = low;
-#pragma GCC unroll 4
-    for (size_t i = 0; i < count; i += 4) {
-        const __m256i four = word_bytes == 1
-            ? _mm256_cvtepi8_epi64(_mm_cvtsi32_si128((int)load32(words + i)))
-            : _mm256_cvtepi16_epi64(_mm_loadl_epi64((const void *)(words + 2 * i)));
-        const __m256i factor = load((const uint8_t *)(factors + i));
-        low = _mm256_add_epi64(low, _mm256_mul_epi32(four, _mm256_and_si256(factor, half_mask)));
-        high = _mm256_add_epi64(high, _mm256_mul_epi32(four, _mm256_srli_epi64(factor, HALF_BITS)));
-    }
-    return sum_of_lanes(low) + sum_of_lanes(high) * (1 << HALF_BITS);
-}
-
-static int128 weigh(const uint8_t *words, secagg_run run, const uint64_t *factors) {
-    if (run.word_bytes == 4) return secagg_portable_kernel.weigh(words, run, factors);
-    const size_t done = run.count / 4 * 4;
-    const int128 sum = run.word_bytes == 1 ? weigh_in_lanes(words, 1, done, factors)
-                                           : weigh_in_lanes(words, 2, done, factors);
-    run.count -= done;
-    return sum + secagg_portable_kernel.weigh(words + run.word_bytes * done, run, factors + done);
-}
-
 const kernel secagg_avx2_kernel = {"avx2", quantize, add, multiply_add,
-                                   add_noise_level, weigh, &secagg_avx2_changes};
+                                   add_noise_level, secagg_avx2_weigh, &secagg_avx2_changes};
 #endif

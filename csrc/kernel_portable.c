@@ -60,19 +60,6 @@ static void multiply_add(uint8_t *total, const uint8_t *bytes, size_t size, uint
     for (; at < size; at++) total[at] ^= (uint8_t)gf_multiply(bytes[at], factor);
 }
 
-#define WEIGH_WORDS(bits)                                                         \
-    for (size_t i = 0; i < run.count; i++) {                                      \
-        const int64_t word = (int##bits##_t)load##bits(words + i * (bits / 8));   \
-        sum += (int128)word * (int64_t)factors[i];                                \
-    }
-
-static int128 weigh(const uint8_t *words, secagg_run run, const uint64_t *factors) {
-    int128 sum = 0;
-    if (run.word_bytes == 1) WEIGH_WORDS(8)
-    if (run.word_bytes == 2) WEIGH_WORDS(16)
-    if (run.word_bytes == 4) WEIGH_WORDS(32)
-    return sum;
-}
-
 const kernel secagg_portable_kernel = {"portable", quantize, add, multiply_add,
-                                       add_noise_level, weigh, &secagg_portable_changes};
+                                       add_noise_level, secagg_portable_weigh,
+                                       &secagg_portable_changes};

@@ -13,9 +13,6 @@
 /* A thread takes about 50 us to start, in which one hashes about this many bytes. */
 enum { TASK_BYTES = 1 << 19 };
 
-/* Words of more than 4 bytes are hashed as columns of digits, so that a column's sum fits. */
-enum { DIGIT_BYTES = 4, UNSIGNED_WORD_BYTES = 64 };
-
 #define FACTOR_MASK (((uint64_t)1 << HASH_FACTOR_BITS) - 1)
 
 secagg_status secagg_reader_open(draw_reader *reader, const uint8_t key[SECAGG_KEY_BYTES]) {
@@ -101,7 +98,7 @@ bool secagg_span_is_valid(const secagg_sum_hash *hash, secagg_span span, secagg_
     /* If a word could hold its part's prime, adding the prime to it would leave the hash as it is. */
     const size_t width = run.word_bytes;
     if (hash->parts[span.part].tag_bytes == SECAGG_NARROW_TAG_BYTES) return width <= 4;
-    return width <= 16 || width == UNSIGNED_WORD_BYTES;
+    return width <= 16 || width == HASH_UNSIGNED_WORD_BYTES;
 }
 
 secagg_status secagg_hasher_open(hasher *own, secagg_sum_hash *hash) {
@@ -133,35 +130,6 @@ static void add_term(hasher *own, int128 sum, size_t shift_bytes) {
     mpn_addmul_1(own->total, own->term, TOTAL_LIMBS, own->block_factor & FACTOR_MASK);
 }
 
-/* As a kernel's `weigh`, for one digit of each word. */
-SPECIALISED int128 weigh_digits(const uint8_t *digits, secagg_run run, const uint64_t *places,
-                                bool is_signed) {
-    int128 sum = 0;
-    for (size_t i = 0; i < run.count; i++) {
-        const uint32_t bits = load32(digits + i * run.word_bytes);
-        const int64_t digit = is_signed ? (int64_t)(int32_t)bits : (int64_t)bits;
-        sum += (int128)digit * (int64_t)places[i];
-    }
-    return sum;
-}
-
-/* Adds words that lie within one block. */
-static void add_block(const kernel *loops, hasher *own, const uint8_t *words, secagg_run run,
-                      const uint64_t *places) {
-    if (run.word_bytes <= DIGIT_BYTES) {
-        add_term(own, loops->weigh(words, run, places), 0);
-        return;
-    }
-    for (size_t at = 0; at < run.word_bytes; at += DIGIT_BYTES) {
-        const bool is_top = at + DIGIT_BYTES == run.word_bytes;
-        if (is_top && run.word_bytes != UNSIGNED_WORD_BYTES) {
-            add_term(own, weigh_digits(words + at, run, places, true), at);
-        } else {
-            add_term(own, weigh_digits(words + at, run, places, false), at);
-        }
-    }
-}
-
 secagg_status secagg_hasher_add(const kernel *loops, hasher *own, secagg_span span,
                                 const uint8_t *words, secagg_run run) {
     if (span.part != own->part) {
@@ -176,8 +144,12 @@ secagg_status secagg_hasher_add(const kernel *loops, hasher *own, secagg_span sp
             secagg_reader_draw(&own->blocks, &own->block_factor, sizeof own->block_factor,
                                block_section(span.part), block);
         if (status != SECAGG_OK) return status;
-        add_block(loops, own, words + done * run.word_bytes, (secagg_run){run.word_bytes, count},
-                  own->hash->places + place);
+
+        const uint8_t *start = words + done * run.word_bytes;
+        const secagg_run within_block = {run.word_bytes, count};
+        for (size_t at = 0; at < run.word_bytes; at += HASH_DIGIT_BYTES) {
+            add_term(own, loops->weigh(start, within_block, at, own->hash->places + place), at);
+        }
     }
     return SECAGG_OK;
 }
