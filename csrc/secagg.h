@@ -262,7 +262,7 @@ SECAGG_API secagg_status secagg_add_noise(const secagg_options *options, uint8_t
 /* ---- Sum tags: a linear hash and one-time pads, by which nodes check a sum ---- */
 
 /* The hash h of each part of one message. The nodes of a sum share its key, which the aggregator
- * must lack, and which must serve one sum only. docs/reference/c-library.md defines every byte.
+ * must lack, and which must serve one sum only. docs/reference/format.md defines every byte.
  * - A narrow part has the prime 2^61 - 1, a tag of SECAGG_NARROW_TAG_BYTES, and signed words of 1,
  *   2 or 4 bytes.
  * - A wide part has the prime 2^521 - 1 and a tag of SECAGG_WIDE_TAG_BYTES. It also takes signed
@@ -319,7 +319,7 @@ SECAGG_API secagg_status secagg_sum_tags_write(uint8_t *tags, const secagg_sum_h
 /* Checks one part of a sum whose words have been added to `hash`. `tag` is the sum of that part's
  * tags. Returns SECAGG_NOT_AUTHENTIC unless it is h plus the pads of `positions`, modulo the prime,
  * and the positions are one or more, in strictly rising order. Words or positions that someone
- * without the key has altered pass with a chance of at most 2^-59 + 2^-66. */
+ * without the key has altered pass with a chance of at most about 2^-59. */
 SECAGG_API secagg_status secagg_sum_tag_check(const secagg_sum_hash *hash, size_t part,
                                               const uint8_t *tag, const uint32_t *positions,
                                               size_t position_count);

@@ -95,7 +95,7 @@ void secagg_sum_hash_close(secagg_sum_hash *hash) {
 bool secagg_span_is_valid(const secagg_sum_hash *hash, secagg_span span, secagg_run run) {
     if (hash->incomplete || span.part >= hash->part_count) return false;
     if (!run_is_valid(run) || span.first > UINT64_MAX - run.count) return false;
-    /* If a word could hold its part's prime, adding the prime to it would leave the hash as it is. */
+    /* If a word could hold its part's prime, a forger could add the prime to it unseen. */
     const size_t width = run.word_bytes;
     if (hash->parts[span.part].tag_bytes == SECAGG_NARROW_TAG_BYTES) return width <= 4;
     return width <= 16 || width == HASH_UNSIGNED_WORD_BYTES;

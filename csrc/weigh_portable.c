@@ -8,7 +8,8 @@ SPECIALISED int128 weigh_digits(const uint8_t *digits, size_t digit_bytes, bool 
     int128 sum = 0;
     for (size_t i = 0; i < run.count; i++) {
         const uint64_t bits = load_bits(digits + i * run.word_bytes, digit_bytes);
-        const int64_t digit = is_signed ? (int64_t)(bits << spare_bits) >> spare_bits : (int64_t)bits;
+        const int64_t digit =
+            is_signed ? (int64_t)(bits << spare_bits) >> spare_bits : (int64_t)bits;
         sum += (int128)digit * (int64_t)factors[i];
     }
     return sum;

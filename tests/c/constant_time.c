@@ -94,6 +94,38 @@ static void noise(const secagg_options *options) {
     }
 }
 
+static void sum_tags(const secagg_options *options) {
+    enum { VALUES = 37, NARROW = SECAGG_NARROW_TAG_BYTES, WIDE = SECAGG_WIDE_TAG_BYTES };
+    uint8_t key[SECAGG_KEY_BYTES] = {1}, random[] = {0, 0}, tags[NARROW + WIDE];
+    uint8_t values[4 * VALUES] = {0}, words[64 * VALUES];
+    fill(words, sizeof words);
+    SECRET(key, sizeof key), SECRET(random, sizeof random);
+    SECRET(values, sizeof values), SECRET(words, sizeof words);
+    secagg_sum_hash *hash;
+    OK(secagg_sum_hash_open(&hash, key, (uint8_t[]){NARROW, WIDE}, 2));
+    const size_t widths[] = {1, 2, 4, 8, 16, 64};
+    for (size_t i = 0; i < COUNT(widths); i++) {
+        const secagg_span span = {widths[i] <= 4 ? 0 : 1, 1010}; /* across a block's edge */
+        OK(secagg_sum_hash_add(options, hash, &span, words, &(secagg_run){widths[i], VALUES}));
+    }
+    const secagg_change change = {{2, VALUES}, SECAGG_FLOAT32, values, NULL, 3.5, 0};
+    const secagg_tensor tensor = {{{8, VALUES}, SECAGG_FLOAT32, 9}, values, .weight = 5,
+                                  .summands = 3};
+    OK(secagg_encode_changes_and_hash(options, words, hash, NULL, &change, NULL,
+                                      &(secagg_span){0, 0}, 1, NULL, 0, 0, NULL));
+    OK(secagg_encode_and_hash(options, words, NULL, hash, NULL, &tensor, &(secagg_span){1, 0}, 1,
+                              NULL, 0, 0));
+    const uint32_t positions[] = {4, 9};
+    OK(secagg_sum_tags_write(tags, hash, positions[0], 3, random, NULL));
+    still_secret(tags, sizeof tags);
+    for (size_t part = 0; part < 2; part++) {
+        const uint8_t *tag = tags + part * NARROW;
+        OK(secagg_sum_tag_check(hash, part, tag, positions, 1));
+        CHECK(secagg_sum_tag_check(hash, part, tag, positions, 2) == SECAGG_NOT_AUTHENTIC);
+    }
+    secagg_sum_hash_close(hash);
+}
+
 static void tags(void) {
     uint8_t key[SECAGG_KEY_BYTES] = {1}, nonce[SECAGG_NONCE_BYTES] = {0}, message[300] = {0};
     uint8_t tag[SECAGG_TAG_BYTES];
@@ -180,6 +212,7 @@ int main(int argc, char **argv) {
         vectors(&(secagg_options){1, portable});
         changes(&(secagg_options){1, portable});
         noise(&(secagg_options){1, portable});
+        sum_tags(&(secagg_options){1, portable});
         shares(&(secagg_options){1, portable}, false);
         lattice(&(secagg_options){1, portable});
     }

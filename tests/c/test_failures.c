@@ -19,6 +19,18 @@ WRAP(int, pthread_create,
      (pthread_t * id, const pthread_attr_t *how, void *(*run)(void *), void *on),
      (id, how, run, on), no_threads, EAGAIN)
 
+/* The start of this block must have been wiped by the time that it is freed. */
+enum { WIPED_BYTES = 8192 + SECAGG_KEY_BYTES };
+static void *secret_block;
+void __real_free(void *block);
+void __wrap_free(void *block) {
+    if (block && block == secret_block) {
+        CHECK(all_zero(block, WIPED_BYTES));
+        secret_block = NULL;
+    }
+    __real_free(block);
+}
+
 #define FAILS(call, status, output)             \
     do {                                        \
         memset(output, 1, sizeof output);       \
@@ -47,7 +59,21 @@ int main(void) {
     secagg_noise noise;
     OK(secagg_prepare_noise(&noise, 16));
 
+    const uint8_t tag_bytes = sizeof small, not_random = 0;
+    const secagg_span span = {0, 0};
+    secagg_sum_hash *hash, *other_hash;
+    OK(secagg_sum_hash_open(&hash, mask.seed, &tag_bytes, 1));
+    OK(secagg_sum_hash_open(&other_hash, mask.seed, &tag_bytes, 1));
+
     no_randomness = true;
+    FAILS(secagg_sum_tags_write(small, hash, 0, 1, &not_random, NULL), SECAGG_SYSTEM_FAILURE, small);
+    FAILS(secagg_encode_changes_and_hash(NULL, small, hash, NULL, &change, NULL, &span, 1, NULL, 0,
+                                         0, NULL),
+          SECAGG_SYSTEM_FAILURE, small);
+    REFUSED(secagg_sum_tags_write(small, hash, 0, 1, &not_random, mask.seed));
+    secret_block = hash;
+    secagg_sum_hash_close(hash);
+    CHECK(!secret_block);
     FAILS(secagg_encode_changes(NULL, small, NULL, &change, 1, &mask, 1, 0, NULL),
           SECAGG_SYSTEM_FAILURE, small);
     FAILS(secagg_add_noise(NULL, small, &change.run, &noise, 0, NULL), SECAGG_SYSTEM_FAILURE, small);
@@ -56,6 +82,13 @@ int main(void) {
     FAILS(secagg_jl_draw_keys(small, 2, 8, 64), SECAGG_SYSTEM_FAILURE, small);
 
     no_memory = true;
+    CHECK(secagg_sum_hash_open(&hash, mask.seed, &tag_bytes, 1) == SECAGG_NO_MEMORY);
+    CHECK(!hash);
+    FAILS(secagg_encode_changes_and_hash(NULL, small, other_hash, NULL, &change, NULL, &span, 1,
+                                         NULL, 0, 0, mask.seed),
+          SECAGG_NO_MEMORY, small);
+    REFUSED(secagg_sum_tags_write(small, other_hash, 0, 1, &not_random, mask.seed));
+    secagg_sum_hash_close(other_hash);
     FAILS(secagg_encode_changes(NULL, small, NULL, &change, 1, &mask, 1, 0, mask.seed),
           SECAGG_NO_MEMORY, small);
     CHECK(secagg_largest_changes(NULL, &(double){0}, &change, 1) == SECAGG_NO_MEMORY);

@@ -228,6 +228,42 @@ static bool noise(input *in) {
     return status == SECAGG_OK;
 }
 
+/* The aggregator supplies a sum's words, its tag and its positions. One kernel tags the words, and
+ * the other must accept that tag, but not with one bit changed, nor for other positions. */
+static bool sum_tag(input *in) {
+    const uint8_t tag_bytes = number(in, 1) % 2 ? SECAGG_WIDE_TAG_BYTES : SECAGG_NARROW_TAG_BYTES;
+    secagg_run run;
+    run.word_bytes = number(in, 1) % 80, run.count = number(in, 1) % 40;
+    secagg_span span;
+    span.part = number(in, 1) % 2, span.first = number(in, 8);
+    const uint32_t position = (uint32_t)number(in, 4), nodes = (uint32_t)number(in, 4);
+    const size_t flipped = number(in, 2) % (8 * tag_bytes), listed = number(in, 1) % 5;
+    const uint32_t *positions = (const uint32_t *)take(in, 4 * listed);
+    const uint8_t *key = take(in, SECAGG_KEY_BYTES), *words = take(in, run.word_bytes * run.count);
+    uint8_t *tag = take(in, tag_bytes), seed[SECAGG_KEY_BYTES] = {1};
+
+    secagg_sum_hash *sender, *checker;
+    assert(secagg_sum_hash_open(&sender, key, &tag_bytes, 1) == SECAGG_OK);
+    assert(secagg_sum_hash_open(&checker, key, &tag_bytes, 1) == SECAGG_OK);
+    secagg_status status = secagg_sum_hash_add(&fast, sender, &span, words, &run);
+    assert(status == secagg_sum_hash_add(&portable, checker, &span, words, &run));
+    assert(secagg_sum_tag_check(checker, 0, tag, positions, listed) ==
+           secagg_sum_tag_check(sender, 0, tag, positions, listed));
+    if (status == SECAGG_OK) {
+        status = secagg_sum_tags_write(tag, sender, position, nodes, &(uint8_t){0}, seed);
+    }
+    if (status == SECAGG_OK) {
+        assert(secagg_sum_tag_check(checker, 0, tag, &position, 1) == SECAGG_OK);
+        const bool is_same_list = listed == 1 && positions[0] == position;
+        assert(secagg_sum_tag_check(checker, 0, tag, positions, listed) ==
+               (is_same_list ? SECAGG_OK : SECAGG_NOT_AUTHENTIC));
+        tag[flipped / 8] ^= (uint8_t)(1 << flipped % 8);
+        assert(secagg_sum_tag_check(checker, 0, tag, &position, 1) == SECAGG_NOT_AUTHENTIC);
+    }
+    secagg_sum_hash_close(sender), secagg_sum_hash_close(checker);
+    return status == SECAGG_OK;
+}
+
 /* An input's first byte chooses its target. A seed is the rest of an input that it must accept. */
 static const struct {
     bool (*call)(input *);
@@ -244,6 +280,8 @@ static const struct {
     {encode_change, {[8] = 2, 9, SECAGG_FLOAT16, 0, 0x40, 0xc0, [21] = 0x3c, [38] = 0x3f, 0xf0}},
     {decode_change, {2, 19, SECAGG_FLOAT16, 2, 0x3f, 0x59}},
     {noise, {0x40, 0xf0, [8] = 8, 9}},
+    {sum_tag, {0, 2, 19, [10] = 3, 0xfa, [19] = 3, [22] = 1}},
+    {sum_tag, {1, 64, 3, [15] = 7, [19] = 10, [22] = 2}},
 };
 enum { TARGETS = sizeof targets / sizeof *targets };
 
