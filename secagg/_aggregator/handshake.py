@@ -18,7 +18,14 @@ from .._codec.kinds import Kind
 from .._native.base import Buffer
 from .._protocol import hybrid
 from .._protocol.graph import Graph, whole_groups
-from .._protocol.handshake import ID_BYTES, REPLY_TO, SEALED_BYTES, HandshakeMessage, transcript_of
+from .._protocol.handshake import (
+    ID_BYTES,
+    REPLY_TO,
+    SEALED_BYTES,
+    SECRET_BYTES,
+    HandshakeMessage,
+    transcript_of,
+)
 from .._protocol.identity import SIGNATURE_BYTES
 from .._protocol.roster import AGGREGATOR
 from .._protocol.session import check_session_digest, digest_of, roster_of
@@ -96,6 +103,7 @@ class Handshake(Uncopyable):
 
         Raises:
             DropoutError: too few nodes have replied. The step stays open.
+            PeerError: some node gave its peers different parts of the group key.
         """
         with self._lock:
             if self._step != _DONE:
@@ -155,6 +163,8 @@ class Handshake(Uncopyable):
         self._replies = [Inbox() for _ in _ASKS]
 
     def _advance(self, members: tuple[int, ...]) -> None:
+        if self._step == _OPEN:
+            self._check_one_group_key()
         self._members, self._step = members, self._step + 1
         if self._step == _SEAL:
             self._transcript = transcript_of(self._offers())
@@ -184,7 +194,19 @@ class Handshake(Uncopyable):
             return len(content) == hybrid.PUBLIC_BYTES
         if self._step == _SEAL:
             return len(content) == SEALED_BYTES * (len(self._members) - 1)
-        return content == self._transcript
+        return content[:-SECRET_BYTES] == self._transcript
+
+    def _check_one_group_key(self) -> None:
+        """Otherwise honest sums would later fail their check, as if the aggregator had cheated."""
+        checks = {
+            reply[-SIGNATURE_BYTES - SECRET_BYTES : -SIGNATURE_BYTES]
+            for reply in self._replies[_OPEN].values()
+        }
+        if len(checks) > 1:
+            raise PeerError(
+                "the nodes have different group keys, so one of them broke the protocol; check "
+                "their software, and start a new handshake"
+            )
 
     def _offers(self) -> bytes:
         return b"".join(self._replies[_OFFER][member] for member in self._members)

@@ -24,7 +24,9 @@ from .._protocol.session import roster_of
 from .key_store import HandshakeKeys
 from .node_file import NodeFile
 
-Stored = dict[bytes, HandshakeKeys]  # by the handshake's id
+Stored = dict[bytes, HandshakeKeys]  # by the handshake's id, oldest first
+# More than one, so that a late copy of an old ask does not end the handshake that is under way.
+_MOST_PENDING = 8
 
 
 def is_handshake_ask(ask: Buffer) -> bool:
@@ -56,6 +58,9 @@ class _Steps:
             private = hybrid.new_private()
             offer = self._reply(hybrid.public_half(private))
             stored[self._id] = HandshakeKeys(self._id, time.time(), offer, private)
+            pending = [keys.id for keys in stored.values() if keys.private]
+            for abandoned in pending[:-_MOST_PENDING]:
+                del stored[abandoned]
         return stored[self._id].offer
 
     def seal(self, stored: Stored) -> bytes:
@@ -85,7 +90,7 @@ class _Steps:
 
     def open(self, stored: Stored) -> bytes:
         if self._id in stored and stored[self._id].pair_secrets:
-            return self._reply(stored[self._id].transcript)
+            return self._confirm(stored[self._id])
         own = self._pending(stored)
         if not own.seal_reply:
             raise handshake_refusal("this node has sealed nothing for it")
@@ -114,7 +119,10 @@ class _Steps:
             pair_secrets=pair_secrets,
             group_key=handshake.group_key_of(transcript, contributions),
         )
-        return self._reply(transcript)
+        return self._confirm(stored[self._id])
+
+    def _confirm(self, keys: HandshakeKeys) -> bytes:
+        return self._reply(handshake.confirmation(keys.transcript, keys.group_key))
 
     def _pending(self, stored: Stored) -> HandshakeKeys:
         if self._id not in stored or not stored[self._id].private:

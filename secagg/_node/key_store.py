@@ -25,7 +25,7 @@ TABLE = """CREATE TABLE handshakes (
     pair_secrets BLOB NOT NULL,
     group_key BLOB NOT NULL
 )"""
-_SECONDS_A_DAY = 24 * 3600
+SECONDS_A_DAY = 24 * 3600
 
 LACKS_KEYS = (
     "the node lacks the keys of the handshake that this message names: it took no part, has had a "
@@ -71,7 +71,7 @@ class HandshakeKeys(NamedTuple):
 
     def is_older_than(self, days: float) -> bool:
         # A date in the future means that the clock was wrong, and must not keep keys for ever.
-        return abs(time.time() - self.made) > days * _SECONDS_A_DAY
+        return abs(time.time() - self.made) > days * SECONDS_A_DAY
 
     def __repr__(self) -> str:
         return "HandshakeKeys(...)"
@@ -90,8 +90,8 @@ class HandshakeKeys(NamedTuple):
 
 
 def read(database: sqlite3.Connection) -> list[HandshakeKeys]:
-    columns = ", ".join(HandshakeKeys._fields)
-    return [HandshakeKeys(*row) for row in database.execute(f"SELECT {columns} FROM handshakes")]
+    query = f"SELECT {', '.join(HandshakeKeys._fields)} FROM handshakes ORDER BY rowid"
+    return [HandshakeKeys(*row) for row in database.execute(query)]
 
 
 def write(database: sqlite3.Connection, kept: list[HandshakeKeys]) -> None:

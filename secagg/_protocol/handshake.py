@@ -167,6 +167,11 @@ def group_key_of(transcript: bytes, contributions: Mapping[int, bytes]) -> bytes
     return derive(in_roster_order, transcript, b"secagg group key")
 
 
+def confirmation(transcript: bytes, group_key: bytes) -> bytes:
+    """An open reply's content. It shows whether two nodes have the same key, and not the key."""
+    return transcript + derive(group_key, transcript, b"secagg group key check")
+
+
 def handshake_refusal(reason: str) -> PeerError:
     return PeerError(f"this handshake is refused: {reason}; start a new one")
 

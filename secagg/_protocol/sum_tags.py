@@ -19,7 +19,7 @@ from .._native.vectors import Run
 from .._schemes.registry import SCHEMES
 from .._values.encoding import run_of
 from .._values.layout import Layout
-from .._values.parts import HEAD_PART, Part, parts_of
+from .._values.parts import HEAD_PART, Part, parts_of, reduced
 from .keys import derive
 from .session import Session
 
@@ -65,7 +65,7 @@ class SumCheck:
                 raise altered(what)
             self._hash.add(Span(part, first), words, run)
             first += run.count
-        if not self._hash.matches(part, tag, self._counted):
+        if tag != reduced(tag) or not self._hash.matches(part, tag, self._counted):
             raise altered(what)
 
 

@@ -28,7 +28,7 @@ from .coding import Coding, Form, PatchEntry, tied_entry
 from .dither import HALF_FLOATS, mean_dither_bound
 from .encoding import TensorEncoding, run_of
 from .layout import Layout
-from .parts import SPOIL_WORD, parts_of
+from .parts import SPOIL_WORD, parts_of, reduced
 from .statistics import is_named_variance, is_surely_variance, raise_to_zero, rounded_below_zero
 from .tensors import as_float64, cast, largest_finite, wide_dtype
 
@@ -79,7 +79,7 @@ class WordSums:
         if has_tags:
             start = layout.vector.size
             for part in parts_of(layout):
-                sums.tags.append(bytes(read(start, part.tag_bytes)))
+                sums.tags.append(reduced(read(start, part.tag_bytes)))
                 start += part.tag_bytes
             sums.is_aux_spoiled = any(read(start, SPOIL_WORD.size))
         return sums

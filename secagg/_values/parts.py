@@ -6,12 +6,15 @@ of its own: a narrow tensor, whose sum may wrap, and the aux vars, which a site 
 
 from typing import NamedTuple
 
+from .._codec import wire
+from .._native.base import Buffer
 from .._native.sum_tags import NARROW_TAG_BYTES, WIDE_TAG_BYTES
 from .._native.vectors import Run
 from .layout import Layout
 from .tree import AUX_PREFIX
 
 HEAD_PART = 0
+PRIMES = {NARROW_TAG_BYTES: 2**61 - 1, WIDE_TAG_BYTES: 2**521 - 1}  # by the size of a tag
 # It follows the sum tags. A node that spoils its aux vars makes it random, and else it is zero. So
 # the aggregator knows to leave them out of the patch, and any that are in it must pass the check.
 SPOIL_WORD = Run(word_bytes=16, count=1)
@@ -42,6 +45,11 @@ def tag_runs(parts: list[Part]) -> tuple[Run, ...]:
     """The words that follow the vector: each part's sum tag, and the spoil word."""
     narrow = sum(part.is_narrow for part in parts)
     return Run(WIDE_TAG_BYTES, len(parts) - narrow), Run(NARROW_TAG_BYTES, narrow), SPOIL_WORD
+
+
+def reduced(tag: Buffer) -> bytes:
+    """A sum of tags modulo its prime. Nodes take no other form, so a sum has just one valid tag."""
+    return wire.uint(int.from_bytes(tag, "little") % PRIMES[len(tag)], len(tag))
 
 
 def _is_aux(name: str) -> bool:

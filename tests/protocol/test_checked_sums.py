@@ -170,6 +170,17 @@ def test_each_tensor_and_each_word_of_the_head_is_covered(rounds):
             node.verify(with_checksum(body), base=base)
 
 
+def test_a_tag_plus_its_prime_is_refused(rounds):
+    parties, base, _, collector = rounds
+    patch = collector.patch()
+    tags = [tag for sums in sums_of(collector.finish()) for tag in sums.tags if tag in patch]
+    assert len(tags) >= 2
+    for tag in tags:
+        more = wire.uint(int.from_bytes(tag, "little") + tag_model.PRIMES[len(tag)], len(tag))
+        with pytest.raises(PeerError, match="not the sum that the nodes sent"):
+            parties.node("a").verify(with_checksum(patch[:-32].replace(tag, more)), base=base)
+
+
 def test_another_list_of_nodes_is_refused(rounds):
     parties, base, _, collector = rounds
     for counted, reason in (

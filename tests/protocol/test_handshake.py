@@ -466,6 +466,27 @@ def test_an_offer_without_a_valid_key_is_named(three):
         liar.seal("a", *offers.values())
 
 
+def test_a_member_that_splits_the_group_key_is_noticed(three, monkeypatch):
+    seal = protocol.seal
+
+    def two_faced(identity, transcript, route, public, secrets):
+        if route == (2, 0):
+            secrets = secrets._replace(contribution=bytes(32))
+        return seal(identity, transcript, route, public, secrets)
+
+    monkeypatch.setattr(protocol, "seal", two_faced)
+    with pytest.raises(PeerError, match="different group keys"):
+        three.shake_hands()
+
+
+def test_a_node_keeps_only_its_newest_offers_and_its_keys(three):
+    three.shake_hands()
+    for number in range(10):
+        Liar(three, bytes([number]) * 32).offers("a")
+    assert [keys.id[0] for keys in stored(three, "a")[1:]] == list(range(2, 10))
+    assert three.run(1, updates("abc")).mean.tolist() == mean("abc")
+
+
 def test_an_older_handshake_cannot_be_brought_back(three):
     three.shake_hands()
     first = list(three.messages)
