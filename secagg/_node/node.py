@@ -55,7 +55,7 @@ class Node(Unpicklable):
             raise UsageError("get a node from Node.create or Node.open")
         self._file, self._identity = file, _identity_for(file, identity)
         self._position = roster_of(file.session).position_of(self._identity)
-        file.handshakes()  # which erases those that have grown too old
+        file.erase_old_keys()
 
     @classmethod
     def create(
@@ -166,7 +166,7 @@ class Node(Unpicklable):
         if is_second_sum(message):
             return second_sum.answer(self._identity, self._file, message, values, aux, base, into)
         if handshake.is_handshake_ask(message):
-            reply = handshake.answer(self._file, self._identity, message)
+            reply = answer_handshake(self, message)
         else:
             reply = self._answer_for_dropouts(message)
         return reply if into is None else write_reply(into, reply)
@@ -201,8 +201,8 @@ class Node(Unpicklable):
     def erase_keys(self) -> None:
         """Erase the keys of the session's handshakes from the node's file. Call it when a run ends.
 
-        Nobody can then open the recorded uploads, even with every party's identity. Sums can no
-        longer be checked, and further rounds need a new handshake. Spent rounds stay spent.
+        Once all nodes have done so, their files and identities open no recorded upload. This node
+        can no longer check sums, and further rounds need a new handshake. Spent rounds stay spent.
 
         Raises:
             StorageError: the file cannot be written.
@@ -290,6 +290,11 @@ def checked_sum(node: Node, patch: Patch, base: Any, each: TensorSink | None = N
 
 def file_of(node: Node) -> Path:
     return node._file.path
+
+
+def answer_handshake(node: Node, ask: Buffer) -> bytes:
+    """`Node.answer`, for the asks of a handshake and no others."""
+    return handshake.answer(node._file, node._identity, ask)
 
 
 def is_second_sum(ask: Buffer) -> bool:

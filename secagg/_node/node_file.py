@@ -206,6 +206,9 @@ class NodeFile:
 
         return self._write(rewrite)
 
+    def erase_old_keys(self) -> None:
+        self.handshakes()
+
     def erase_keys(self) -> None:
         if self.session.handshake:
             self._write(lambda database: key_store.write(database, []))

@@ -1,5 +1,6 @@
 """A site as it stands on disk: its configuration, its key, its rules and a node for each run."""
 
+import logging
 import re
 from collections.abc import Mapping
 from contextlib import suppress
@@ -22,7 +23,9 @@ from .node_file import NodeFile
 from .rules import Rules
 from .site_config import POLICY, SiteConfig, as_json, read_settings
 from .site_policy import check_roster, rules_of
-from .site_runs import Runs
+from .site_runs import Runs, is_ticket
+
+log = logging.getLogger("secagg.integrations")
 
 
 class SiteFolder(Unpicklable):
@@ -98,6 +101,10 @@ class SiteFolder(Unpicklable):
         """Whether its file is of version 1, with a policy in place of terms and rules."""
         return self._path is not None and self.config.version == 1
 
+    @property
+    def max_key_days(self) -> float:
+        return (self.rules or Rules).max_key_days
+
     def __repr__(self) -> str:
         return f"SiteFolder(name={self.name!r})"
 
@@ -142,6 +149,21 @@ class SiteFolder(Unpicklable):
         releases = [release for file in files for release in file.releases()]
         return sorted(releases, key=lambda release: release.time)
 
+    def erase_keys(self, ticket: str) -> None:
+        """That run has ended. Its keys go, even if the site no longer accepts its terms."""
+        if is_ticket(ticket) and self.runs.node_file(ticket).exists():
+            NodeFile.open(self.runs.node_file(ticket)).erase_keys()
+
+    def erase_old_keys(self) -> None:
+        """In every run's file: a server that has crashed never says that its run has ended."""
+        for path in self.runs.node_files():
+            try:
+                file = NodeFile.open(path)
+                file.rules = self.rules
+                file.erase_old_keys()
+            except StorageError as error:
+                log.warning("secagg: old keys may remain in a file of an earlier run: %s", error)
+
     def check_plain(self, task_name: str) -> None:
         """Refuse a task that would be answered in the clear, unless the site allows it."""
         if task_name not in self.config.allow_plain:
@@ -161,6 +183,7 @@ class SiteFolder(Unpicklable):
     def ticket_for(self, held: str | None = None) -> str:
         """The ticket for a greeting: the one that the server holds if it still serves, or a new."""
         check_round_algorithms()  # before the other sites spend a round that counts on this one
+        self.erase_old_keys()
         if held is not None and self.runs.is_valid(held):
             return held
         return self.runs.issue_ticket()

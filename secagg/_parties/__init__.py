@@ -6,13 +6,14 @@ A site's side, from the bottom up:
   Training nodes and the command line use it directly.
 - `abandoned` lets a runtime tell it that the server has given a request up.
 - `site_steps` does so for the parcels of `steps`, which the Flower and NVFlare adapters carry.
-- `held_model` keeps the last model on disk, and applies patches to it.
+- `held_model` keeps the last model on disk, and checks and applies patches to it.
 - `site` is the public `Site`, which carries the same parcels as bytes.
 
 The server's side:
 
 - `attendance` greets sites, chooses among those that are there, and knows when to stop. Studies use
   it directly.
+- `keying` knows when they need a handshake. Studies use it directly too.
 - `model_feed` knows which model each site holds, and makes the patches.
 - `coordinator` and `open_round` run rounds in parcels, for the adapters.
 - `server` is the public `Server`.

@@ -3,11 +3,12 @@
 import logging
 from collections import Counter
 from collections.abc import Callable, Hashable, Iterable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 from .._base.checks import quoted
 from .._base.errors import DropoutError, PeerError, UsageError
+from .._node.rules import Rules
 from .._protocol.graph import Graph, whole_groups
 from .._protocol.identity import PublicIdentity
 from .._protocol.session import Session, roster_of
@@ -24,6 +25,7 @@ class Member:
     public: PublicIdentity
     ticket: str
     newest: int
+    max_key_days: float = field(default=Rules.max_key_days, kw_only=True)
 
 
 Address = TypeVar("Address", bound=Hashable)  # a runtime's own name for a site

@@ -1,28 +1,32 @@
 """The server's side of a run in parcels: its session, its greetings, and opening each round."""
 
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import partial
 from typing import Any, Generic
 
 from .._aggregator.aggregator import Aggregator
-from .._base.checks import instance
+from .._base.checks import instance, real
 from .._base.errors import DropoutError, PeerError, UsageError
 from .._base.files import PathLike
 from .._codec.parcel import Parcel, field, parcel, to_json
 from .._node.site_runs import is_ticket
 from .._protocol.identity import Identity, PublicIdentity
 from .._protocol.session import Terms
+from .._protocol.sum_tags import has_sum_tags
 from .._schemes.registry import SCHEMES
 from .._values import tree
 from .._values.base import Snapshot
 from .._values.noise import Noise
 from .attendance import Address, Attendance, Member
+from .keying import Keying, warn_of_kept_keys
 from .metrics import MAX_LENGTH, metrics_of
 from .model_feed import ModelFeed
 from .open_round import OpenRound, Outcome, ParcelExchange, Replies, Resend
 from .steps import (
+    END,
     GONE,
+    HANDSHAKE,
     HELLO,
     NEWEST,
     PROTECT,
@@ -69,7 +73,7 @@ class RoundOptions:
 
 
 class Coordinator(Generic[Address]):
-    """One run. For each round call `greet`, `open_round` and `finish`.
+    """One run. For each round call `greet`, `open_round` and `finish`, and at last call `end`.
 
     Only rounds that train count for or against a site, and towards stopping the run.
 
@@ -130,6 +134,7 @@ class Coordinator(Generic[Address]):
         self,
         round: int,
         addresses: Iterable[Address],
+        exchange: ParcelExchange[Address],
         *,
         tag: str,
         model: Any,
@@ -138,7 +143,7 @@ class Coordinator(Generic[Address]):
         metrics: Sequence[str] = (),
         scales: Mapping[str, float] | None = None,
     ) -> OpenRound[Address]:
-        """Open a round for those of `addresses` that are there.
+        """Open a round for those of `addresses` that are there, after a handshake if one is due.
 
         `model` is the one that the sites are shown, or `{}`. An evaluation does not sum it.
 
@@ -150,10 +155,10 @@ class Coordinator(Generic[Address]):
             raise DropoutError(f"round {round} has no sites; wait for them to connect")
         (aggregator, attendance), options = self._run, self._rounds
         sampled = set(addresses)
+        chosen = [name for name in attendance.present if attendance.address_of(name) in sampled]
         try:
-            names = attendance.cohort(
-                name for name in attendance.present if attendance.address_of(name) in sampled
-            )
+            self._keying.prepare(attendance.cohort(chosen), partial(self._handshake, exchange))
+            names = attendance.cohort(chosen)
         except DropoutError as error:
             if trains:
                 attendance.lost(error)
@@ -199,6 +204,7 @@ class Coordinator(Generic[Address]):
             collector,
             survives_dropouts=session.threshold is not None or session.sparse is not None,
             trained_from=start if trains else None,
+            has_sum_tags=has_sum_tags(session),
             feed=self._feed if takes_patches else None,
         )
 
@@ -225,6 +231,9 @@ class Coordinator(Generic[Address]):
                 _note_failures(attendance, round)
                 attendance.lost(error)
             raise
+        finally:
+            for name, reply in round.failures.items():
+                self._keying.failed(name, reply)
         if round.trains:
             attendance.counted(name for name in outcome.result.nodes if name not in round.failures)
             _note_failures(attendance, round)
@@ -243,10 +252,39 @@ class Coordinator(Generic[Address]):
             self._without_lists.discard(round.tag)
         return outcome
 
+    def end(self, addresses: Iterable[Address], exchange: ParcelExchange[Address]) -> None:
+        """Have the sites erase this run's keys. Only those of `addresses` can still be told."""
+        if self._run is None or not (holders := self._keying.end()):
+            return
+        connected = set(addresses)
+        ends = {
+            address: parcel(END, version=3, tickets=_tickets_of([member]))
+            for address, member in holders.items()
+            if address in connected
+        }
+        done = {address for address, reply in exchange(ends) if not isinstance(reply, NoReply)}
+        warn_of_kept_keys(member for address, member in holders.items() if address not in done)
+
+    def _handshake(
+        self, exchange: ParcelExchange[Address], asks: Mapping[str, bytes]
+    ) -> Iterator[tuple[str, bytes | NoReply]]:
+        assert self._run is not None
+        aggregator, attendance = self._run
+        session, names = aggregator.session.to_bytes(), {attendance.address_of(n): n for n in asks}
+        parcels = {}
+        for address, name in names.items():
+            tickets = _tickets_of([attendance.present[name]])
+            parcels[address] = parcel(
+                HANDSHAKE, version=3, session=session, tickets=tickets, ask=asks[name]
+            )
+        for address, reply in exchange(parcels):
+            if address in names:
+                yield names[address], _answer_in(reply)
+
     def _request(self, members: Sequence[Member], has_base: bool) -> Parcel:
         """A `protect` parcel, in the newest version that all its sites read."""
         version = min(NEWEST, *(member.newest for member in members))
-        tickets = to_json({member.public.name: member.ticket for member in members})
+        tickets = _tickets_of(members)
         if not has_base:
             return parcel(PROTECT, version=version, tickets=tickets)
         # A site that cannot read version 2 then says so, and asks to be upgraded.
@@ -291,13 +329,24 @@ class Coordinator(Generic[Address]):
     def _start(self, terms: Terms) -> Attendance[Address, Member]:
         session = terms.new_session()
         self._run = Aggregator(session, self._identity), Attendance(session, log)
-        self._feed = ModelFeed(self.bits)
+        self._keying, self._feed = Keying(*self._run), ModelFeed(self.bits)
         log.info(
             "secagg: the terms have the fingerprint %s, and their roster %s",
             terms.fingerprint,
             terms.roster_fingerprint,
         )
         return self._run[1]
+
+
+def _tickets_of(members: Iterable[Member]) -> bytes:
+    return to_json({member.public.name: member.ticket for member in members})
+
+
+def _answer_in(reply: object) -> bytes | NoReply:
+    try:
+        return reply if isinstance(reply, NoReply) else field(opened(reply), "answer")
+    except PeerError as error:
+        return NoReply(str(error))
 
 
 def _note_failures(attendance: Attendance[Address, Member], round: OpenRound[Address]) -> None:
@@ -315,6 +364,10 @@ def member_from(reply: object) -> Member | NoReply:
         if not is_ticket(ticket) or not (newest.isdigit() and len(newest) <= 3):
             raise PeerError("the site's greeting is damaged")
         public = PublicIdentity.from_bytes(field(hello, "identity"))
+        # A site of release 0.2 does not say, and takes part in no handshake.
+        days = real("max_key_days", float(hello.get("max_key_days", 1)), above=True)
     except PeerError as error:
         return NoReply(str(error))
-    return Member(public, ticket, max(int(newest), 1))
+    except (UsageError, ValueError):
+        return NoReply("the site's greeting is damaged")
+    return Member(public, ticket, max(int(newest), 1), max_key_days=days)

@@ -3,15 +3,19 @@
 A site that holds the model gets nothing, one that holds the model before gets a patch, and any
 other gets the whole. The server may be wrong about what a site holds. The site then says so, and
 gets the whole in the same round.
+
+Under a handshake, a model that is the last round's mean goes as that round's own patch, so that the
+sites can check it.
 """
 
 import math
 from collections.abc import Hashable
 from typing import Any
 
+from .._aggregator.collector import Collector, patch_without_aux
 from .._values.base import Snapshot
 from .._values.coding import PatchEntry
-from .._values.patch import write_patch
+from .._values.patch import Patch, write_patch
 from .._values.patch_making import exact_entries, whole_entries
 from .._values.result import Result, entries_of
 from .._values.sizes import UNSIZED_VALUES
@@ -31,6 +35,8 @@ class ModelFeed:
         self._known: dict[str, PatchEntry] = {}
         self._held: dict[Hashable, bytes] = {}
         self._has_advised = False
+        self._last_sum: Collector | None = None
+        self._has_warned_of_checks = False
 
     def publish(self, model: Any) -> Snapshot:
         """Make a copy of `model` the current one, and return that."""
@@ -41,12 +47,17 @@ class ModelFeed:
             old = None
         if old is not None and old.digest == new.digest:
             return old
-        self._previous, self._current, self._patch = old, new, None
+        self._previous, self._current = old, new
+        self._patch = self._checkable_patch(new, old)
         return new
 
     def learn(self, result: Result) -> None:
         """Note a round's sum. If its mean becomes the next model, it travels in those words."""
         self._known |= {entry.name: entry for entry in entries_of(result)}
+
+    def learn_checkable(self, collector: Collector) -> None:
+        """Note a finished round whose sum has tags, and is of the whole current model."""
+        self._last_sum = collector
 
     def patch_for(self, site: Hashable) -> bytes | None:
         """No bytes if the site holds the current model, and None if it needs the whole."""
@@ -75,6 +86,23 @@ class ModelFeed:
     def forget(self, site: Hashable) -> None:
         self._held.pop(site, None)
 
+    def _checkable_patch(self, model: Snapshot, base: Snapshot | None) -> bytes | None:
+        collector, self._last_sum = self._last_sum, None
+        if collector is None:
+            return None
+        if base is not None:
+            patch = patch_without_aux(collector)
+            if _gives(Patch(patch), base, model):
+                self._known = {}
+                return patch
+        if not self._has_warned_of_checks:
+            self._has_warned_of_checks = True
+            log.warning(
+                "secagg: the sites cannot check this model, as it is not the last round's mean "
+                "with the same tensors and ties. Their uploads stay protected"
+            )
+        return None
+
     def _advise(self, entries: list[PatchEntry]) -> None:
         if self._bits is None or self._has_advised:
             return
@@ -89,6 +117,13 @@ class ModelFeed:
                 "apply_patch(make_patch(stepped, base=model, bits=%d), base=model)",
                 self._bits,
             )
+
+
+def _gives(patch: Patch, base: Snapshot, model: Snapshot) -> bool:
+    if patch.base_digest not in (b"", base.digest):
+        return False
+    patched = patch.applied_to(base) if patch.base_digest else patch.whole()
+    return patched.first_names == model.first_names and patched.digest == model.digest
 
 
 def _have_one_form(one: Snapshot, other: Snapshot) -> bool:

@@ -56,6 +56,7 @@ class OpenRound(Generic[Address]):
         *,
         survives_dropouts: bool,
         trained_from: Snapshot | None,
+        has_sum_tags: bool,
         feed: ModelFeed | None,
     ) -> None:
         self.request, self.cohort, self.tag = request, cohort, collector.tag
@@ -63,7 +64,7 @@ class OpenRound(Generic[Address]):
         self.failures: dict[str, NoReply] = {}
         self._collector, self._survives_dropouts = collector, survives_dropouts
         self._addresses = {name: address for address, name in cohort.items()}
-        self._feed = feed
+        self._feed, self._has_sum_tags = feed, has_sum_tags
 
     @property
     def takes_patches(self) -> bool:
@@ -114,6 +115,8 @@ class OpenRound(Generic[Address]):
             measure_change_from(result, self._trained_from)
         if self._feed is not None:
             self._feed.learn(result)
+            if self.trains and self._has_sum_tags:
+                self._feed.learn_checkable(self._collector)
         metrics = metrics_of(self.request).unpack(result.aux or {}, len(result.nodes))
         return Outcome(result, metrics or {}, metrics is None, self._summary(result))
 

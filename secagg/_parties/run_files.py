@@ -30,6 +30,9 @@ class RunFiles:
         name = f"{request_id}-{part}" if part else request_id
         return self.folder / f"{self._run}-{name}{self._suffix}"
 
+    def exist(self) -> bool:
+        return any(self.folder.glob(f"{self._run}-*{self._suffix}"))
+
     def keep_only(self, request_ids: Collection[str]) -> None:
         """The run has moved on: remove its files for other requests, and those of ended runs."""
         for path in list(self.folder.glob(f"*{self._suffix}")):

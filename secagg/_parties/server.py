@@ -26,6 +26,9 @@ class Server:
     It greets the sites, leaves out those that are away where the terms allow that, runs each
     round's follow-ups, and carries the scales from one round to the next.
 
+    Under terms with a handshake it runs that too, and the sites check each model that is the last
+    round's `mean`. Call `close` when the run ends, or use the server in a `with` block.
+
     Args:
         terms: the terms that the sites have accepted, or their file.
         identity: the server's private key, or its file.
@@ -94,6 +97,7 @@ class Server:
         opened = self._coordinator.open_round(
             self._number,
             self._names,
+            self._carry,
             tag="train",
             model=model,
             shown=Shown(in_order=task),
@@ -116,6 +120,19 @@ class Server:
         result.metrics, result.aux = outcome.metrics, None
         self._scales = result.scales
         return result
+
+    def close(self) -> None:
+        """End the run: have the sites erase its keys. Without a handshake, nothing is sent.
+
+        A warning names the sites that did not answer. A further round starts a new handshake.
+        """
+        self._coordinator.end(self._names, self._carry)
+
+    def __enter__(self) -> "Server":
+        return self
+
+    def __exit__(self, *error: object) -> None:
+        self.close()
 
     def _carry(self, parcels: Mapping[str, Parcel]) -> Iterator[tuple[str, Parcel | NoReply]]:
         return self._send(

@@ -22,6 +22,9 @@ class Site:
     It keeps nothing in memory between messages, so each may go to a new process. It reads its
     configuration for every message, so a changed rule holds at once.
 
+    Under terms with a handshake, it checks every model that comes as a round's sum, and refuses one
+    that fails. A server may send any other model too. The site then trains, and logs a warning.
+
     Args:
         config: the site's JSON file, which names its key, its state folder and its rules.
 

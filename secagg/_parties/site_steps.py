@@ -12,9 +12,10 @@ from .._base.openssl import OpenSSLError
 from .._codec.parcel import Parcel, field, json_field, parcel
 from .._node.disclosure import FAILED, FailureIs
 from .._node.guard import check_ranges
-from .._node.node import is_second_sum
+from .._node.node import answer_handshake, is_second_sum
 from .._node.site_folder import SiteFolder
 from .._node.task import Task
+from .._protocol.hybrid import OldCryptographyError
 from .._protocol.session import Session
 from .._values import tree
 from .._values.base import Snapshot
@@ -26,7 +27,19 @@ from .metrics import CountedMetrics, Metrics, metrics_of
 from .old_update import read_old_update
 from .responder import Answered, Contribution, Recalled, Responder, Step
 from .run_files import RunFiles
-from .steps import ANSWER, HELLO, NEWEST, PROTECT, NoReply, Shown, bound_model, log, version_of
+from .steps import (
+    ANSWER,
+    END,
+    HANDSHAKE,
+    HELLO,
+    NEWEST,
+    PROTECT,
+    NoReply,
+    Shown,
+    bound_model,
+    log,
+    version_of,
+)
 
 _FAILURE = b"failed"  # what the outbox holds for a failure. Any other reply there is an upload.
 
@@ -110,7 +123,7 @@ class Arrival:
             LacksModelError: the server must send the whole model.
         """
         digest, patch = field(self._received, "model"), field(self._received, "patch")
-        self._patched = self._held.receive(digest, patch)
+        self._patched = self._held.receive(digest, patch, self._responder.node)
         return self._patched
 
     def join(
@@ -146,6 +159,7 @@ class Arrival:
         # A second sum needs the base again, and from version 3 the next patch needs the model.
         is_needed_later = base is not None or version_of(received) >= 3
         if start.infos and is_needed_later and not step.is_late():
+            self._held.warn_if_unchecked(start, self._responder.node)
             self._held.keep(start)
         sent = _by_round_names(start, model, by_field=base is not None) if trains else {}
         step.permit.begin()
@@ -165,8 +179,21 @@ def reply_to(site: SiteFolder, received: Parcel) -> Parcel:
     step = field(received, "step")
     if step == HELLO:
         ticket = site.ticket_for(received.get("ticket", b"").decode(errors="replace"))
-        identity = site.public.to_bytes()
-        return parcel(HELLO, identity=identity, ticket=ticket.encode(), newest=b"%d" % NEWEST)
+        return parcel(
+            HELLO,
+            identity=site.public.to_bytes(),
+            ticket=ticket.encode(),
+            newest=b"%d" % NEWEST,
+            max_key_days=repr(site.max_key_days).encode(),
+        )
+    if step == HANDSHAKE:
+        node = site.node(_ticket(site, received), Session.from_bytes(field(received, "session")))
+        return parcel(HANDSHAKE, answer=answer_handshake(node, field(received, "ask")))
+    if step == END:
+        if site.runs.was_issued(ticket := _ticket(site, received)):
+            site.erase_keys(ticket)
+            _updates(site, ticket).keep_only(())  # It holds an update in the clear.
+        return parcel(END)
     if step != ANSWER:
         raise PeerError("the message asks for an unknown step")
     ticket, ask = _ticket(site, received), field(received, "ask")
@@ -185,7 +212,7 @@ def refusal_for(error: Exception) -> NoReply:
     if isinstance(error, PeerError):
         log.error("secagg: refused the server's message: %s", error)
         return NoReply(str(error), for_good=isinstance(error, RuleError))
-    if isinstance(error, OpenSSLError):
+    if isinstance(error, OpenSSLError | OldCryptographyError):
         log.error("secagg: this site cannot take part: %s", error)
         return NoReply(str(error), for_good=True)
     # Any other error may name the site's own paths. A full disk can pass, and a bad setting cannot.

@@ -1,12 +1,16 @@
 """What the server and a site say to each other, in parcels.
 
-| step    | the server sends                                          | the site replies         |
-| ------- | --------------------------------------------------------- | ------------------------ |
-| hello   | (ticket) (simulation)                                     | identity, ticket, newest |
-| protect | session, request, tickets, metrics (base) (model) (patch) | upload                   |
-| answer  | tickets, ask                                              | answer                   |
+| step      | the server sends                         | the site replies                       |
+| --------- | ---------------------------------------- | -------------------------------------- |
+| hello     | (ticket) (simulation)                    | identity, ticket, newest, max_key_days |
+| handshake | session, tickets, ask                    | answer                                 |
+| protect   | session, request, tickets, metrics, more | upload                                 |
+| answer    | tickets, ask                             | answer                                 |
+| end       | tickets                                  | nothing, once it has erased its keys   |
 
-Only `protect` has later versions. Version 2 adds `base` and `metric_length`, and binds the task's
+`handshake` and `end` have version 3, and are sent only under terms with a handshake.
+
+Only `protect` has several versions. Version 2 adds `base` and `metric_length`, and binds the task's
 group. Version 3 binds the order of keys, and ends each metrics tensor with a zero word. It names
 the `model` by its digest, and may hold a `patch` in place of it. A site's `newest` is the last
 version that it reads, and is missing if that is 1.
@@ -24,6 +28,7 @@ log = logging.getLogger("secagg.integrations")
 
 KEY = "secagg"  # where a parcel sits in a runtime's message
 HELLO, PROTECT, ANSWER = b"hello", b"protect", b"answer"
+HANDSHAKE, END = b"handshake", b"end"
 NEWEST = 3
 
 _FOR_GOOD = " (this refusal is for good)"

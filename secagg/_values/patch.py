@@ -32,6 +32,7 @@ from .tensors import TensorInfo
 from .words import flat
 
 TensorSink = Callable[[str, Any], object]
+ArraysByName = Mapping[str, NDArray[Any]]
 
 _CHANGE = struct.Struct("<Bd?")  # word bytes, factor, non-negative
 _MEAN = struct.Struct("<BBQ")  # word bytes, fraction bits, divisor
@@ -203,17 +204,20 @@ class Patch:
         infos = {name: TensorInfo(*listed[:2], "numpy") for name, listed in self.listed.items()}
         return self._snapshot(infos, Base(None))
 
-    def applied_to(self, base: Snapshot) -> Snapshot:
+    def applied_to(self, base: Snapshot, decoded: ArraysByName | None = None) -> Snapshot:
+        """`decoded` holds the `values` of the listed tensors, if the caller has them already."""
         self.check_fits(base, base.infos)
-        return self._snapshot(base.infos, base)
+        return self._snapshot(base.infos, base, decoded)
 
-    def _snapshot(self, infos: Mapping[str, TensorInfo], base: Base) -> Snapshot:
+    def _snapshot(
+        self, infos: Mapping[str, TensorInfo], base: Base, decoded: ArraysByName | None = None
+    ) -> Snapshot:
         """What has not changed keeps its memory and its digest."""
         firsts = {name: self.first_name(name, base) for name in infos}
         arrays, digests = {}, {}
         for name in dict.fromkeys(firsts.values()):
             if name in self.listed:
-                arrays[name] = self.values(name, infos[name], base)
+                arrays[name] = decoded[name] if decoded else self.values(name, infos[name], base)
             else:
                 arrays[name], digests[name] = base.array(name), base.tensor_digest(name)
         return Snapshot(infos, {name: arrays[first] for name, first in firsts.items()}, digests)

@@ -319,6 +319,7 @@ class SecaggStrategy(Strategy):
             opened = self._server.open_round(
                 round,
                 [message.metadata.dst_node_id for message in messages],
+                partial(self._exchange, grid, first),
                 tag=tag,
                 model=model,
                 trains=trains,

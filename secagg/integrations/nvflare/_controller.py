@@ -189,6 +189,7 @@ class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
             opened = self._server.open_round(
                 task.current_round,
                 targets,
+                carry,
                 tag=task_name,
                 model=task.params,
                 shown=shown_by(task_name, FLModelUtils.to_shareable(task)),

@@ -1,0 +1,90 @@
+"""When a run needs a handshake, and with which sites. Without one in the terms, this does nothing.
+
+A handshake costs three exchanges, so one serves for as long as it can. It takes in every site that
+is there, and not only a round's cohort. Another is needed only for a site that was not in it, has
+a new node file, or has lost its keys, and before any site's keys grow too old.
+"""
+
+import time
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from typing import Generic
+
+from .._aggregator.aggregator import Aggregator
+from .._aggregator.driver import drive
+from .._base.checks import quoted
+from .._base.errors import PeerError
+from .._node.key_store import LACKS_KEYS, SECONDS_A_DAY
+from .attendance import Address, Attendance, M, Member
+from .steps import SILENT, NoReply, log
+
+# Takes a handshake's asks by the sites' names, and yields the answers of those that reply.
+CarryAsks = Callable[[Mapping[str, bytes]], Iterable[tuple[str, bytes | NoReply]]]
+
+
+class Keying(Generic[Address, M]):
+    def __init__(self, aggregator: Aggregator, attendance: Attendance[Address, M]) -> None:
+        self._aggregator, self._attendance = aggregator, attendance
+        self._holders: dict[Address, M] = {}  # each site that may hold keys of this run
+        self._tickets: dict[str, str] = {}  # of the last handshake's members
+        self._renew_at = 0.0
+
+    def prepare(self, cohort: Sequence[str], carry: CarryAsks) -> None:
+        """Before a round: run a handshake, if this cohort needs one.
+
+        A site that drops out of it is no longer present, so choose the cohort again afterwards.
+
+        Raises:
+            DropoutError: too few sites completed it.
+        """
+        if not self._aggregator.session.handshake or self._serves(cohort):
+            return
+        attendance, started = self._attendance, time.time()
+        everyone = attendance.usable(attendance.present)
+        # With a threshold, the terms can forbid a large cohort and allow a smaller one.
+        invited = everyone if attendance.can_sum(everyone) else cohort
+        members = {name: attendance.present[name] for name in invited}
+        self._holders |= {attendance.address_of(name): each for name, each in members.items()}
+        self._tickets = {}
+        handshake = self._aggregator.handshake(cohort=invited)
+
+        def exchange(asks: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | PeerError]]:
+            reasons = dict.fromkeys(asks, SILENT)
+            for name, reply in carry(asks):
+                if isinstance(reply, NoReply):
+                    reasons[name] = reply
+                    yield name, PeerError(reply.reason)
+                else:
+                    reasons[name] = NoReply("its reply was refused; the server's log says why")
+                    yield name, reply
+            for name in handshake.pending:
+                attendance.failed(name, reasons[name])
+
+        self._tickets = {name: members[name].ticket for name in drive(handshake, exchange)}
+        # Half, so that the keys outlast a round that starts just before then.
+        days = min(members[name].max_key_days for name in self._tickets) / 2
+        self._renew_at = started + days * SECONDS_A_DAY
+
+    def failed(self, name: str, reply: NoReply) -> None:
+        """Most failures leave a site's keys as they were."""
+        if LACKS_KEYS in reply.reason:
+            self._tickets.pop(name, None)
+
+    def end(self) -> dict[Address, M]:
+        """Return the sites to tell that the run has ended. A further round gets new keys."""
+        holders, self._holders, self._tickets = self._holders, {}, {}
+        return holders
+
+    def _serves(self, cohort: Sequence[str]) -> bool:
+        present = self._attendance.present
+        has_all = all(self._tickets.get(name) == present[name].ticket for name in cohort)
+        return has_all and time.time() < self._renew_at
+
+
+def warn_of_kept_keys(silent: Iterable[Member]) -> None:
+    """For the sites that have not answered the message that ends the run."""
+    if names := sorted({member.public.name for member in silent}):
+        log.warning(
+            "secagg: %s may still hold this run's keys. They erase them once they are old, or "
+            "when their operators run `secagg erase-keys`",
+            quoted(names),
+        )

@@ -1,0 +1,219 @@
+"""A `Server` runs handshakes by itself, and its sites check each model that is a round's sum."""
+
+import logging
+import time
+
+import cryptography
+import numpy as np
+import pytest
+from blake3 import blake3
+from own_loop import Federation, shift, shifted
+
+from secagg import DropoutError, PeerError, apply_patch, make_patch
+from secagg._codec.kinds import Kind
+from secagg._node.node_file import NodeFile
+from secagg._parties import envelope, model_feed
+from secagg._values.patch import Patch
+
+MODEL = {"w": np.zeros(5000, np.float32)}
+DAY = 86400
+
+
+def federation_in(folder, names="abc", **options):
+    federation = Federation(folder, names, handshake=True, **options)
+    federation.train = shift
+    return federation
+
+
+def steps(federation, name="a"):
+    """The steps that the site was sent since the last call."""
+    sent = [message for to, message in federation.sent if to == name]
+    federation.sent.clear()
+    return [envelope.from_bytes(Kind.SERVER_MESSAGE, each)["step"].decode() for each in sent]
+
+
+def keys_at(federation, name):
+    files = map(NodeFile.open, federation.own(name).runs.node_files())
+    return [keys for file in files for keys in file._read(file._read_keys)]
+
+
+@pytest.mark.parametrize(
+    ("terms", "bits"), [({}, 16), ({"threshold": 2 / 3}, 8), ({}, None)], ids=str
+)
+def test_one_handshake_serves_a_run_whose_every_mean_is_checked(tmp_path, caplog, terms, bits):
+    caplog.set_level(logging.INFO)
+    federation, model = federation_in(tmp_path, **terms), MODEL
+    with federation.server(bits=bits) as server:
+        for _ in range(3):
+            model = server.round(model).mean
+        assert steps(federation).count("handshake") == 3
+        assert all(keys_at(federation, name) for name in "abc")
+    assert model["w"] == pytest.approx(3 * shifted("abc"), rel=0.05)
+    for number in (1, 2):
+        assert f"'b' has checked that the model is the mean of round {number} over" in caplog.text
+    assert [record for record in caplog.records if record.levelno >= logging.WARNING] == []
+    assert steps(federation) == ["end"]
+    assert not any(keys_at(federation, name) for name in "abc")
+    assert list(tmp_path.rglob("*.update")) == []
+    assert server.round(model).nodes == tuple("abc")
+
+
+def test_without_a_handshake_closing_sends_nothing(tmp_path):
+    federation = Federation(tmp_path)
+    with federation.server() as server:
+        server.round(MODEL)
+    assert steps(federation) == ["hello", "protect"]
+
+
+def test_lattice_rounds_get_fresh_keys_and_no_checks(tmp_path, caplog):
+    federation = federation_in(tmp_path, scheme="lattice")
+    server = federation.server()
+    result = server.round(server.round(MODEL).mean)
+    assert result.mean["w"] == pytest.approx(2 * shifted("abc"), rel=1e-3)
+    assert "check" not in caplog.text
+
+
+@pytest.mark.parametrize("bits", [16, None])
+def test_sites_refuse_a_mean_that_the_server_has_altered(tmp_path, monkeypatch, bits):
+    """The server lies well: its request names the altered model, and the checksum fits."""
+    federation = federation_in(tmp_path)
+    server, honest = federation.server(bits=bits), model_feed.patch_without_aux
+    server.round(MODEL)
+    patch = honest(server._coordinator._feed._last_sum)
+    body = bytearray(patch[:-32])
+    body[Patch(patch).listed["w"].start + (0 if bits else 3)] ^= 1
+    altered = bytes(body) + blake3(bytes(body)).digest()
+    monkeypatch.setattr(model_feed, "patch_without_aux", lambda collector: altered)
+    federation.trained.clear()
+    with pytest.raises(DropoutError, match=r"b: this is not the sum that the nodes sent"):
+        server.round(apply_patch(altered, base=MODEL))
+    assert federation.trained == []
+
+
+def test_a_true_sum_cannot_stand_for_another_model(tmp_path, monkeypatch):
+    federation = federation_in(tmp_path)
+    server = federation.server(bits=16)
+    mean = server.round(MODEL).mean
+    monkeypatch.setattr(model_feed, "_gives", lambda *arguments: True)
+    with pytest.raises(DropoutError, match="not the sum that its patch holds"):
+        server.round({"w": mean["w"] + 1})
+
+
+def test_damage_on_the_way_is_not_blamed_on_the_server(tmp_path):
+    federation = federation_in(tmp_path)
+
+    def exchange(messages):
+        for name, message in messages.items():
+            if len(federation.trained) == 3 and len(message) > 10_000:
+                message = message[:-5000] + bytes([message[-5000] ^ 1]) + message[-4999:]
+            yield name, federation.handle(name, message)
+
+    server = federation.server(exchange, bits=16)
+    mean = server.round(MODEL).mean
+    with pytest.raises(DropoutError, match="a: this patch is damaged: its checksum"):
+        server.round(mean)
+
+
+def test_both_sides_say_when_a_model_cannot_be_checked(tmp_path, caplog):
+    federation = federation_in(tmp_path)
+    server = federation.server(bits=16)
+    change = server.round(MODEL).change
+    assert caplog.text == ""
+    stepped = apply_patch(make_patch({"w": change["w"] / 2}, base=MODEL), base=MODEL)
+    assert server.round(stepped).nodes == tuple("abc")
+    assert "the sites cannot check this model" in caplog.text
+    assert "'a' cannot check this round's model" in caplog.text
+
+
+def test_a_late_site_brings_a_new_handshake_and_the_others_still_check(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    federation = federation_in(tmp_path, "abcd")
+    federation.lost = lambda name: name == "d"
+    server = federation.server(bits=16)
+    first = server.round(MODEL)
+    federation.lost = lambda name: False
+    steps(federation)
+    assert (first.nodes, server.round(first.mean).nodes) == (tuple("abc"), tuple("abcd"))
+    assert steps(federation)[:4] == ["handshake"] * 3 + ["protect"]
+    assert "'a' has checked that the model is the mean of round 1" in caplog.text
+
+
+def test_a_site_that_misses_a_round_keeps_its_keys(tmp_path):
+    federation = federation_in(tmp_path, "abcd", threshold=0.5)
+    server, model, counted = federation.server(bits=16), MODEL, []
+    for number in range(3):
+        federation.lost = lambda name, number=number: (name, number) == ("d", 1)
+        result = server.round(model)
+        model = result.mean
+        counted.append("".join(result.nodes))
+    assert counted == ["abcd", "abc", "abcd"]
+    assert steps(federation).count("handshake") == 3
+
+
+@pytest.mark.parametrize("answered", [1, 2, 3])
+def test_a_site_that_drops_out_of_the_handshake_misses_the_round(tmp_path, caplog, answered):
+    federation = federation_in(tmp_path, "abcd")
+    federation.lost = lambda name: (
+        name == "d" and sum(to == "d" for to, _ in federation.sent) > answered
+    )
+    with federation.server() as server:
+        assert server.round(MODEL).nodes == tuple("abc")
+    assert "'d' may still hold this run's keys" in caplog.text
+    assert "'a' may still" not in caplog.text
+
+
+def test_the_handshake_is_among_the_cohort_if_the_terms_forbid_all_sites(tmp_path):
+    """With one colluder and a threshold of 1/2, only an even number of sites may take part."""
+    federation = federation_in(tmp_path, "abcde", threshold=0.5, colluders=1)
+    federation.train = lambda name, model, config: (model, 1)
+    server = federation.server()
+    server._coordinator.greet(1, "abcde", server._carry)
+    server._names = list("abcd")
+    server._coordinator.greet = lambda *arguments: None
+    assert server.round(MODEL).nodes == tuple("abcd")
+
+
+def test_a_site_that_has_lost_its_keys_gets_new_ones(tmp_path):
+    federation = federation_in(tmp_path)
+    server = federation.server(bits=16)
+    mean = server.round(MODEL).mean
+    NodeFile.open(*federation.own("b").runs.node_files()).erase_keys()
+    with pytest.raises(DropoutError, match="b: the node lacks the keys"):
+        server.round(mean)
+    assert server.round(mean).mean["w"] == pytest.approx(2 * shifted("abc"), rel=1e-3)
+
+
+def test_a_long_run_renews_its_keys_before_any_site_erases_them(tmp_path, monkeypatch):
+    federation, now, handshakes = federation_in(tmp_path), time.time(), []
+    federation.own("b").configure(max_key_days=2)
+    server, model = federation.server(bits=16), MODEL
+    for day in (0, 0.9, 1.1, 2.05, 2.2):
+        monkeypatch.setattr(time, "time", lambda day=day: now + day * DAY)
+        model = server.round(model).mean
+        handshakes.append(steps(federation).count("handshake") // 3)
+    assert handshakes == [1, 0, 1, 0, 1]
+
+
+def test_the_keys_of_a_server_that_crashed_go_when_they_are_old(tmp_path, monkeypatch):
+    federation, now = federation_in(tmp_path), time.time()
+    federation.server().round(MODEL)
+    (first,) = keys_at(federation, "a")
+    federation.own("a").configure(max_key_days=1)
+    monkeypatch.setattr(time, "time", lambda: now + 2 * DAY)
+    federation.server().round(MODEL)
+    assert [keys.id == first.id for keys in keys_at(federation, "a")] == [False]
+    assert len(keys_at(federation, "b")) == 2
+
+
+def test_an_old_cryptography_stops_the_run_with_the_way_out(tmp_path, monkeypatch):
+    server = federation_in(tmp_path).server()
+    monkeypatch.setattr(cryptography, "__version__", "44.0.0")
+    with pytest.raises(PeerError, match=r"a: a handshake needs release 48 .* pip install"):
+        server.round(MODEL)
+
+
+def test_a_site_under_a_handshake_refuses_a_session_without_one(tmp_path):
+    federation = federation_in(tmp_path)
+    federation.terms = type(federation.terms)(federation.terms.nodes, federation.key.public)
+    with pytest.raises(PeerError, match="handshake is False, and not True"):
+        federation.server().round(MODEL)
