@@ -20,11 +20,11 @@ from .._schemes.registry import SCHEMES
 from .._values.encoding import run_of
 from .._values.layout import Layout
 from .._values.parts import HEAD_PART, Part, parts_of, reduced
+from .agreement import Agreement
 from .keys import derive
-from .session import Session
 
 
-def has_sum_tags(session: Session) -> bool:
+def has_sum_tags(session: Agreement) -> bool:
     return session.handshake and SCHEMES[session.scheme].sums_exactly
 
 
