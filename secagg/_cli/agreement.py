@@ -9,12 +9,21 @@ from .._base.files import read_file
 from .._protocol.agreement import Agreement
 from .._protocol.identity import PublicIdentity
 from .._protocol.sparse import SparseGraph
+from .._protocol.sum_tags import has_sum_tags
 from .._schemes.jl.modulus import RSA_2048
 from .arguments import Parser, fraction, given, whole
 from .terminal import say
 
+_PLAIN_OPTIONS = ("handshake", "scheme", "threshold", "min_nodes", "colluders", "groups")
+
 
 def add_options(parser: Parser, *, min_nodes: str) -> None:
+    parser.add_argument(
+        "--handshake",
+        action="store_true",
+        default=None,  # so that `given` passes over it
+        help="fresh post-quantum keys for each run, and sums that the sites can check (advised)",
+    )
     parser.add_scheme()
     parser.add_argument(
         "--threshold",
@@ -48,7 +57,7 @@ def add_options(parser: Parser, *, min_nodes: str) -> None:
 
 def options(arguments: Namespace) -> dict[str, Any]:
     """The keywords for `Session` or `Terms` that were given."""
-    chosen = given(arguments, "scheme", "threshold", "min_nodes", "colluders", "groups")
+    chosen = given(arguments, *_PLAIN_OPTIONS)
     if arguments.sparse:
         corrupt, dropping = map(float, arguments.sparse)
         chosen["sparse"] = SparseGraph(corrupt=corrupt, dropping=dropping)
@@ -90,6 +99,7 @@ def show_options(agreed: Agreement) -> None:
     """Every option in plain words, and what the options leave open."""
     size, sparse = len(agreed.nodes), agreed.sparse
     say(f"scheme: {agreed.scheme}")
+    say(f"handshake: {_handshake_in_words(agreed)}")
     say(f"min nodes: every sum covers at least {agreed.min_nodes} of the {size} nodes")
     if agreed.threshold is not None:
         say(f"threshold: a round finishes while over {agreed.threshold:.1%} of its cohort answers")
@@ -112,3 +122,15 @@ def show_options(agreed: Agreement) -> None:
         say("caution: in a sum of two nodes, each can work out the other's update")
     if agreed.modulus not in (None, RSA_2048):
         say("caution: the modulus is not the default, and whoever chose it may know its factors")
+
+
+def _handshake_in_words(agreed: Agreement) -> str:
+    if not agreed.handshake:
+        return (
+            "none, so a stolen .key file opens that node's recorded uploads, and the nodes cannot "
+            "check a sum"
+        )
+    fresh_keys = "each run starts with fresh post-quantum keys"
+    if has_sum_tags(agreed):
+        return f"{fresh_keys}, and the nodes can check each sum"
+    return f"{fresh_keys}, but the nodes cannot check {agreed.scheme} sums"

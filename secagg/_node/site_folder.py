@@ -11,6 +11,7 @@ from .._base.checks import instance
 from .._base.errors import PeerError, RuleError, SecaggError, StorageError, UsageError
 from .._base.files import PathLike, as_path, write_file, write_once
 from .._base.unpicklable import Unpicklable
+from .._protocol import hybrid
 from .._protocol.agreement import differences, options_in_words
 from .._protocol.algorithms import check_round_algorithms
 from .._protocol.identity import Identity, PublicIdentity, check_signing_keys
@@ -124,6 +125,8 @@ class SiteFolder(Unpicklable):
                 "again with this site's public key"
             )
         guard.check_graph(self.config.disclosure, terms)
+        if terms.handshake:
+            hybrid.check_available()
 
     def accept(self, terms: Terms) -> "SiteFolder":
         """Pin the terms. They take the place of a version 1 file's roster and policy."""
