@@ -170,6 +170,7 @@ class Collector(RoundFacts):
             self._check_ready(progress or no_progress, partial)
             nodes = self._roster.names(sorted(tally.counted()))
             decoder = Decoder(tally.sums(progress or no_progress), self._base, len(nodes))
+            decoder.check_base()
             facts = SumFacts(self.round, self.tag, self.digest, nodes, tally.upload_bytes())
             result = self._latest = Result(decoder, self._state.template, facts, each)
             if not result.skipped:

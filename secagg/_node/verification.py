@@ -15,7 +15,7 @@ from .._protocol.proof import Proof
 from .._protocol.request import Request
 from .._protocol.session import Session, roster_of
 from .._protocol.sum_tags import altered, has_sum_tags
-from .._protocol.upload import upload_format
+from .._protocol.upload import UploadFormat, upload_format
 from .._values import tensors, tree
 from .._values.base import Base, Snapshot
 from .._values.decoder import Decoder
@@ -33,13 +33,13 @@ def verify(file: NodeFile, patch: Patch, base: Any, each: TensorSink | None = No
     _check_checkable(session, patch)
     proof = Proof(patch, session)
     request, group_key = proof.request, group_key_for(file, proof.request)
-    graph = _graph_for(session, request, proof.counted)
+    upload = _checked_format(session, request, proof.counted)
     start = _checked_base(request, base)
     form = _form(request, base, has_aux=proof.has_aux)
 
     sums, second = proof.check(group_key)
     nodes = roster_of(session).names(proof.counted)
-    sent = upload_format(session, request, graph).size + (second.format.size if second else 0)
+    sent = upload.size + (second.format.size if second else 0)
     facts = SumFacts(request.round, request.tag, request.digest, nodes, sent)
     result = Result(Decoder(sums, start, len(nodes)), form, facts, each, advise=False)
     if not patch.lists_exactly(request.base_digest, entries_of(result)):
@@ -62,10 +62,11 @@ def _check_checkable(session: Session, patch: Patch) -> None:
         )
 
 
-def _graph_for(session: Session, request: Request, counted: tuple[int, ...]) -> Graph:
+def _checked_format(session: Session, request: Request, counted: tuple[int, ...]) -> UploadFormat:
+    """That of the round's uploads, if the terms allow its request and its list of nodes."""
     try:
         graph = Graph(session, request.cohort)
-        upload_format(session, request, graph)
+        upload = upload_format(session, request, graph)
     except UsageError as error:
         raise PeerError(f"this patch's request breaks the session's policy: {error}") from None
     try:
@@ -75,7 +76,7 @@ def _graph_for(session: Session, request: Request, counted: tuple[int, ...]) -> 
             "this patch sums a list of nodes that the terms do not allow; do not use it, and check "
             "the aggregator"
         ) from None
-    return graph
+    return upload
 
 
 def _checked_base(request: Request, base: Any) -> Base:

@@ -89,7 +89,6 @@ class Result:
         self.metrics: dict[str, float | list[float]] = {}
         self.error_bounds: dict[str, float] = {}
         self._origins: dict[str, NDArray[Any]] = {}
-        decoder.check_base()
         advice = Advice(decoder, self.round)
         shared: dict[str, Decoded | None] = {
             one.tied_to: None for one in self._encodings.values() if one.tied_to

@@ -23,6 +23,7 @@ _VARIANCE = re.compile(
 )
 _MOST_CHANNELS = 2**16  # A larger tensor is no layer's statistic, whatever its name.
 _CLEARLY_POSITIVE_SHARE = 0.1
+_FIRST_VALUES = 1024
 
 
 def normalisation_statistics(
@@ -90,7 +91,10 @@ def has_negative(values: NDArray[Any]) -> bool:
     """For flat floats in their `STORAGE` dtype. Minus zero is not negative."""
     bits = _signed(values)
     minus_zero = np.iinfo(bits.dtype).min
-    return any(((part < 0) & (part != minus_zero)).any() for part in (sample(bits), bits))
+    parts = [bits[:_FIRST_VALUES]]  # Most tensors have one here, so the rest is never fetched.
+    if bits.size > _FIRST_VALUES:
+        parts += [sample(bits), bits]
+    return any(((part < 0) & (part != minus_zero)).any() for part in parts)
 
 
 def raise_to_zero(values: NDArray[Any]) -> None:
