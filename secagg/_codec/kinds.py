@@ -70,7 +70,7 @@ class Kind(Enum):
     KEPT_UPDATE = _Entry(b"SATRNKPT", (2,))
     SUM_REQUEST = _Entry(b"SATRNSUM", (2,))
     EXPERIMENT_CHECKPOINT = _Entry(b"SAEXPCKP", (1, 2, 3))
-    STUDY_TASK = _Entry(b"SASTUTSK", (2,))
+    STUDY_TASK = _Entry(b"SASTUTSK", (2, 3))
     STUDY_REPLY = _Entry(b"SASTUREP", (2,))
     SERVER_MESSAGE = _Entry(b"SASRVMSG", (3,))
     SITE_REPLY = _Entry(b"SASITREP", (3,))

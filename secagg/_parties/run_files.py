@@ -8,6 +8,7 @@ from pathlib import Path
 
 from .._codec import wire
 from .._node.node import Node, file_of
+from .._protocol.session import Session
 
 # A site is never told that a run has ended, so its last files are removed when they are this old.
 KEEP_SECONDS = 7 * 24 * 3600
@@ -49,5 +50,10 @@ class RunFiles:
 
 def run_of(node: Node) -> str:
     """A name for the run that a node's file serves."""
-    file_name = file_of(node).name.encode(errors="surrogateescape")
-    return wire.sha256(node.session.fingerprint.encode(), file_name).hex()[:32]
+    return run_in(file_of(node), node.session)
+
+
+def run_in(node_file: Path, session: Session) -> str:
+    """As `run_of`, where the site may no longer let that file's node be opened."""
+    file_name = node_file.name.encode(errors="surrogateescape")
+    return wire.sha256(session.fingerprint.encode(), file_name).hex()[:32]
