@@ -4,7 +4,7 @@ import json
 
 from digits_plan import Digits, Personal, digits
 
-from secagg import Identity, Session
+from secagg import Identity, Terms
 from secagg._codec.kinds import Kind, identify
 from secagg.federation import RemoteSites, StudySite
 from secagg.federation._messages import SiteTask
@@ -15,14 +15,16 @@ RULES = {"validation_ratio": 0.2, "sums": ["clipped", "regsimagg", "scaffold"]}
 
 
 def step_of(message):
-    """What a message asks, as in "hello", "train 2", "validate 0", "sum" or "follow-up"."""
+    """What a message asks, as in "hello", "train 2", "validate 0", "sum" or "handshake"."""
     task = SiteTask.from_bytes(message)
     if not task.payload:
-        return "hello"
+        return task.step
     kind, _ = identify(task.payload)
     if kind is Kind.TRAINING_REQUEST:
         request = TrainingRequest.from_bytes(task.payload)
         return f"{'train' if request.train else 'validate'} {request.round}"
+    if kind in (Kind.OFFER_ASK, Kind.SEAL_ASK, Kind.OPEN_ASK):
+        return "handshake"
     return {Kind.SUM_REQUEST: "sum", Kind.SECOND_SUM_ASK: "second sum"}.get(kind, "follow-up")
 
 
@@ -40,7 +42,8 @@ class Sites:
             identity = Identity.generate(name)
             identity.save(folder / f"{name}.key")
             self.roster.append(identity.public)
-        pinned = Session(self.roster, self.server.public, **terms).terms_fingerprint
+        self.terms = Terms(self.roster, self.server.public, **terms)
+        pinned = self.terms.fingerprint
         for name in data:
             own = {"version": 2, "identity": f"{name}.key", "state": name, "terms": pinned}
             (folder / f"{name}.json").write_text(json.dumps(own | rules))
@@ -61,7 +64,9 @@ class Sites:
 
     def remote(self, exchange=None, **options):
         exchange = exchange or self.exchange
-        return RemoteSites(exchange, identity=self.server, roster=self.roster, **options)
+        # No option of an experiment stands for a handshake, so only the terms can ask for one.
+        options |= {"terms": self.terms} if self.terms.handshake else {"roster": self.roster}
+        return RemoteSites(exchange, identity=self.server, **options)
 
     def trained(self):
         return any(step.startswith("train") for _, step in self.seen)

@@ -3,7 +3,6 @@
 import logging
 import math
 from collections.abc import Iterable, Mapping
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import replace
 from typing import Any
 
@@ -138,7 +137,8 @@ class Experiment:
     def run(self, rounds: int, *, resume: bool = False, progress: bool = True) -> ExperimentResult:
         """Run until `rounds` are done in all, or the time limit is reached.
 
-        A round that too few sites complete is skipped, and the model stays as it was.
+        A round that too few sites complete is skipped, and the model stays as it was. Under terms
+        with a handshake, the sites erase their keys when this call ends, however it does.
 
         Raises:
             DropoutError: too few remote sites are there at the start.
@@ -230,10 +230,10 @@ class Experiment:
             device=device,
         )
 
-    def _network(self) -> AbstractContextManager[Network]:
+    def _network(self) -> Network:
         terms, bits = self._options.terms, self._options.bits
         if isinstance(self._sites, RemoteSites):
-            return nullcontext(Network(self._sites, terms, bits))
+            return Network(self._sites, terms, bits)
         return SimulatedNetwork(self._sites, terms, bits, self._out and self._out / "nodes")
 
     def _settings(self, plan: ServerPlan, maximize: bool) -> dict[str, str]:

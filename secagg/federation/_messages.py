@@ -16,14 +16,15 @@ from .._node.site_runs import is_ticket
 from .._parties.attendance import Member
 from .._parties.steps import NoReply, printable
 
-HELLO, WORK = "hello", "work"
+HELLO, WORK, END = "hello", "work", "end"
 
 
 @dataclass(frozen=True)
 class SiteTask:
-    """A greeting, or a message for the site's training node. Plain runs have no session.
+    """A greeting, a message for the site's training node, or the end of a run with a handshake.
 
-    `tickets` are those of the cohort or, in a greeting, the one that the site gave last time.
+    `tickets` are those of the cohort for `WORK`, and otherwise the one that the site gave last.
+    Plain runs have no session.
     """
 
     step: str
@@ -34,13 +35,14 @@ class SiteTask:
     def to_bytes(self) -> bytes:
         session = b"" if self.session is None else self.session.to_bytes()
         fields = {"step": self.step, "tickets": dict(self.tickets)}
-        return pack(Kind.STUDY_TASK, fields, session, self.payload)
+        version = 3 if self.step == END else 2
+        return pack(Kind.STUDY_TASK, fields, session, self.payload, version=version)
 
     @classmethod
     def from_bytes(cls, message: bytes) -> "SiteTask":
         with decoding("the study's message", PeerError):
             fields, (session, payload) = unpack_views(Kind.STUDY_TASK, message)
-            if fields["step"] not in (HELLO, WORK):
+            if fields["step"] not in (HELLO, WORK, END):
                 raise UsageError("it asks for an unknown step")
             tickets = {name: _ticket(each) for name, each in fields["tickets"].items()}
             parsed = _session(bytes(session)) if session else None
@@ -51,7 +53,7 @@ class SiteTask:
 class Hello(Member):
     """A site's greeting, with its node functions, and two of its rules if it has rules.
 
-    A site of release 0.2 tells neither `newest` nor `validation_ratio`.
+    A site of release 0.2 tells none of `newest`, `validation_ratio` and `max_key_days`.
     """
 
     functions: tuple[str, ...]
@@ -67,6 +69,7 @@ class Hello(Member):
         fields, public = _opened(reply)
         with decoding("the site's greeting", PeerError):
             sums, ratio = fields["sums"], fields.get("validation_ratio")
+            days = fields.get("max_key_days", Member.max_key_days)
             return cls(
                 public=PublicIdentity.from_bytes(public),
                 ticket=_ticket(fields["ticket"]),
@@ -74,6 +77,7 @@ class Hello(Member):
                 functions=tuple(name_list("functions", fields["functions"])),
                 sums=None if sums is None else tuple(name_list("sums", sums)),
                 validation_ratio=None if ratio is None else real("the ratio", ratio, 0, 1),
+                max_key_days=real("max_key_days", days, above=True),
             )
 
 

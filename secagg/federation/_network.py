@@ -2,8 +2,8 @@
 
 import logging
 import time
-from collections.abc import Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
+from contextlib import contextmanager, suppress
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,6 +12,7 @@ from .._aggregator.driver import Collecting
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, claimed_kind
 from .._parties.attendance import Attendance
+from .._parties.keying import Keying, warn_of_kept_keys
 from .._parties.model_feed import ModelFeed
 from .._parties.steps import SILENT, NoReply
 from .._torch.tensors import Tensors
@@ -20,6 +21,7 @@ from ..training._api import RECEIVE_MODEL, StudyCollector
 from ._clock import Costs, Timing
 from ._functions import NodeFunction, name_of
 from ._messages import (
+    END,
     HELLO,
     WORK,
     Hello,
@@ -60,6 +62,9 @@ class ClosureError(UsageError):
 class Network:
     """Sessions never outlive it, so a resumed run can repeat a round but no mask.
 
+    Use it in a `with` block. Under terms with a handshake, leaving that has the sites erase their
+    keys, whatever has stopped the run.
+
     Attributes:
         costs: the work of the round so far.
         has_stopped_site: whether any site has yet replied that it refused or failed.
@@ -75,12 +80,40 @@ class Network:
         self._started = time.perf_counter()
         self._start_session(sites, terms)
 
+    def __enter__(self) -> "Network":
+        return self
+
+    def __exit__(self, *exception: object) -> None:
+        self._end_session()
+
     def _start_session(self, sites: RemoteSites, terms: Terms) -> None:
         session = terms.new_session()
         self._sites, self._terms = sites, terms
         self._attendance: Attendance[Hashable, Hello] = Attendance(session, log)
         self._aggregator = None if self._is_plain else Aggregator(session, sites.identity)
         self._session: Session | None = None if self._is_plain else session
+        self._keying: Keying[Hashable, Hello] | None = None
+        if self._aggregator is not None:
+            self._keying = Keying(self._aggregator, self._attendance)
+
+    def _end_session(self) -> None:
+        if self._keying is None or not (holders := self._keying.end()):
+            return
+        try:
+            connected = set(self._sites.addresses())
+            ends = {
+                address: SiteTask(END, self._session, {hello.public.name: hello.ticket}).to_bytes()
+                for address, hello in holders.items()
+                if address in connected
+            }
+            for address, reply in self._sites.exchange(ends):
+                with suppress(PeerError):
+                    read_work_reply(reply)
+                    holders.pop(address, None)
+        except Exception as error:  # It must hide neither the run's result nor what stopped it.
+            log.warning("the sites cannot be told that the run has ended: %s", in_words(error))
+        finally:
+            warn_of_kept_keys(holders.values())
 
     def connect(self, number: int) -> Mapping[str, Hello]:
         """Before the first round: return the greetings, if enough sites are there for a sum."""
@@ -114,11 +147,12 @@ class Network:
         state_ids: Mapping[str, str],
         **options: Any,
     ) -> OpenRequest:
-        """Open a request for those of the selected sites that are there."""
-        # If all are there, a cohort that the terms forbid is the selection's mistake, no dropout.
-        cohort = list(selected)
-        if self._attendance.usable(selected) != cohort:
-            cohort = self._attendance.cohort(selected)
+        """Open a request for those of the selected sites that are there.
+
+        A handshake comes first if one is due, so the last request's later sums must be over.
+        """
+        self._prepare_keys(self._cohort(selected))
+        cohort = self._cohort(selected)  # A site may have dropped out of the handshake.
         hellos = {name: self._attendance.present[name] for name in cohort}
         tickets = {name: hello.ticket for name, hello in hellos.items()}
         # A site of release 0.2 reads no patch, and no metrics that can be spoiled or pooled.
@@ -154,24 +188,8 @@ class Network:
         skip: frozenset[str] = frozenset(),
     ) -> R:
         """Drive one sum to its end. The nodes in `skip` are sent nothing."""
-
-        def exchange(messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | PeerError]]:
-            names = [name for name in messages if name not in skip]
-            with self._not_aggregating():
-                for name, reply in self._exchange_with_models(names, messages, tickets):
-                    if isinstance(reply, StoppedError):
-                        self.has_stopped_site = True
-                    if isinstance(reply, PeerError):
-                        self._failed(name, reply)
-                    with self.aggregating():  # `drive` adds the reply up while this waits.
-                        yield name, reply
-
-        try:
-            with self.aggregating():
-                return drive(collector, exchange)
-        except DropoutError:
-            self._attendance.check_willing()
-            raise
+        with self._driving():
+            return drive(collector, lambda messages: self._carry(messages, tickets, skip))
 
     def validation_error(self, name: str) -> BaseException | None:
         """What a site's last validation raised. A remote site keeps that to itself."""
@@ -201,6 +219,48 @@ class Network:
             yield
         finally:
             self.costs.aggregation_seconds -= time.perf_counter() - start
+
+    @contextmanager
+    def _driving(self) -> Iterator[None]:
+        """Around a sum or a handshake. If it fails because sites refuse for good, the run stops."""
+        try:
+            with self.aggregating():
+                yield
+        except DropoutError:
+            self._attendance.check_willing()
+            raise
+
+    def _cohort(self, selected: Sequence[str]) -> list[str]:
+        # If all are there, a cohort that the terms forbid is the selection's mistake, no dropout.
+        if self._attendance.usable(selected) == list(selected):
+            return list(selected)
+        return self._attendance.cohort(selected)
+
+    def _prepare_keys(self, cohort: Sequence[str]) -> None:
+        """Run a handshake, if this cohort needs one. Its asks travel as follow-ups do."""
+
+        def carry(asks: Mapping[str, bytes]) -> Iterator[tuple[str, bytes | NoReply]]:
+            tickets = {name: self._attendance.present[name].ticket for name in asks}
+            for name, reply in self._carry(asks, tickets):
+                yield name, no_reply(reply) if isinstance(reply, PeerError) else reply
+
+        if self._keying is not None:
+            with self._driving():
+                self._keying.prepare(cohort, carry)
+
+    def _carry(
+        self, messages: Mapping[str, bytes], tickets: Mapping[str, str], skip: Container[str] = ()
+    ) -> Iterator[tuple[str, bytes | PeerError]]:
+        """An exchange for `drive`, inside `_driving`."""
+        names = [name for name in messages if name not in skip]
+        with self._not_aggregating():
+            for name, reply in self._exchange_with_models(names, messages, tickets):
+                if isinstance(reply, StoppedError):
+                    self.has_stopped_site = True
+                if isinstance(reply, PeerError):
+                    self._failed(name, reply)
+                with self.aggregating():  # `drive` adds the reply up while this waits.
+                    yield name, reply
 
     def _greeted(self, known: Mapping[Hashable, Hello | None]) -> dict[Hashable, Hello | NoReply]:
         messages = {}
@@ -273,6 +333,8 @@ class Network:
 
     def _failed(self, name: str, error: PeerError) -> None:
         self._attendance.failed(name, no_reply(error))
+        if self._keying is not None:
+            self._keying.failed(name, no_reply(error))
 
 
 def in_words(error: BaseException) -> str:

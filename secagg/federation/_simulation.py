@@ -72,12 +72,9 @@ class SimulatedNetwork(Network):
             super().__init__(*self._new_sites(terms), bits, is_plain=simulation.is_plain)
             self._files, self._session_files = files.pop_all(), self._session_files.pop_all()
 
-    def __enter__(self) -> "SimulatedNetwork":
-        return self
-
     def __exit__(self, *exception: object) -> None:
-        with self._files:
-            self._session_files.close()
+        with self._files, self._session_files:
+            self._end_session()  # The sites' states may outlast the run, and so would an update.
 
     def resume_from(self, model: Tensors) -> None:
         """These sites stand for ones that have scored the model, so they are handed it.
@@ -102,6 +99,11 @@ class SimulatedNetwork(Network):
         for name in self._functions.keys() - BUILT_IN.keys():  # the last round's closures
             del self._functions[name]
         super().begin_round(number)
+        if number:
+            # Real sites in an unbroken run would still have the keys of round 0. So a new session,
+            # here or after a resume, must not add its handshake to the bytes or the simulated time.
+            self._prepare_keys(names)
+            self.costs.work.clear()
 
     def dropouts(self) -> frozenset[str]:
         return self._dropped

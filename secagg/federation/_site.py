@@ -11,16 +11,19 @@ import torch
 from .._base.errors import PeerError, RuleError
 from .._base.files import PathLike
 from .._node.site_folder import SiteFolder
+from .._parties.run_files import run_in
 from .._parties.site_steps import refusal_for
 from .._parties.steps import NEWEST
 from ..training import MetricsSender, TrainingPlan
 from ..training._api import StudyNode
 from ._functions import NodeFunction, functions_by_name
-from ._messages import HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
+from ._messages import END, HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
 
 
 class StudySite:
     """One site of a study, on its own machine. Pass each of the server's messages to `handle`.
+
+    Under terms with a handshake it takes part in that, and erases its keys when the run ends.
 
     Args:
         config: the site's JSON file, which names its key, its state folder and its rules.
@@ -110,7 +113,11 @@ class SiteWorker:
         task = SiteTask.from_bytes(message)
         if task.session is None and not self._plain:
             raise RuleError("this site requires secure aggregation, and the message has no session")
-        return self._hello(task) if task.step == HELLO else self._work(task)
+        if task.step == HELLO:
+            return self._hello(task)
+        if task.step == END:
+            return self._end(task)
+        return self._work(task)
 
     def _hello(self, task: SiteTask) -> bytes:
         folder, rules = self._folder, self._folder.rules
@@ -123,7 +130,16 @@ class SiteWorker:
             functions=tuple(self._functions),
             sums=None if rules is None else tuple(rules.sums),
             validation_ratio=None if rules is None else rules.validation_ratio,
+            max_key_days=folder.max_key_days,
         ).to_bytes()
+
+    def _end(self, task: SiteTask) -> bytes:
+        """No node is opened, since the site may no longer accept the run's terms."""
+        folder, ticket = self._folder, task.tickets.get(self._folder.name, "")
+        if task.session is not None and folder.runs.was_issued(ticket):
+            folder.erase_keys(ticket)
+            self.node.erase_updates(run_in(folder.runs.node_file(ticket), task.session))
+        return work_reply(b"", for_good=False)
 
     def _work(self, task: SiteTask) -> bytes:
         if task.session is None:

@@ -114,7 +114,7 @@ class NodeLearner(Learner):
         return self.node.check(TrainingRequest.from_bytes(payload))
 
     def answer(self, payload: bytes, abort: threading.Event) -> Output:
-        """Answer a follow-up: one of a round with a threshold, or a second sum."""
+        """Answer a follow-up of a round with a threshold, a second sum, or a handshake's ask."""
         return self.node.answer(payload)
 
     def handle(self, payload: bytes, abort: threading.Event) -> Output:

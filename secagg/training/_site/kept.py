@@ -77,9 +77,9 @@ def run_name(party: Node | None) -> str:
 class KeptStore:
     """One run's kept updates, in one file for each request."""
 
-    def __init__(self, folder: Path, party: Node | None, held: HeldModel | None) -> None:
+    def __init__(self, folder: Path, run: str, held: HeldModel | None) -> None:
         self._held = held
-        self._files = RunFiles(folder, run_name(party), ".kept")
+        self._files = RunFiles(folder, run, ".kept")
 
     def save(self, request_id: str, kept: Kept) -> None:
         fields = {name: each for name, each in vars(kept).items() if name not in _TENSORS}

@@ -5,6 +5,7 @@ from collections.abc import Collection
 from ..._native.base import Buffer
 from ..._node.task import Task
 from ..._parties.responder import Recalled
+from ..._protocol.hybrid import OldCryptographyError
 from ..._torch.tensors import detached, layout_mismatch, tensors
 from .._failures import PlanError, RefusalError
 from .._wire.messages import SumRequest, Upload
@@ -117,4 +118,7 @@ def answer(own: Resources, ask: Buffer) -> bytes:
         return Recalled(values, kept.aux or None, kept.packing.base_in(kept.held, kept.model))
 
     own.gate.check_channel(secure=True)
-    return own.gate.responder().answer(ask, recall)
+    try:
+        return own.gate.responder().answer(ask, recall)
+    except OldCryptographyError as error:  # As a refusal, it may be told to the server.
+        raise RefusalError(str(error)) from None

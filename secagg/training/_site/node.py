@@ -17,9 +17,10 @@ from ..._codec.kinds import Kind, claimed_kind
 from ..._native.base import Buffer
 from ..._node.disclosure import MetricsAre
 from ..._parties.held_model import HeldModel
+from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
 from ..._torch.tensors import Tensors, detached, tensors
 from ..._values.base import Snapshot
-from .._failures import RefusalError
+from .._failures import RefusalError, is_for_good
 from .._fitting.loop import Runner
 from .._plans.plan import TrainingPlan
 from .._plans.registry import PlanRegistry
@@ -36,7 +37,7 @@ from .state import StateStore
 
 log = logging.getLogger("secagg.training")
 
-_ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK)
+_ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK, *HANDSHAKE_ASKS)
 
 
 class TrainingNode:
@@ -119,7 +120,7 @@ class TrainingNode:
         self._states = StateStore(self._folder)
 
     def handle(self, message: Buffer, abort: threading.Event | None = None) -> bytes:
-        """Reply to any message of a collector: a request, a later sum or a follow-up.
+        """Reply to any message of a collector (a request, later sum or follow-up) or a `Handshake`.
 
         Whatever goes wrong comes back as a failure reply. A secure message that the node has
         answered gets the same reply again, until it answers the next request.
@@ -136,7 +137,9 @@ class TrainingNode:
                 reply = later.run()
                 ended = later.attempt.record
         except Exception as error:
-            reply, ended = self._failed(step, error), NodeRecord(error=error)
+            for_good = kind in HANDSHAKE_ASKS and is_for_good(error)
+            reply = self._failed(step, error)
+            ended = NodeRecord(error=error, refused_for_good=for_good)
         # The rest of the record stays that of the round which this message follows.
         self.last_round = replace(
             self.last_round, error=ended.error, refused_for_good=ended.refused_for_good
@@ -161,13 +164,14 @@ class TrainingNode:
 
         Raises:
             PeerError: the ask is damaged, or an answer could expose an update.
-            UsageError: the node has secure aggregation off, or keeps no update for that request.
+            UsageError: the node has secure aggregation off, or keeps no update for that request. Or
+                a handshake needs a later release of `cryptography`.
         """
         return answer(self._resources(None), ask)
 
     def end_round(self) -> None:
         """Delete the kept update, as the next request would."""
-        KeptStore(self._folder, self.secagg, None).clear()
+        KeptStore(self._folder, run_name(self.secagg), None).clear()
 
     def contribute(
         self, secagg_request: bytes | None, values: Tensors, *, weight: int = 1, model: Any = None
@@ -252,7 +256,7 @@ class TrainingNode:
             sums=self.sums,
             states=self._states,
             held=held,
-            kept=KeptStore(self._folder, self.secagg, held),
+            kept=KeptStore(self._folder, run_name(self.secagg), held),
             ledger=UnbudgetedLedger(self._folder, self._states),
         )
 
@@ -269,6 +273,10 @@ class StudyNode(TrainingNode):
 
     def hold(self, model: Snapshot) -> None:
         self._held_model().keep(model)
+
+    def erase_updates(self, run: str) -> None:
+        """That run has ended. What was kept for its further sums is in the clear."""
+        KeptStore(self._folder, run, None).clear()
 
     def _held_model(self) -> HeldModel:
         if self._models is not None:
