@@ -5,7 +5,7 @@ import os
 import threading
 from collections.abc import Iterator, Mapping, Sequence
 from functools import partial
-from typing import BinaryIO
+from typing import BinaryIO, NamedTuple
 
 from .._base.checks import quoted
 from .._base.errors import DropoutError, PeerError, UsageError
@@ -256,3 +256,26 @@ class Handshake(Uncopyable):
                     raise reader.damaged("its parts do not belong together") from None
         reader.end()
         return loaded
+
+
+class SavedHandshake(NamedTuple):
+    """How far a saved handshake has come. No reply is checked: this is for inspection only."""
+
+    session_digest: bytes
+    id: bytes
+    invited: int
+    exchanges_done: int
+    replies: list[int]  # how many, in each exchange
+
+    @classmethod
+    def read(cls, file: BinaryIO) -> "SavedHandshake":
+        reader = FileReader(file, Kind.HANDSHAKE)
+        session_digest, handshake_id = reader.raw(wire.DIGEST_BYTES), reader.raw(ID_BYTES)
+        invited = len(wire.positions(reader.blob(MAX_NODES // 8)))
+        done, replies = reader.uint(1, _DONE, "the step"), []
+        for _ in _ASKS:
+            replies.append(reader.uint(4, invited, "the number of replies"))
+            for _ in range(replies[-1]):
+                reader.blob()
+        reader.end()
+        return cls(session_digest, handshake_id, invited, done, replies)

@@ -92,6 +92,11 @@ class Secrets(NamedTuple):
         return "Secrets(...)"
 
 
+def exchange_number(kind: Kind) -> int:
+    """Which of the three exchanges an ask or a reply belongs to, counted from 1."""
+    return next(number for number, pair in enumerate(REPLY_TO.items(), 1) if kind in pair)
+
+
 def transcript_of(offers: bytes) -> bytes:
     """`offers` lie end to end, in roster order, as a seal ask holds them."""
     return wire.sha256(b"secagg transcript", offers)

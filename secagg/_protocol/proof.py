@@ -48,11 +48,7 @@ class Proof:
     def __init__(self, patch: Patch, session: Session) -> None:
         self._patch, self._session = patch, session
         reader = self._reader = wire.Reader(patch.proof(), Kind.PATCH)
-        self.request = Request.parse(reader.blob(MAX_REQUEST_BYTES), session)
-        bitmap = reader.blob(MAX_NODES // 8)
-        self.counted = wire.positions(bitmap)
-        if wire.bitmap(self.counted) != bitmap:
-            raise reader.damaged("its list of nodes has spare bytes")
+        self.request, self.counted = _read_claim(reader, session)
         self._has_second_sum = bool(reader.uint(1, 1, "a flag"))
         self.has_aux = bool(reader.uint(1, 1, "a flag"))
 
@@ -83,6 +79,20 @@ class Proof:
                     checked[name] = reader.take(run_of(layout.encodings[name]).size)
             check.tensors(part, checked.__getitem__, tag)
         return sums
+
+
+def claim_of(patch: Patch) -> tuple[Request, tuple[int, ...]]:
+    """The request and the counted nodes that a proof names, unchecked: for inspection only."""
+    return _read_claim(wire.Reader(patch.proof(), Kind.PATCH), None)
+
+
+def _read_claim(reader: wire.Reader, session: Session | None) -> tuple[Request, tuple[int, ...]]:
+    request = Request.parse(reader.blob(MAX_REQUEST_BYTES), session)
+    bitmap = reader.blob(MAX_NODES // 8)
+    counted = wire.positions(bitmap)
+    if wire.bitmap(counted) != bitmap:
+        raise reader.damaged("its list of nodes has spare bytes")
+    return request, counted
 
 
 def _parts_in_proof(sums: WordSums, has_aux: bool) -> Iterator[Part]:
