@@ -7,13 +7,15 @@ from dataclasses import asdict
 from typing import BinaryIO
 
 from ._aggregator.collector_state import CollectorState
+from ._aggregator.handshake import SavedHandshake
 from ._base.files import PathLike
 from ._codec import wire
-from ._codec.kinds import PROTOCOL_MARK, Kind, expect
+from ._codec.kinds import PROTOCOL_MARK, PROTOCOL_PREFIX_BYTES, Kind, expect
 from ._node.node_file import NodeFile
-from ._protocol.handshake import REPLY_TO, HandshakeMessage
+from ._protocol.handshake import REPLY_TO, HandshakeMessage, exchange_number
 from ._protocol.header import HEADER_BYTES, Header
 from ._protocol.identity import Identity, PublicIdentity
+from ._protocol.proof import claim_of
 from ._protocol.request import Request
 from ._protocol.session import Session, Terms
 from ._values.patch import Patch
@@ -55,11 +57,12 @@ def _describe(file: BinaryIO, path: PathLike | None) -> Facts:
         facts = _party(node.public) | {"uploads": node.round_count()}
         facts |= {"has_rules": node.rules is not None, "session": _session(node.session)}
     elif kind == Kind.PATCH:
-        patch = Patch(file)
-        facts |= {"base": patch.base_digest.hex() or None, "changed_tensors": len(patch.listed)}
+        facts |= _patch(Patch(file))
     elif kind in (*REPLY_TO, *REPLY_TO.values()):
-        facts["handshake_id"] = HandshakeMessage.parse(file.read(), None, kind).handshake_id.hex()
-    elif kind != Kind.HANDSHAKE and start.startswith(PROTOCOL_MARK):
+        facts = _handshake_message(file.read(), kind) | facts
+    elif kind == Kind.HANDSHAKE:
+        facts = _saved_handshake(SavedHandshake.read(file))
+    elif start.startswith(PROTOCOL_MARK):
         header = Header.parse(memoryview(start))
         facts = {"node": header.node, "round": header.round, "request": header.digest.hex()} | facts
     return _labelled(kind.label, version, facts)
@@ -110,4 +113,45 @@ def _request(data: bytes) -> Facts:
         "max_weight": request.layout.max_weight,
         "tensors": len(request.layout.encodings),
         "values": sum(math.prod(each.shape) for each in request.layout.encodings.values()),
+    }
+
+
+def _patch(patch: Patch) -> Facts:
+    facts: Facts = {
+        "base": patch.base_digest.hex() or None,
+        "changed_tensors": len(patch.listed),
+        "has_proof": patch.has_proof,
+    }
+    if patch.has_proof:
+        request, counted = claim_of(patch)
+        facts["unchecked_claim"] = {
+            "round": request.round,
+            "tag": request.tag,
+            "nodes": len(counted),
+            "request": request.digest.hex(),
+            "session": request.session_digest.hex(),
+        }
+    return facts
+
+
+def _handshake_message(data: bytes, kind: Kind) -> Facts:
+    message = HandshakeMessage.parse(data, None, kind)
+    facts: Facts = {
+        "session": data[PROTOCOL_PREFIX_BYTES:][: wire.DIGEST_BYTES].hex(),
+        "handshake_id": message.handshake_id.hex(),
+        "exchange": exchange_number(kind),
+    }
+    if kind not in REPLY_TO:
+        facts["node_position"] = message.sender  # in the session's list of nodes, from 0
+    return facts
+
+
+def _saved_handshake(saved: SavedHandshake) -> Facts:
+    return {
+        "session": saved.session_digest.hex(),
+        "handshake_id": saved.id.hex(),
+        "is_complete": saved.exchanges_done == len(REPLY_TO),
+        "exchanges_done": saved.exchanges_done,
+        "invited": saved.invited,
+        "answers": saved.replies,
     }

@@ -7,7 +7,20 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._base.errors import SecaggError
-from . import aggregator, audit, inspection, node, parties, patches, predict, sites, tools, train
+from . import (
+    aggregator,
+    audit,
+    handshake,
+    inspection,
+    keys,
+    node,
+    parties,
+    patches,
+    predict,
+    sites,
+    tools,
+    train,
+)
 from .arguments import Parser
 from .core_warnings import warnings_to
 from .terminal import warn
@@ -62,6 +75,7 @@ def _parser() -> Parser:
         sites.declare_accept,
         parties.declare_session,
         parties.declare_node,
+        handshake.declare_handshake,
         aggregator.declare_open,
         node.declare_protect,
         aggregator.declare_follow_up,
@@ -69,6 +83,7 @@ def _parser() -> Parser:
         aggregator.declare_aggregate,
         patches.declare_apply_patch,
         patches.declare_make_patch,
+        keys.declare_erase_keys,
         audit.declare_audit,
         audit.declare_reset_failures,
         tools.declare_simulate,

@@ -2,18 +2,17 @@
 
 import os
 from argparse import Namespace
-from collections import Counter
-from collections.abc import Collection
-from pathlib import Path
 from typing import Any
 
-from .. import Aggregator, Collector, Identity, Result, Session
+from .. import Collector, Result
 from .._base.checks import quoted
-from .._base.errors import PeerError, StorageError, UsageError
+from .._base.errors import UsageError
 from .._base.files import new_stream, write_file
 from .arguments import Commands, Parser, add_command, whole
 from .checkpoints import Sink, note_left_out, read_checkpoint, settings_of, weights_files
-from .outputs import check_output, file_stem
+from .exchanges import add_aggregator, add_messages, ask_paths, load_aggregator, write_asks
+from .handshake import handshake_path, use_handshake
+from .outputs import check_output
 from .results import check_result, write_result, write_sum
 from .round_notes import RoundNotes, notes_path
 from .round_options import add_round_options, round_options, scales_path
@@ -22,13 +21,8 @@ from .terminal import progress, say, show
 
 
 def _add_aggregator(parser: Parser, collector: str) -> None:
-    parser.add_file("--session", "the session")
-    parser.add_file("--identity", "the aggregator's .key file")
+    add_aggregator(parser)
     parser.add_file("--collector", collector)
-
-
-def _aggregator(arguments: Namespace) -> Aggregator:
-    return Aggregator(Session.load(arguments.session), Identity.load(arguments.identity))
 
 
 def declare_open(commands: Commands) -> None:
@@ -42,7 +36,11 @@ def declare_open(commands: Commands) -> None:
     _add_aggregator(parser, "where to keep the round's state, which is private")
     parser.add_argument("--tag", default="", help="tells apart several sums of one round")
     parser.add_argument(
-        "--cohort", nargs="+", action="extend", metavar="NAME", help="who takes part (default: all)"
+        "--cohort",
+        nargs="+",
+        action="extend",
+        metavar="NAME",
+        help="who takes part (default: all, or all that the handshake had)",
     )
     parser.add_argument("--model", metavar="FILE", help="bind the round to the model sent out")
     parser.add_argument(
@@ -51,7 +49,7 @@ def declare_open(commands: Commands) -> None:
         choices=(2, 3),
         default=2,
         help="with --bits or noise: 3 keeps normalisation statistics exact and is faster, but "
-        "every node needs release 0.3 (default: 2, which release 0.2 reads)",
+        "every node needs release 0.3 (default: 2, which release 0.2 reads; 3 under a handshake)",
     )
     add_round_options(parser)
     parser.add_key()
@@ -59,9 +57,10 @@ def declare_open(commands: Commands) -> None:
 
 
 def _open(arguments: Namespace) -> None:
-    start, key, hub = arguments.base or arguments.like, arguments.key, _aggregator(arguments)
+    start, key, hub = arguments.base or arguments.like, arguments.key, load_aggregator(arguments)
     inputs = [start, arguments.session, arguments.identity, arguments.model, arguments.scales]
-    inputs += weights_files(start, arguments.model)
+    inputs += [handshake_path(arguments.session), *weights_files(start, arguments.model)]
+    use_handshake(hub, arguments.session)
     for path in (arguments.collector, notes_path(arguments.collector), arguments.out):
         check_output(path, force=arguments.force, inputs=inputs)
         inputs.append(path)
@@ -91,19 +90,6 @@ def _open(arguments: Namespace) -> None:
     show(facts | ({"noise_multiplier": collector.noise.multiplier} if collector.noise else {}))
 
 
-def _add_messages(collector: Collector, paths: list[str]) -> None:
-    with progress("adding") as report:
-        for done, path in enumerate(paths, 1):
-            try:
-                with open(path, "rb") as file:
-                    collector.add(file)
-            except PeerError as error:
-                raise PeerError(f"{path}: {error}") from error
-            except OSError as error:
-                raise StorageError(f"cannot read {path}: {error.strerror}") from error
-            report(done, len(paths))
-
-
 def declare_follow_up(commands: Commands) -> None:
     summary = "with a threshold or --bits: close a phase, and write the asks of the next"
     parser = add_command(commands, "follow-up", _follow_up, summary)
@@ -116,41 +102,22 @@ def declare_follow_up(commands: Commands) -> None:
 def _follow_up(arguments: Namespace) -> None:
     if arguments.again and arguments.messages:
         raise UsageError("--again takes no messages")
-    collector = Collector.load(arguments.collector, _aggregator(arguments))
-    _add_messages(collector, arguments.messages)
+    collector = Collector.load(arguments.collector, load_aggregator(arguments))
+    add_messages(collector.add, arguments.messages)
     silent = () if arguments.again else tuple(collector.pending)
     asks = collector.pending_asks() if arguments.again else collector.follow_ups()
     if not asks and collector.pending and not collector.needs_values:
         raise UsageError(f"this round needs every node, and waits for {quoted(collector.pending)}")
     if not asks:
         raise UsageError("there is nothing to ask now; `secagg aggregate` finishes the round")
-    folder = Path(arguments.out)
-    try:
-        folder.mkdir(parents=True, exist_ok=True)
-    except OSError as error:
-        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
-    paths = {name: folder / file for name, file in _ask_files(collector.cohort).items()}
-    for name in asks:
-        check_output(paths[name], force=arguments.force, inputs=[arguments.collector])
+    paths = ask_paths(arguments, asks, among=collector.cohort, inputs=[arguments.collector])
     # The state first: a node signs one list of survivors, so an ask can never be taken back.
     collector.save(arguments.collector)
-    for name, ask in asks.items():
-        write_file(paths[name], ask, overwrite=arguments.force)
-        say(f"wrote {paths[name]} for {name}")
+    write_asks(asks, paths, overwrite=arguments.force)
     if collector.needs_values:
         say("this is a second sum: every node asked must answer, with its --checkpoint")
     if silent:
         say(f"went on without: {', '.join(silent)}")
-
-
-def _ask_files(names: Collection[str]) -> dict[str, str]:
-    """Number the names that a disk which ignores letter case would confuse."""
-    stems = {name: file_stem(name) for name in names}
-    uses = Counter(stem.casefold() for stem in stems.values())
-    return {
-        name: f"{stem}.ask" if uses[stem.casefold()] == 1 else f"{stem}~{number}.ask"
-        for number, (name, stem) in enumerate(stems.items(), 1)
-    }
 
 
 def declare_aggregate(commands: Commands) -> None:
@@ -184,9 +151,10 @@ def _aggregate(arguments: Namespace) -> None:
     base: Any = None
     if base_path:
         base, packing = read_checkpoint(base_path, key=notes.key)
-    collector = Collector.load(arguments.collector, _aggregator(arguments), base=base)
+    collector = Collector.load(arguments.collector, load_aggregator(arguments), base=base)
     inputs = [*arguments.messages, arguments.session, arguments.identity, arguments.collector]
     inputs += [base_path, *weights_files(base_path), notes_path(arguments.collector)]
+    inputs.append(handshake_path(arguments.session))
     check_result(arguments, packing, inputs, is_sized=bool(collector.bits))
     if arguments.patch:
         outputs = [arguments.out, scales_path(arguments.out)]
@@ -195,7 +163,7 @@ def _aggregate(arguments: Namespace) -> None:
         raise UsageError("this round was opened with a base; pass that checkpoint as --base")
     if arguments.partial and not collector.has_base:
         raise UsageError("--partial leaves tensors at the base, and this round has none")
-    _add_messages(collector, arguments.messages)
+    add_messages(collector.add, arguments.messages)
     if collector.follow_ups() and not (arguments.partial and collector.needs_values):
         raise UsageError("this round has a phase to go; give these messages to `secagg follow-up`")
 

@@ -1,10 +1,13 @@
-"""For a site's operator: what has left it, what privacy it has spent, and its failures."""
+"""For a site's operator: what has left it, the privacy spent, its keys and failures."""
 
 import math
 from argparse import Namespace
+from collections.abc import Iterable
 from dataclasses import asdict
+from datetime import datetime, timezone
 from typing import Any
 
+from .._base.errors import StorageError
 from .._codec.kinds import Kind
 from .._node.ledger import LedgerEntry, read_ledger
 from .._node.log import Release
@@ -15,6 +18,7 @@ from .._node.site_folder import SiteFolder
 from .._node.site_runs import Runs
 from .arguments import Commands, add_command
 from .inspection import kind_of
+from .parties import open_site
 from .terminal import say, show, table, warn
 
 
@@ -30,7 +34,12 @@ def _audit(arguments: Namespace) -> None:
         ledger = [{"time": e.time, "purpose": e.purpose, **asdict(e.cost)} for e in entries]
         show(facts | {"releases": [*map(asdict, releases)], "ledger": ledger}, as_json=True)
         return
+    keys = facts.pop("keys", None)
     show(facts)
+    if keys:
+        say("")
+        say("runs that still hold keys; `secagg erase-keys` erases them:")
+        table([run | {"session": run["session"][:8]} for run in keys])
     if "name" in facts:
         say("")
         sent = f"{sum(each.bytes for each in releases):,} bytes in {len(releases)} records"
@@ -44,7 +53,7 @@ def _audit(arguments: Namespace) -> None:
         table([_ledger_row(each) for each in entries])
 
 
-def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEntry]]:
+def _records(path: str) -> tuple[dict[str, Any], list[Release], list[LedgerEntry]]:
     kind = kind_of(path)
     if kind is Kind.LEDGER:
         entries = read_ledger(path)
@@ -58,17 +67,18 @@ def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEn
         since, gaps = site.runs.began(), _gaps(site, has_records)
         name, rules, failures, releases = site.name, site.rules, site.failures, site.log()
         ledger = site.config.budget and site.config.budget["ledger"]
+        keys = _held_keys(map(site.run_file, site.runs.node_files()))
     else:
         file = NodeFile.open(path)
         name, rules, releases = file.public.name, file.rules, file.releases()
-        failures = failures_of(file).count()
+        failures, keys = failures_of(file).count(), _held_keys([file])
         if (unlogged := file.round_count() - len({(r.round, r.tag) for r in releases})) > 0:
             gaps.append(f"{unlogged} rounds were answered by a release that kept no log")
     for gap in gaps:
         warn(f"note: {gap}")
-    facts: dict[str, object] = {"name": name, "terms": rules and rules.terms, "failures": failures}
+    facts: dict[str, Any] = {"name": name, "terms": rules and rules.terms, "failures": failures}
     facts |= {"max_failures": rules and rules.max_failures, "budget": None}
-    facts |= {"records_since": since, "gaps": len(gaps)}
+    facts |= {"records_since": since, "gaps": len(gaps), "keys": keys}
     if rules and (budget := rules.budget):
         spent = budget.spent
         facts["budget"] = {
@@ -78,6 +88,23 @@ def _records(path: str) -> tuple[dict[str, object], list[Release], list[LedgerEn
         return facts, releases, budget.entries()
     # Between a new key and new terms the site has no budget in force, but its ledger stands.
     return facts, releases, read_ledger(ledger) if ledger and ledger.exists() else []
+
+
+def _held_keys(files: Iterable[NodeFile]) -> list[dict[str, str]]:
+    """The runs that hold keys. Those that have grown too old are erased on the way."""
+    runs = []
+    for file in files:
+        try:
+            made = [keys.made for keys in file.handshakes()]
+        except StorageError as error:  # A copy that is read-only can still be audited.
+            warn(f"note: old keys may remain: {error}")
+            continue
+        if made:
+            since = datetime.fromtimestamp(min(made), timezone.utc).isoformat(timespec="seconds")
+            runs.append(
+                {"since": since, "session": file.session.fingerprint, "file": str(file.path)}
+            )
+    return runs
 
 
 def _gaps(site: SiteFolder, has_records: bool) -> list[str]:
@@ -132,7 +159,7 @@ def declare_reset_failures(commands: Commands) -> None:
 
 def _reset_failures(arguments: Namespace) -> None:
     if kind_of(arguments.file) is None:
-        site = SiteFolder.load(arguments.file)
+        site = open_site(arguments.file)
         count = site.failures
         site.reset_failures()
     else:

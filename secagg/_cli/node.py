@@ -6,13 +6,16 @@ from collections.abc import Callable, Collection
 from pathlib import Path
 from typing import Any
 
-from .. import Node, Session
-from .._base.errors import StorageError, UsageError
+from .. import Node
+from .._base.errors import PeerError, StorageError, UsageError
 from .._base.files import new_stream, read_file, write_file
 from .._codec import wire
+from .._codec.kinds import expect
+from .._node.handshake import is_handshake_ask
 from .._node.node import is_second_sum
 from .._node.task import Task
 from .._parties.responder import Answered, Contribution, Recalled, Responder
+from .._protocol.handshake import exchange_number
 from .._protocol.request import Request
 from .arguments import Commands, Parser, add_command, whole
 from .checkpoints import (
@@ -28,34 +31,24 @@ from .checkpoints import (
     without_spare_adapters,
 )
 from .outputs import check_output
-from .parties import load_site
+from .parties import add_own_node, own_node
 from .round_settings import load_round_settings, settings_path
 from .terminal import progress, say, warn
 
 
 def _add_node(parser: Parser) -> None:
-    owner = parser.add_mutually_exclusive_group(required=True)
-    owner.add_argument("--site", metavar="FILE", help="your site; it needs --session")
-    owner.add_argument("--node", metavar="FILE", help="in place of a site: your node's file")
-    parser.add_argument("--session", metavar="FILE", help="with --site: the session")
+    add_own_node(parser)
     parser.add_argument("--base", metavar="FILE", help="the round's base, as received")
     parser.add_key()
 
 
 def _responder(arguments: Namespace, *inputs: str | None) -> Responder:
-    """Check the output, and open the node."""
-    if bool(arguments.site) != bool(arguments.session):
-        arguments.parser.error("--site and --session go together")
-    needed = [*inputs, arguments.site, arguments.session, arguments.node, arguments.base]
+    """Open the node, and check the output."""
+    node, own_files = own_node(arguments)
+    needed = [*inputs, *own_files, arguments.base]
     needed += weights_files(arguments.checkpoint, arguments.base)
-    if arguments.node:
-        check_output(arguments.out, force=arguments.force, inputs=needed)
-        return Responder(Node.open(arguments.node))
-    site = load_site(arguments.site)
-    check_output(
-        arguments.out, force=arguments.force, inputs=[*needed, site.config.identity, site.state]
-    )
-    return Responder(site.open_node(Session.load(arguments.session)))
+    check_output(arguments.out, force=arguments.force, inputs=needed)
+    return Responder(node)
 
 
 def _read_if_given(path: str | None, arguments: Namespace) -> StoredModel | None:
@@ -150,7 +143,7 @@ def _source(arguments: Namespace, weight: int) -> str:
 
 
 def declare_answer(commands: Commands) -> None:
-    parser = add_command(commands, "answer", _answer, "answer a follow-up")
+    parser = add_command(commands, "answer", _answer, "answer a follow-up, or a handshake's ask")
     parser.add_argument("ask", help="the .ask file that the aggregator sent you")
     _add_node(parser)
     parser.add_argument(
@@ -177,9 +170,23 @@ def _answer(arguments: Namespace) -> None:
         answer = responder.answer_second_sum(ask, recall)
         _deliver(answer, arguments)
         say(f"wrote {arguments.out}: {answer.stat().st_size:,} bytes")
+    elif is_handshake_ask(ask):
+        write_file(arguments.out, _handshake_reply(responder.node, ask), overwrite=arguments.force)
+        say(f"wrote {arguments.out}: exchange {exchange_number(expect(ask)[0])} of 3")
     else:
         write_file(arguments.out, responder.answer(ask, recall), overwrite=arguments.force)
         say(f"wrote {arguments.out}")
+
+
+def _handshake_reply(node: Node, ask: bytes) -> bytes:
+    try:
+        return node.answer(ask)
+    except PeerError as error:
+        # The last ask does not name its node, so another's looks like a broken handshake.
+        raise PeerError(
+            f"{error}. But first see that this is the latest ask for {node.name!r}, and no other "
+            "node's: a wrong file has spoiled nothing"
+        ) from error
 
 
 def _deliver(reply: Path, arguments: Namespace) -> None:

@@ -6,9 +6,10 @@ from argparse import Namespace
 from .. import Identity, Node, Session
 from .._base.errors import UsageError
 from .._node.site_folder import SiteFolder
+from .._protocol import hybrid
 from .._protocol.session import Terms
 from . import agreement
-from .arguments import Commands, add_command
+from .arguments import Commands, Parser, add_command
 from .outputs import check_output, file_stem
 from .terminal import say
 
@@ -86,6 +87,8 @@ def _node(arguments: Namespace) -> None:
     session, path = Session.load(arguments.session), arguments.out
     if arguments.fingerprint is not None:
         agreement.check_fingerprint(arguments.session, session.fingerprint, arguments.fingerprint)
+    if session.handshake:
+        hybrid.check_available()
     if arguments.site:
         path = load_site(arguments.site).create_node(session)
     else:
@@ -94,12 +97,37 @@ def _node(arguments: Namespace) -> None:
     _show(session)
 
 
+def open_site(path: str) -> SiteFolder:
+    """A site that only commands use is never greeted, so each command erases its old keys."""
+    site = SiteFolder.load(path)
+    site.erase_old_keys()
+    return site
+
+
 def load_site(path: str) -> SiteFolder:
     """For the file commands, which could not enforce the older form of a site's policy."""
-    site = SiteFolder.load(path)
+    site = open_site(path)
     if site.config.terms is None:
         raise UsageError(f"{path} has accepted no terms yet; do so with `secagg accept`")
     return site
+
+
+def add_own_node(parser: Parser, *, required: bool = True) -> None:
+    owner = parser.add_mutually_exclusive_group(required=required)
+    owner.add_argument("--site", metavar="FILE", help="your site; it needs --session")
+    owner.add_argument("--node", metavar="FILE", help="in place of a site: your node's file")
+    parser.add_argument("--session", metavar="FILE", help="with --site: the session")
+
+
+def own_node(arguments: Namespace) -> tuple[Node, list[str]]:
+    """The node that the options of `add_own_node` name, and its files, which are no outputs."""
+    if (arguments.site is None) != (arguments.session is None):
+        arguments.parser.error("--site and --session go together")
+    if arguments.site is None:
+        return Node.open(arguments.node), [arguments.node]
+    site = load_site(arguments.site)
+    files = [arguments.site, arguments.session, str(site.config.identity), str(site.state)]
+    return site.open_node(Session.load(arguments.session)), files
 
 
 def _show(session: Session) -> None:

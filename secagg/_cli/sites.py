@@ -10,9 +10,18 @@ from .._protocol.session import Terms
 from . import agreement
 from .arguments import Commands, add_command, fraction, given, privacy_options, whole
 from .outputs import check_output, file_stem
+from .parties import open_site
 from .terminal import say, show
 
-_RULES = ("validation_ratio", "sums", "max_failures", "clip", "max_weight", "allow_plain")
+_RULES = (
+    "validation_ratio",
+    "sums",
+    "max_failures",
+    "max_key_days",
+    "clip",
+    "max_weight",
+    "allow_plain",
+)
 
 
 def declare_site(commands: Commands) -> None:
@@ -26,6 +35,7 @@ def declare_site(commands: Commands) -> None:
     add("--validation-ratio", type=fraction, metavar="SHARE", help="rows held out (default: 0)")
     add("--sums", nargs="+", action="extend", metavar="NAME", help="further sums, such as scaffold")
     add("--max-failures", type=whole, metavar="N", help="failed steps before it stops (default: 3)")
+    add("--max-key-days", type=float, metavar="DAYS", help="then it erases keys (default: 7)")
     add("--clip", type=float, metavar="LIMIT", help="the one range that a round may declare")
     add("--max-weight", type=whole, metavar="N", help="the one limit that it may set on weights")
     add("--allow-plain", nargs="+", action="extend", metavar="TASK", help="tasks sent in the clear")
@@ -35,7 +45,7 @@ def declare_site(commands: Commands) -> None:
 def _site(arguments: Namespace) -> None:
     path, settings = arguments.out or f"{file_stem(arguments.name)}.json", _settings(arguments)
     if arguments.rekey:
-        site = SiteFolder.load(path)
+        site = open_site(path)
         if site.name != arguments.name:
             raise UsageError(f"{path} belongs to the site {site.name!r}; give that name")
         if settings:
@@ -92,7 +102,7 @@ def declare_accept(commands: Commands) -> None:
 
 
 def _accept(arguments: Namespace) -> None:
-    terms, site = Terms.load(arguments.terms), SiteFolder.load(arguments.site)
+    terms, site = Terms.load(arguments.terms), open_site(arguments.site)
     site.check_acceptable(terms)  # before anybody is asked
     _show(terms)
     if site.config.terms not in (None, terms.fingerprint):

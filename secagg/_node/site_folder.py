@@ -161,11 +161,15 @@ class SiteFolder(Unpicklable):
         """In every run's file: a server that has crashed never says that its run has ended."""
         for path in self.runs.node_files():
             try:
-                file = NodeFile.open(path)
-                file.rules = self.rules
-                file.erase_old_keys()
+                self.run_file(path).erase_old_keys()
             except StorageError as error:
                 log.warning("secagg: old keys may remain in a file of an earlier run: %s", error)
+
+    def run_file(self, path: Path) -> NodeFile:
+        """A run's file, whose keys last as the site's rules say now. It joins no round."""
+        file = NodeFile.open(path)
+        file.rules = self.rules
+        return file
 
     def check_plain(self, task_name: str) -> None:
         """Refuse a task that would be answered in the clear, unless the site allows it."""
