@@ -22,13 +22,15 @@ def as_arrays(model: object, *, by_field: bool = False) -> Arrays:
     return arrays
 
 
-def fitted(reply: object, sent: Arrays, *, is_change: bool, has_base: bool) -> Arrays:
+def fitted(
+    reply: object, sent: Arrays, *, is_change: bool, sums_weights: bool, has_base: bool
+) -> Arrays:
     """Return the reply with the names and dtypes of `sent`. A tensor left out has not changed.
 
-    The reply holds weights or, with `is_change`, differences. A round with a base takes weights,
-    so there the differences are added to `sent`. Any other round averages them as they are.
+    The reply holds weights or, with `is_change`, differences. In a round that `sums_weights`, the
+    differences are added to `sent`. Any other round averages them as they are.
     """
-    as_change = is_change and not has_base
+    as_change = is_change and not sums_weights
     replied = as_arrays(reply, by_field=has_base)
     if unknown := [name for name in replied if name not in sent]:
         raise UsageError(

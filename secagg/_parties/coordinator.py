@@ -24,7 +24,6 @@ from .metrics import MAX_LENGTH, metrics_of
 from .model_feed import ModelFeed
 from .open_round import OpenRound, Outcome, ParcelExchange, Replies, Resend
 from .steps import (
-    END,
     GONE,
     HANDSHAKE,
     HELLO,
@@ -34,6 +33,7 @@ from .steps import (
     NoReply,
     Shown,
     bound_model,
+    end_parcel,
     log,
     opened,
     version_of,
@@ -252,18 +252,27 @@ class Coordinator(Generic[Address]):
             self._without_lists.discard(round.tag)
         return outcome
 
-    def end(self, addresses: Iterable[Address], exchange: ParcelExchange[Address]) -> None:
-        """Have the sites erase this run's keys. Only those of `addresses` can still be told."""
-        if self._run is None or not (holders := self._keying.end()):
+    def end(self, exchange: ParcelExchange[Address]) -> None:
+        """Have the sites erase this run's keys. A further round starts as a run's first does.
+
+        If `exchange` fails, that is only logged: it must not hide the run's own error or result.
+        """
+        if self._run is None or not (holders := set(self._keying.end().values())):
             return
-        connected = set(addresses)
-        ends = {
-            address: parcel(END, version=3, tickets=_tickets_of([member]))
-            for address, member in holders.items()
-            if address in connected
-        }
-        done = {address for address, reply in exchange(ends) if not isinstance(reply, NoReply)}
-        warn_of_kept_keys(member for address, member in holders.items() if address not in done)
+        self._feed = ModelFeed(self.bits)  # No site could check the last sum any more.
+        attendance, untold = self._run[1], set(holders)
+        try:
+            # A site that came back under a new address has a file for each, and is told of both.
+            while untold:
+                told = {attendance.address_of(member.public.name): member for member in untold}
+                untold -= set(told.values())
+                ends = {address: end_parcel(_tickets_of([told[address]])) for address in told}
+                for address, reply in exchange(ends):
+                    if address in told and not isinstance(reply, NoReply):
+                        holders.discard(told[address])
+        except Exception as error:
+            log.warning("secagg: the message that ends the run could not be sent: %r", error)
+        warn_of_kept_keys(holders)
 
     def _handshake(
         self, exchange: ParcelExchange[Address], asks: Mapping[str, bytes]

@@ -110,6 +110,10 @@ class HeldModel:
             write_arrays(self._path(model.digest), model, {})
         self._files.keep_only([model.digest.hex()])
 
+    def remove(self) -> None:
+        """The run has ended. The next model is a first one again, which nobody can check."""
+        self._files.keep_only(())
+
     def _checked(self, patch: Patch, node: Node) -> Snapshot:
         """Fixed words need no base, so there the patch's own tensors stand in for its form."""
         base = self.load(patch.base_digest) if patch.base_digest else patch.whole()

@@ -126,7 +126,7 @@ class Server:
 
         A warning names the sites that did not answer. A further round starts a new handshake.
         """
-        self._coordinator.end(self._names, self._carry)
+        self._coordinator.end(self._carry)
 
     def __enter__(self) -> "Server":
         return self

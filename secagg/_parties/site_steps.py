@@ -55,16 +55,24 @@ class JoinedRound:
         sent: Arrays,
         base: Snapshot | None,
         updates: RunFiles,
+        *,
+        sums_weights: bool,
     ) -> None:
         self._site, self._step, self._sent, self._updates = site, step, sent, updates
-        self._metrics, self._base = metrics, base
+        self._metrics, self._base, self._sums_weights = metrics, base, sums_weights
 
     def protect(
         self, reply: object, weight: object, reported: Mapping[str, Any], *, is_change: bool = False
     ) -> Parcel | NoReply:
         """Return the upload of the task's result. If this raises, call `fail`."""
         joined = self._step.joined
-        values = fitted(reply, self._sent, is_change=is_change, has_base=self._base is not None)
+        values = fitted(
+            reply,
+            self._sent,
+            is_change=is_change,
+            sums_weights=self._sums_weights,
+            has_base=self._base is not None,
+        )
         count = 1 if joined.noise else whole("the reply's weight, its count of samples,", weight)
         aux, missing = self._metrics.pack(reported, count, len(joined.cohort))
         spoiled: list[str] = []
@@ -116,6 +124,14 @@ class Arrival:
         """Whether the parcel stands in for the model. If not, the runtime has carried it whole."""
         return version_of(self._received) >= 3 and "patch" in self._received
 
+    @property
+    def sums_weights(self) -> bool:
+        """Whether the upload stands for weights, even if the task gives differences.
+
+        Under a handshake it must, as the sites can check only a model that is the sum itself.
+        """
+        return "base" in self._received or self._responder.node.session.handshake
+
     def patched_model(self) -> Snapshot:
         """The model that the parcel stands for. The training code must be shown a copy.
 
@@ -163,7 +179,8 @@ class Arrival:
             self._held.keep(start)
         sent = _by_round_names(start, model, by_field=base is not None) if trains else {}
         step.permit.begin()
-        return JoinedRound(site, step, metrics, sent, base, _updates(site, self._ticket))
+        updates = _updates(site, self._ticket)
+        return JoinedRound(site, step, metrics, sent, base, updates, sums_weights=self.sums_weights)
 
 
 def must_sort_keys(site: SiteFolder, received: Parcel) -> bool:
@@ -193,6 +210,7 @@ def reply_to(site: SiteFolder, received: Parcel) -> Parcel:
         if site.runs.was_issued(ticket := _ticket(site, received)):
             site.erase_keys(ticket)
             _updates(site, ticket).keep_only(())  # It holds an update in the clear.
+            HeldModel(site.state, ticket).remove()
         return parcel(END)
     if step != ANSWER:
         raise PeerError("the message asks for an unknown step")

@@ -21,7 +21,7 @@ from dataclasses import dataclass
 from typing import NamedTuple
 
 from .._base.errors import PeerError
-from .._codec.parcel import Parcel, checked, field, to_json
+from .._codec.parcel import Parcel, checked, field, parcel, to_json
 
 # Operators' logging set-ups know these messages by this name.
 log = logging.getLogger("secagg.integrations")
@@ -30,6 +30,7 @@ KEY = "secagg"  # where a parcel sits in a runtime's message
 HELLO, PROTECT, ANSWER = b"hello", b"protect", b"answer"
 HANDSHAKE, END = b"handshake", b"end"
 NEWEST = 3
+END_SECONDS = 60  # the longest wait for the replies to `end`, where secagg sets the timeouts
 
 _FOR_GOOD = " (this refusal is for good)"
 _LONGEST_REASON = 2000
@@ -90,6 +91,10 @@ def bound_model(sent: Parcel, shown: Shown, model_digest: bytes) -> dict[str, ob
     if version >= 3:
         bound["model"] = model_digest
     return bound
+
+
+def end_parcel(tickets: bytes) -> Parcel:
+    return parcel(END, version=3, tickets=tickets)
 
 
 def opened(reply: object) -> Parcel:
