@@ -40,7 +40,9 @@ def test_a_second_sum_is_never_answered_from_another_requests_update(tmp_path):
         return join(sites[name], opened).protect(change, 1, {})
 
     sites, server, exchange = start(tmp_path, bits=16)
-    first, other = (server.open_round(n, NAMES, tag="t", model=MODEL, shown=SHOWN) for n in (1, 2))
+    first, other = (
+        server.open_round(n, NAMES, exchange, tag="t", model=MODEL, shown=SHOWN) for n in (1, 2)
+    )
     uploads = [(name, upload(first, name, 0)) for name in NAMES]
     upload(other, "site-1", 1)  # Its size is that of the first.
     with pytest.raises(DropoutError, match="site-1"):
@@ -49,7 +51,7 @@ def test_a_second_sum_is_never_answered_from_another_requests_update(tmp_path):
 
 def test_a_request_that_trains_twice_at_once_keeps_the_update_that_was_sent(tmp_path):
     sites, server, exchange = start(tmp_path, bits=16)
-    opened = server.open_round(1, NAMES, tag="t", model=MODEL, shown=SHOWN)
+    opened = server.open_round(1, NAMES, exchange, tag="t", model=MODEL, shown=SHOWN)
     twin, *joined = (join(sites[n], opened) for n in ["site-1", *NAMES])
     sent, other = np.eye(300, dtype=np.float32)[:2]
     uploads = [each.protect({"w": sent}, 1, {}) for each in joined]
@@ -61,8 +63,10 @@ def test_a_request_that_trains_twice_at_once_keeps_the_update_that_was_sent(tmp_
 def test_a_plain_mean_of_a_weighted_metric_is_refused(tmp_path, monkeypatch):
     monkeypatch.setattr("secagg._parties.coordinator.metrics_of", lambda _: Unweighted(["loss"]))
     monkeypatch.setattr("secagg._parties.coordinator.NEWEST", 1)
-    sites, server, _ = start(tmp_path)
-    opened = server.open_round(1, NAMES, tag="t", model=MODEL, shown=SHOWN, metrics=["loss"])
+    sites, server, exchange = start(tmp_path)
+    opened = server.open_round(
+        1, NAMES, exchange, tag="t", model=MODEL, shown=SHOWN, metrics=["loss"]
+    )
     with pytest.raises(PeerError, match="in another way"):
         join(sites["site-1"], opened)
 

@@ -46,7 +46,7 @@ def start(folder, names=NAMES, *, roster=None, clip=None, max_weight=None, **opt
 
 
 def open_round(server, names=NAMES):
-    return server.open_round(1, names, tag="train", model=VALUES, shown=SHOWN)
+    return server.open_round(1, names, pytest.fail, tag="train", model=VALUES, shown=SHOWN)
 
 
 def join(folder, request, name="site-1"):
