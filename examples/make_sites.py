@@ -28,7 +28,7 @@ for site in sites:
     secagg("site", site)
 
 keys = [f"{site}.pub" for site in sites]
-options = ["--aggregator", "server.pub", "--threshold", "2/3"]
+options = ["--aggregator", "server.pub", "--threshold", "2/3", "--handshake"]
 fingerprint = secagg("terms", *keys, *options, "-o", "federation.terms").split()[-1]
 
 for site in sites:

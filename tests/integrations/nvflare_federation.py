@@ -3,6 +3,7 @@
 import copy
 import json
 import sys
+from contextlib import contextmanager
 from types import SimpleNamespace
 
 import numpy as np
@@ -20,6 +21,7 @@ from nvflare.apis.workspace import Workspace
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.decomposers import numpy_decomposers
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
+from nvflare.fuel.f3.comm_config import CommConfigurator
 from nvflare.fuel.utils import fobs
 from nvflare.private.fed.app.fl_conf import create_privacy_manager
 from nvflare.private.privacy_manager import Scope
@@ -85,6 +87,7 @@ class Federation:
         self.script, self.job_filters, self.replies, self.tasks = script, True, [], []
         self.server_filter, self.executor = None, SecaggExecutor()
         self.downloads = {name: [] for name in names}  # the size of each task
+        self.timeouts = []  # of each task
         self.dead = set()  # the sites that NVFlare has found dead
         self.given_up = set()  # the sites whose task has ended on the server before they ask
 
@@ -138,6 +141,7 @@ class Federation:
         def broadcast(*, task_name, data, targets, callback, timeout, **unused):
             assert targets
             assert isinstance(timeout, int)
+            self.timeouts.append(timeout)
             for site in targets:
                 task = copy.deepcopy(FLModelUtils.to_shareable(data))
                 sent = serialised(self.leave_server(controller, task_name, task))
@@ -171,6 +175,24 @@ class Federation:
             controller.get_num_standing_tasks = lambda: 0
             controller.fire_event = lambda *event, **details: None
             controller.run()
+
+
+@contextmanager
+def limits(federation, *, server, sites):
+    """Give each side its own streaming_max_blob_size, and check every message against it."""
+    run = federation.run
+
+    def run_at_site(*task):
+        with pytest.MonkeyPatch.context() as at_site:
+            at_site.setattr(CommConfigurator, "get_streaming_max_blob_size", lambda self: sites)
+            return run(*task)
+
+    federation.run = run_at_site
+    with pytest.MonkeyPatch.context() as at_server:
+        at_server.setattr(CommConfigurator, "get_streaming_max_blob_size", lambda self: server)
+        yield
+    assert max(len(serialised(reply)) for reply in federation.replies) <= server
+    assert max(max(sizes) for sizes in federation.downloads.values()) <= sites
 
 
 def assert_mean_of(sites, params):

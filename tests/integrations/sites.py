@@ -5,6 +5,7 @@ import json
 import numpy as np
 
 from secagg import Identity, Session, Terms
+from secagg._node.node_file import NodeFile
 from secagg._node.site_folder import SiteFolder
 
 NAMES = ["site-1", "site-2", "site-3", "site-4"]
@@ -42,6 +43,13 @@ def configure(folder, name, **settings):
     config = {"identity": f"{name}.key", "state": f"{name}-state", **settings}
     kept = {key: value for key, value in config.items() if value is not None}
     (folder / f"{name}.json").write_text(json.dumps(kept))
+
+
+def key_holders(folder):
+    """The sites, anywhere under `folder`, whose node files hold a handshake's keys."""
+    files = [NodeFile.open(path) for path in folder.glob("**/*-state/*.db")]
+    assert files
+    return sorted({file.public.name for file in files if file._read(file._read_keys)})
 
 
 def assert_is_weighted_mean(model, updates, weights, error=1e-11):

@@ -16,11 +16,12 @@ pytest.importorskip("torch")
 from integrations import example_study  # noqa: E402
 from integrations.flower_deployment import Deployment  # noqa: E402
 from integrations.processes import EXAMPLES  # noqa: E402
-from integrations.sites import assert_is_weighted_mean  # noqa: E402
+from integrations.sites import assert_is_weighted_mean, key_holders  # noqa: E402
 from safetensors.torch import load_file  # noqa: E402
 
 SITES = [1, 2, 3, 4]
-FIRST_ROUND = 1 + 3 + 1  # messages to a site: the greeting, a threshold's three, and a second sum
+# Messages to a site: the greeting, the handshake, a threshold's three, and a second sum.
+FIRST_ROUND = 1 + 3 + 3 + 1
 
 
 def updates_of(sites, start):
@@ -53,13 +54,18 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_killed_supernode(tmp_
     for round, sites in enumerate([SITES, SITES[:3]]):
         updates, weights = zip(*updates_of(sites, models[round]), strict=True)
         assert_is_weighted_mean(models[round + 1], updates, weights, error=1.1 * bounds[round])
-    assert deployment.messages_to(1) == FIRST_ROUND + 3  # so no patch had to be sent again, whole
+    # The second round, and the end. So no patch had to be sent again, whole.
+    assert deployment.messages_to(1) == FIRST_ROUND + 3 + 1
+    assert "has checked that the model is the mean of round 1" in deployment.nodes[1].output
+    assert "cannot check" not in run.output + deployment.nodes[1].output
+    assert key_holders(tmp_path) == ["site-4"]
+    assert "'site-4' may still hold this run's keys" in run.output
 
 
 def test_the_study_runs_over_tls_and_agrees_with_one_process(tmp_path):
-    # Without a threshold the model is the same, and takes 7 slow exchanges in place of 19.
+    # Without a threshold or a handshake the model is the same, in 7 slow exchanges and not 23.
     study = example_study.load("study")
-    study.TERMS["threshold"] = None
+    study.TERMS.update(threshold=None, handshake=False)
     study.set_up(tmp_path)
     app = shutil.copytree(example_study.FOLDER, tmp_path / "app")
     configs = {site: f"secagg='{tmp_path}/{site}.json'" for site in study.SITES}

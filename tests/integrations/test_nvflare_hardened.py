@@ -13,7 +13,7 @@ torch = pytest.importorskip("torch")
 from integrations import example_study  # noqa: E402
 from integrations.nvflare_deployment import ADMIN, SERVER, Deployment  # noqa: E402
 from integrations.processes import EXAMPLES  # noqa: E402
-from integrations.sites import NAMES, make_ruled_sites  # noqa: E402
+from integrations.sites import NAMES, key_holders, make_ruled_sites  # noqa: E402
 
 # The page's job, twice. The script is installed between the exports, so only the second brings it.
 SUBMIT = """
@@ -85,7 +85,7 @@ def hand_out(federation, keys):
 
 def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation, tmp_path):
     keys = tmp_path / "keys"
-    make_ruled_sites(keys, threshold=2 / 3)
+    make_ruled_sites(keys, threshold=2 / 3, handshake=True)
     for name, site in zip(NAMES, SITES, strict=True):
         (keys / f"{name}.json").rename(keys / f"{site}.json")
     hand_out(federation, keys)
@@ -105,6 +105,8 @@ def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation
     assert "site-4 counts: the runtime reports that it is no longer connected" in log
     assert "summed 3 sites: 'site-1', 'site-2', 'site-3';" in log  # the second round, without it
     assert saved["model"]["1.num_batches_tracked"] > 0
+    assert "has checked that the model is the mean" in federation.parties["north"].output
+    assert key_holders(federation.kits) == ["site-4"]
 
 
 def test_the_study_outlives_a_site_and_its_server_and_agrees_with_one_process(federation, tmp_path):

@@ -10,7 +10,7 @@ import pytest
 
 pytest.importorskip("nvflare")
 
-from integrations.nvflare_federation import WEIGHTS, Federation
+from integrations.nvflare_federation import WEIGHTS, Federation, limits
 from integrations.processes import EXAMPLES
 from integrations.sites import NAMES, make_ruled_sites
 from nvflare.apis.fl_constant import ReturnCode
@@ -122,6 +122,21 @@ def test_a_torch_model_arrives_as_tensors(tmp_path, dtype):
     run = Run(tmp_path)
     run.start(2, {"w": torch.tensor(WEIGHT).to(getattr(torch, dtype)), "steps": torch.tensor(5)})
     assert run.widths("site-1")[1:] == [2]
+
+
+def test_a_whole_torch_model_that_goes_in_pieces_arrives_as_tensors_too(tmp_path):
+    run = Run(tmp_path)
+    with limits(run, server=2**32, sites=100_000):
+        run.start(1, {"w": pytest.importorskip("torch").tensor(WEIGHT), "steps": 5})
+    assert len(run.trained) == len(NAMES)
+
+
+def test_a_patch_in_an_unknown_array_library_is_refused(tmp_path):
+    def alter(task):
+        task["DXO"]["meta"]["secagg"]["libraries"] = b'{"w": "python"}'
+
+    with pytest.raises(DropoutError, match=r"site-1: .*no array library that fits 'w'"):
+        Run(tmp_path).start(2, {"w": WEIGHT}, alter=alter)
 
 
 def remove_the_model_of_site_2(run):

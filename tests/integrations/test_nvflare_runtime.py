@@ -13,7 +13,7 @@ pytest.importorskip("nvflare")
 torch = pytest.importorskip("torch")
 
 from integrations.processes import EXAMPLES, Process, loopback_namespace  # noqa: E402
-from integrations.sites import NAMES, assert_is_weighted_mean  # noqa: E402
+from integrations.sites import NAMES, assert_is_weighted_mean, key_holders  # noqa: E402
 
 # Put before the example's script: saves what it gets and sends, and streams one metric.
 SPY = """
@@ -98,6 +98,9 @@ def test_sized_rounds_give_the_weighted_mean_and_outlive_a_failed_site(tmp_path)
     assert_is_weighted_mean(best, [second], [1])
     assert torch.load(results / "app_server/FL_global_model.pt")["meta_props"]["secagg_scales"]
     assert json.loads((tmp_path / "site-1.json").read_text()) == ["streamed", 0.25, 7]
+    assert output.count("has checked that the model is the mean of round 0") == len(NAMES)
+    assert "cannot check" not in output
+    assert key_holders(tmp_path) == []
 
 
 # An upload, a patch and the first tensor of this model are all over the limit. The first piece of
@@ -145,6 +148,8 @@ def test_fedadams_patches_and_a_lost_model_reach_the_scripts_past_the_size_limit
     assert output.count("summed 4 sites") == 2
     assert re.findall(r"secagg: (.*) get the whole model", output) == ["'site-2'"]
     assert "full width" not in output
+    assert "the sites cannot check this model" in output
+    assert "'site-1' cannot check this round's model" in output
     made = torch.load(tmp_path / "made-0")
     for site in NAMES:
         got = torch.load(tmp_path / f"{site}-1")["got"]

@@ -1,7 +1,6 @@
 """What NVFlare does between the parties: dead sites, return codes, aborts and its size limit."""
 
 import sys
-from contextlib import contextmanager
 from functools import partial
 
 import numpy as np
@@ -9,13 +8,12 @@ import pytest
 
 pytest.importorskip("nvflare")
 
-from integrations.nvflare_federation import Federation, assert_mean_of, serialised
+from integrations.nvflare_federation import Federation, assert_mean_of, limits, serialised
 from integrations.sites import NAMES, make_ruled_sites, make_sites
 from nvflare.apis.fl_constant import ReturnCode
 from nvflare.apis.shareable import make_reply
 from nvflare.app_common.abstract.fl_model import FLModel
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
-from nvflare.fuel.f3.comm_config import CommConfigurator
 from nvflare.fuel.utils import fobs
 
 from secagg import DropoutError, Noise, UsageError
@@ -172,24 +170,6 @@ def test_a_task_that_the_server_has_given_up_costs_nothing_but_a_repeat_is_answe
     first = federation.replies[len(NAMES)]
     federation.given_up = {"site-1"}
     assert federation.run("site-1", "train", fobs.loads(tasks[0]))["DXO"] == first["DXO"]
-
-
-@contextmanager
-def limits(federation, *, server, sites):
-    """Give each side its own streaming_max_blob_size, and check every message against it."""
-    run = federation.run
-
-    def run_at_site(*task):
-        with pytest.MonkeyPatch.context() as at_site:
-            at_site.setattr(CommConfigurator, "get_streaming_max_blob_size", lambda self: sites)
-            return run(*task)
-
-    federation.run = run_at_site
-    with pytest.MonkeyPatch.context() as at_server:
-        at_server.setattr(CommConfigurator, "get_streaming_max_blob_size", lambda self: server)
-        yield
-    assert max(len(serialised(reply)) for reply in federation.replies) <= server
-    assert max(max(sizes) for sizes in federation.downloads.values()) <= sites
 
 
 @pytest.mark.parametrize(("server", "sites"), [(40_000, 2**32), (2**32, 40_000)])

@@ -1,9 +1,15 @@
-"""A site. The mod is the only change from a plain Flower app."""
+"""A site. The mod is the only change that a plain Flower app needs."""
+
+import logging
 
 from flwr.app import ArrayRecord, Context, Message, MetricRecord, RecordDict
 from flwr.clientapp import ClientApp
 
 from secagg.integrations.flower import SecaggMod
+
+# Show each model that the site has checked. Warnings and refusals show without this.
+logging.getLogger("secagg").addHandler(logging.StreamHandler())
+logging.getLogger("secagg").setLevel(logging.INFO)
 
 app = ClientApp(mods=[SecaggMod()])
 

@@ -28,7 +28,8 @@ from ..._base.files import PathLike
 from ..._codec.parcel import Parcel
 from ..._parties.attendance import StalledError
 from ..._parties.coordinator import Coordinator, RoundOptions
-from ..._parties.open_round import OpenRound, Outcome
+from ..._parties.open_round import OpenRound, Outcome, ParcelExchange
+from ..._parties.steps import END_SECONDS
 from ..._values.advice import warn_that_dither_adds_up
 from .._warnings import WarningLog
 from ._buffers import buffers_of, settled, warn_if_turned_negative
@@ -67,10 +68,14 @@ class _Sent:
 class SecaggStrategy(Strategy):
     """Runs `strategy` on the secure mean, which it gets as if one site had sent it.
 
+    With a handshake, the sites check each model that is the last round's mean. They erase the run's
+    keys when `start` ends. In a loop of your own, or inside another wrapper, call `close`.
+
     Args:
         identity: the server's private key file.
         terms: the terms file that the sites have accepted. It stands for `roster` and for
-            `Session`'s options, from `scheme` to `groups`.
+            `Session`'s options, from `scheme` to `handshake`.
+        handshake: for a simulation. A real site insists on one only if its terms have it.
         roster: the sites' public key files; by default, the sites connected at the start.
         train_metrics: the metrics that leave the sites, as weighted means.
         evaluate_metrics: the same, for evaluation. With none, it is skipped.
@@ -104,6 +109,7 @@ class SecaggStrategy(Strategy):
         sparse: SparseGraph | None = None,
         colluders: int = 0,
         groups: Sequence[Sequence[str]] | None = None,
+        handshake: bool = False,
         bits: int | None = None,
         noise: Noise | None = None,
         clip: float | None = None,
@@ -143,6 +149,7 @@ class SecaggStrategy(Strategy):
             sparse=sparse,
             colluders=colluders,
             groups=groups,
+            handshake=handshake,
         )
         self._buffers = name_list("buffers", buffers)
         self._skips, self._vouched = skip_failed_rounds, needs_only_mean
@@ -152,32 +159,32 @@ class SecaggStrategy(Strategy):
         self._warnings = WarningLog(partial(log, WARNING, "%s"))
         self._run_config = b""
         self._sent: dict[str, _Sent] = {}
+        self._last_exchange: ParcelExchange[int] | None = None  # for `close`
         self._last_failure: DropoutError | None = None
         self._has_trained = False
         if simulation:
             log(WARNING, WARNING_TEXT)
 
     def start(self, *arguments: Any, **options: Any) -> Result:
-        """Run the rounds. If the inner strategy has a `start` of its own, that one runs."""
+        """Run the rounds, and then `close`. If the inner strategy has a `start`, that one runs."""
         self._last_failure, self._has_trained = None, False
-        if not has_own_start(self.strategy):
-            # The arguments are grid, initial_arrays, num_rounds and timeout.
-            timeout = arguments[3] if len(arguments) > 3 else options.get("timeout", _TASK_TIMEOUT)
-            self._task_timeout = ttl_for(timeout)
-            result = super().start(*arguments, **options)
-        elif self._vouched:
-            self._task_timeout = ttl_for(options["timeout"]) if "timeout" in options else None
-            with self._in_place_of_inner_steps():
-                result = self.strategy.start(*arguments, **options)
-        else:
-            raise UsageError(
-                f"{type(self.strategy).__name__} has its own start(), which would see only masked "
-                "replies; if it just hands them to aggregate_train and aggregate_evaluate, pass "
-                "needs_only_mean=True"
-            )
+        try:
+            result = self._run_rounds(*arguments, **options)
+        finally:
+            self.close()
         if (error := self._last_failure) and not self._has_trained:
             raise DropoutError(f"every round was skipped; the last, because {error}", error.pending)
         return result
+
+    def close(self) -> None:
+        """End the run: have the sites erase its keys. Without a handshake, nothing is sent.
+
+        It waits for at most a minute, and a warning names the sites that did not answer. A further
+        round starts a new handshake, and sends the whole model.
+        """
+        exchange, self._last_exchange = self._last_exchange, None
+        if exchange is not None:
+            self._server.end(exchange)
 
     def summary(self) -> None:
         log(INFO, "\t├──> Secure aggregation around %s", type(self.strategy).__name__)
@@ -250,6 +257,22 @@ class SecaggStrategy(Strategy):
         )
         return metrics
 
+    def _run_rounds(self, *arguments: Any, **options: Any) -> Result:
+        if not has_own_start(self.strategy):
+            # The arguments are grid, initial_arrays, num_rounds and timeout.
+            timeout = arguments[3] if len(arguments) > 3 else options.get("timeout", _TASK_TIMEOUT)
+            self._task_timeout = ttl_for(timeout)
+            return super().start(*arguments, **options)
+        if not self._vouched:
+            raise UsageError(
+                f"{type(self.strategy).__name__} has its own start(), which would see only masked "
+                "replies; if it just hands them to aggregate_train and aggregate_evaluate, pass "
+                "needs_only_mean=True"
+            )
+        self._task_timeout = ttl_for(options["timeout"]) if "timeout" in options else None
+        with self._in_place_of_inner_steps():
+            return self.strategy.start(*arguments, **options)
+
     def _optimizer_bits(self) -> int | None:
         """The width to which the strategy's steps are rounded, if they are."""
         return self._server.bits if is_optimizer(self.strategy) else None
@@ -312,14 +335,17 @@ class SecaggStrategy(Strategy):
             buffers = buffers_of(model, self.strategy, self._buffers)
         else:
             model = model_to_evaluate(first.content)
-        self._server.greet(round, grid.get_node_ids(), partial(self._exchange, grid, first))
+        exchange = partial(self._exchange, grid, first.metadata, self._timeout)
+        short_wait = min(self._timeout, END_SECONDS)
+        self._last_exchange = partial(self._exchange, grid, first.metadata, short_wait)
+        self._server.greet(round, grid.get_node_ids(), exchange)
         if trains and self._server.bits is not None:
             scales = self._scales.before(only_record(first.content))
         with self._warnings.catching():
             opened = self._server.open_round(
                 round,
                 [message.metadata.dst_node_id for message in messages],
-                partial(self._exchange, grid, first),
+                exchange,
                 tag=tag,
                 model=model,
                 trains=trains,
@@ -365,7 +391,7 @@ class SecaggStrategy(Strategy):
             return send(sent.grid, contents, about.message_type, timeout, about.group_id)
 
         uploads = parcels_of(replies, sent.envelopes)
-        exchange = partial(self._exchange, sent.grid, sent.message)
+        exchange = partial(self._exchange, sent.grid, sent.message.metadata, self._timeout)
         with self._warnings.catching(steps_from_change=self._optimizer_bits() is not None):
             outcome = self._server.finish(sent.round, uploads, exchange, resend)
         log(INFO, "%s", outcome.summary)
@@ -381,12 +407,11 @@ class SecaggStrategy(Strategy):
         return Message(content, reply_to=sent.message)
 
     def _exchange(
-        self, grid: Grid, model: Message, parcels: Mapping[int, Parcel]
+        self, grid: Grid, task: Metadata, timeout: float, parcels: Mapping[int, Parcel]
     ) -> Iterator[tuple[int, object]]:
         # Mods see only the message types that have a handler, so every step takes the task's type.
-        about = model.metadata
         contents = {node: to_content(sent) for node, sent in parcels.items()}
-        for node, reply in send(grid, contents, about.message_type, self._timeout, about.group_id):
+        for node, reply in send(grid, contents, task.message_type, timeout, task.group_id):
             if isinstance(reply, dict) and isinstance(reply.get("run_config"), bytes):
                 self._run_config = self._run_config or reply["run_config"]
             yield node, reply

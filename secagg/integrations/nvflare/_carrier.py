@@ -16,7 +16,7 @@ from nvflare.app_common.workflows.model_controller import ModelController
 
 from ..._base.errors import PeerError, UsageError
 from ..._codec.parcel import Parcel, field, parcel
-from ..._parties.steps import GONE, KEY, SILENT, NoReply, opened, printable
+from ..._parties.steps import END_SECONDS, GONE, KEY, SILENT, NoReply, opened, printable
 from . import _pieces as pieces
 from ._tasks import STEP_TASK
 
@@ -73,6 +73,14 @@ class Carrier:
         tasks = [_step(site, sent) for site, sent in parcels.items()]
         for reply in self.send(STEP_TASK, tasks, timeout):
             yield reply.site, reply.content
+
+    def last_exchange(
+        self, parcels: Mapping[str, Parcel], timeout: float
+    ) -> Iterator[tuple[str, Parcel | NoReply]]:
+        """As `exchange`, at the end of a run, which a silent site must not hold up for long."""
+        if self._controller.get_num_standing_tasks():  # An error has cut their round short.
+            self._controller.cancel_all_tasks()
+        return self.exchange(parcels, min(timeout or END_SECONDS, END_SECONDS))
 
     def send(self, name: str, tasks: list[SharedTask], timeout: float) -> Iterator[Reply]:
         """Yield each reply as it comes, so that uploads need not pile up in memory."""

@@ -45,6 +45,9 @@ class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
 
     For a server optimizer, override `update_model`. The sites get its result bit for bit.
 
+    Under terms with a handshake, the sites check each model that is the last round's mean, and
+    erase the run's keys when the job ends.
+
     Args:
         identity: the server's private key file.
         terms: the terms file that the sites have accepted. It stands for `roster` and for
@@ -126,8 +129,12 @@ class SecaggController(CarryingController, FedAvg):  # type: ignore[misc]
             **self._terms_options(),
         )
         self._warnings = WarningLog(self.warning)
-        with suppress(AbortedError):
-            super().run()
+        try:
+            with suppress(AbortedError):
+                super().run()
+        finally:
+            if not self.abort_signal.triggered:  # or else each site's executor erases the keys
+                self._server.end(partial(self._carrier.last_exchange, timeout=self._timeout))
 
     def sample_clients(self, num_clients: int | None = None) -> list[str]:
         """As FedAvg's, but without the sites that NVFlare has found dead."""

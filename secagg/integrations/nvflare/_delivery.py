@@ -7,12 +7,12 @@ from functools import cached_property
 from nvflare.apis.fl_constant import ReturnCode
 from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 
-from ..._codec.parcel import parcel
+from ..._codec.parcel import parcel, to_json
 from ..._parties.open_round import OpenRound
 from ..._parties.steps import SILENT, NoReply
 from ..._values import tree
 from ._carrier import Carrier, SharedTask, returned
-from ._tasks import EXPLAIN, OUTLINE, outline_of
+from ._tasks import EXPLAIN, OUTLINE, libraries_of, outline_of
 
 _EXPLAIN_SECONDS = 30
 # A filter that refuses can send no reason, so the site is asked for one in these cases.
@@ -83,4 +83,5 @@ class Delivery:
             return SharedTask(sites, self._task, self._round.request)
         model = copy.copy(self._task)
         model.params, model.meta = {}, model.meta | {OUTLINE: outline_of(dict(model.params))}
-        return SharedTask(sites, model, {**self._round.request, "patch": patch})
+        more = {"patch": patch, "libraries": to_json(libraries_of(self._task.params))}
+        return SharedTask(sites, model, self._round.request | more)

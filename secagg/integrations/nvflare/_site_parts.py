@@ -6,6 +6,7 @@ from pathlib import Path
 from typing import Any
 
 from nvflare.apis.dxo import DXO, DataKind, MetaKey, from_shareable
+from nvflare.apis.event_type import EventType
 from nvflare.apis.executor import Executor
 from nvflare.apis.filter import Filter
 from nvflare.apis.fl_constant import FLContextKey, ReturnCode
@@ -15,11 +16,11 @@ from nvflare.apis.signal import Signal
 from nvflare.app_common.abstract.fl_model import FLModel
 
 from ..._base.errors import PeerError, UsageError
-from ..._codec.parcel import Parcel
+from ..._codec.parcel import Parcel, field, json_field
 from ..._node.site_folder import SiteFolder
 from ..._parties.abandoned import unless_abandoned
 from ..._parties.site_steps import Arrival, JoinedRound, must_sort_keys, refusal_for, reply_to
-from ..._parties.steps import SILENT, NoReply, version_of
+from ..._parties.steps import HANDSHAKE, SILENT, NoReply, end_parcel, version_of
 from ..._values.base import Base
 from ._private_log import private_log
 from ._site_mail import cleared, is_cleared, is_task_gone, serve, take_parcel
@@ -27,6 +28,7 @@ from ._tasks import (
     EXPLAIN,
     OUTLINE,
     STEP_TASK,
+    libraries_of,
     own_folder,
     params_of,
     put_model,
@@ -36,8 +38,9 @@ from ._tasks import (
 
 # Private properties of the context. The first lasts for one task. It also lets the input filter run
 # twice, as it does when both the site's privacy.json and the job name it.
-_JOINED = "secagg.joined"  # the round and whether it has a base
+_JOINED = "secagg.joined"  # the round and whether it sums weights
 _REFUSAL = "secagg.refusal"  # why our filters stopped the last task; SILENT if they did not
+_TICKETS = "secagg.tickets"  # the field of that name, from each of this job's handshakes
 
 _MODEL_KINDS = (DataKind.WEIGHTS, DataKind.WEIGHT_DIFF, DataKind.FL_MODEL)
 
@@ -71,9 +74,8 @@ class SecaggOutputFilter(Filter):  # type: ignore[misc]
             return shareable
         if fl_ctx.get_prop(_JOINED) is None:
             return _plain(shareable, fl_ctx)
-        joined, has_base = fl_ctx.get_prop(_JOINED)
-        # With a base, an upload stands for weights, whatever the script has sent.
-        kind = DataKind.WEIGHTS if has_base else _kind_of(shareable)
+        joined, sums_weights = fl_ctx.get_prop(_JOINED)
+        kind = DataKind.WEIGHTS if sums_weights else _kind_of(shareable)
         reply = joined  # A repeated task gets the first reply, whatever the script has made of it.
         if isinstance(joined, JoinedRound):
             with private_log(_site(fl_ctx)):
@@ -99,9 +101,21 @@ class SecaggExecutor(Executor):  # type: ignore[misc]
         def answer(received: Parcel) -> Parcel | NoReply:
             refusal: NoReply = fl_ctx.get_prop(_REFUSAL, SILENT)
             _note_refusal(SILENT, fl_ctx)
-            return refusal if received["step"] == EXPLAIN else reply_to(_site(fl_ctx), received)
+            if received["step"] == EXPLAIN:
+                return refusal
+            reply = reply_to(_site(fl_ctx), received)
+            if received["step"] == HANDSHAKE:
+                tickets = {*fl_ctx.get_prop(_TICKETS, ()), field(received, "tickets")}
+                fl_ctx.set_prop(_TICKETS, tickets, private=True, sticky=True)
+            return reply
 
         return serve(shareable, fl_ctx, answer)
+
+    def handle_event(self, event_type: str, fl_ctx: FLContext) -> None:
+        """Erase the job's keys when it ends. An aborted job can send no task that says so."""
+        if event_type == EventType.END_RUN:
+            for tickets in fl_ctx.get_prop(_TICKETS, ()):
+                reply_to(_site(fl_ctx), end_parcel(tickets))
 
 
 def config_path(fl_ctx: FLContext) -> Path:
@@ -118,14 +132,16 @@ def _join(
 ) -> None:
     arrival, outline = Arrival(site, received), from_shareable(shareable).meta.pop(OUTLINE, {})
     if arrival.has_patch:
-        put_model(shareable, outline, arrival.patched_model())
+        libraries = json_field(received, "libraries", dict)
+        put_model(shareable, outline, libraries, arrival.patched_model())
     elif version_of(received) >= 3:  # The script then gets the same, whichever way it came.
-        put_model(shareable, params_of(shareable), Base(params_of(shareable)))
+        params = params_of(shareable)
+        put_model(shareable, params, libraries_of(params), Base(params))
     elif must_sort_keys(site, received):
         sort_keys(shareable)
     with unless_abandoned(partial(is_task_gone, fl_ctx)):
         joined = arrival.join(shown_by(task_name, shareable), params_of(shareable))
-    fl_ctx.set_prop(_JOINED, (joined, "base" in received), private=True, sticky=False)
+    fl_ctx.set_prop(_JOINED, (joined, arrival.sums_weights), private=True, sticky=False)
     _note_refusal(SILENT, fl_ctx)
 
 

@@ -58,7 +58,18 @@ def outline_of(params: Mapping[str, Any]) -> Any:
     return tree.rebuild(tree.flatten(params)[1], lambda name: 0)
 
 
-def put_model(shareable: Shareable, outline: object, model: Base) -> None:
+def libraries_of(params: Mapping[str, Any]) -> dict[str, str]:
+    """Each tensor's array library, which no patch holds. The sender's devices are left out."""
+    libraries = {}
+    for name, leaf in tree.flatten(params, by_field=True)[0].items():
+        library = tensors.describe(name, leaf).library
+        libraries[name] = "torch:cpu" if library.startswith("torch") else library
+    return libraries
+
+
+def put_model(
+    shareable: Shareable, outline: object, libraries: Mapping[str, str], model: Base
+) -> None:
     """Make the task's params a copy of `model`, in the containers of `outline`.
 
     No digest covers which tensors share memory, so none of them do.
@@ -66,7 +77,9 @@ def put_model(shareable: Shareable, outline: object, model: Base) -> None:
 
     def own_copy(name: str) -> Any:
         info = model.infos[name]
-        return tensors.restore(model.array(name).copy(), info.dtype, info.library)
+        if not tensors.can_restore(libraries.get(name, ""), info.shape):
+            raise PeerError(f"the task is damaged: it names no array library that fits {name!r}")
+        return tensors.restore(model.array(name).copy(), info.dtype, libraries[name])
 
     names, containers = tree.flatten(outline, by_field=True)
     if names.keys() != model.infos.keys():
