@@ -12,6 +12,7 @@ from typing import NamedTuple
 from .._base.errors import PeerError
 from .._codec import wire
 from .._protocol.handshake import SECRET_BYTES
+from .._protocol.hybrid import PRIVATE_BYTES
 
 TABLE = """CREATE TABLE handshakes (
     id BLOB NOT NULL,
@@ -83,7 +84,8 @@ class HandshakeKeys(NamedTuple):
             return False
         one_each = SECRET_BYTES * len(wire.positions(self.members))
         return (
-            len(self.pair_secrets) in (0, one_each)
+            len(self.private) in (0, PRIVATE_BYTES)
+            and len(self.pair_secrets) in (0, one_each)
             and len(self.drawn) in (0, SECRET_BYTES + one_each)
             and len(self.group_key) in (0, SECRET_BYTES)
         )

@@ -18,6 +18,7 @@ from .._values.encoding import run_of
 from .._values.layout import Layout
 from .._values.parts import HEAD_PART, Part, parts_of
 from .._values.patch import Patch
+from .._values.tree import AUX_PREFIX
 from .request import MAX_REQUEST_BYTES, Request
 from .second_sum import SecondSum
 from .session import Session
@@ -33,6 +34,7 @@ def proof_of(
     has_aux: bool,
 ) -> Iterator[Buffer]:
     """`listed` are the tensors whose words the patch holds itself."""
+    has_aux = has_aux and _names_aux(sums[0].layout)
     yield wire.blob(signed_request) + wire.blob(wire.bitmap(counted))
     yield wire.uint(len(sums) > 1, 1) + wire.uint(has_aux, 1)
     for each in sums:
@@ -51,6 +53,8 @@ class Proof:
         self.request, self.counted = _read_claim(reader, session)
         self._has_second_sum = bool(reader.uint(1, 1, "a flag"))
         self.has_aux = bool(reader.uint(1, 1, "a flag"))
+        if self.has_aux and not _names_aux(self.request.layout):
+            raise reader.damaged("it claims aux vars, and its request has none")
 
     def check(self, group_key: bytes) -> tuple[list[WordSums], SecondSum | None]:
         """Return the first sum and, if the patch has one, the second and what it asked for."""
@@ -93,6 +97,10 @@ def _read_claim(reader: wire.Reader, session: Session | None) -> tuple[Request, 
     if wire.bitmap(counted) != bitmap:
         raise reader.damaged("its list of nodes has spare bytes")
     return request, counted
+
+
+def _names_aux(layout: Layout) -> bool:
+    return any(name.startswith(AUX_PREFIX) for name in layout.encodings)
 
 
 def _parts_in_proof(sums: WordSums, has_aux: bool) -> Iterator[Part]:
