@@ -50,5 +50,6 @@ nav:
       - reference/performance.md
       - reference/format.md
       - reference/format-sites.md
+      - reference/format-handshake.md
       - reference/format-schemes.md
       - reference/format-training.md

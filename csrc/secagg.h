@@ -262,7 +262,7 @@ SECAGG_API secagg_status secagg_add_noise(const secagg_options *options, uint8_t
 /* ---- Sum tags: a linear hash and one-time pads, by which nodes check a sum ---- */
 
 /* The hash h of each part of one message. The nodes of a sum share its key, which the aggregator
- * must lack, and which must serve one sum only. docs/reference/format.md defines every byte.
+ * must lack, and which must serve one sum only. docs/reference/format-handshake.md has every byte.
  * - A narrow part has the prime 2^61 - 1, a tag of SECAGG_NARROW_TAG_BYTES, and signed words of 1,
  *   2 or 4 bytes.
  * - A wide part has the prime 2^521 - 1 and a tag of SECAGG_WIDE_TAG_BYTES. It also takes signed
