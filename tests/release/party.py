@@ -32,12 +32,14 @@ def enter(folder):
 def command(*words):
     """Run the command line, and return what it prints."""
     sys.argv = ["secagg", *words]
-    with contextlib.redirect_stdout(io.StringIO()) as output:
+    output, errors = io.StringIO(), io.StringIO()
+    with contextlib.redirect_stdout(output), contextlib.redirect_stderr(errors):
         try:
             runpy.run_module("secagg", run_name="__main__")
         except SystemExit as end:
             if end.code:
-                raise secagg.UsageError(f"{sys.argv} ended with {end.code}") from None
+                failure = f"{sys.argv} ended with {end.code}: {errors.getvalue()}"
+                raise secagg.UsageError(failure) from None
     return output.getvalue()
 
 

@@ -1,4 +1,6 @@
-"""A party's calls for single rounds. All but the sized ones use only the first release's names."""
+"""A party's calls for single rounds. Only those for sizes and rules use later releases' names."""
+
+import os
 
 import numpy as np
 
@@ -23,6 +25,23 @@ def node(name):
     secagg.Node.create(
         f"{name}.db", secagg.Session.load("session"), secagg.Identity.load(f"{name}.key")
     )
+
+
+def node_with_rules(name):
+    """In place of the one that `node` has made."""
+    session = secagg.Session.load("session")
+    rules = secagg.Rules(terms=session.terms_fingerprint, max_failures=5)
+    os.remove(f"{name}.db")
+    secagg.Node.create(f"{name}.db", session, secagg.Identity.load(f"{name}.key"), rules=rules)
+
+
+def rules(name):
+    found = secagg.Node.open(f"{name}.db").rules
+    return found.terms, found.max_failures
+
+
+def load_session():
+    secagg.Session.load("session")
 
 
 def open_round(number, options):

@@ -179,6 +179,24 @@ def test_a_site_is_told_when_it_must_upgrade(releases):
     assert new("rounds.add", new("rounds.protect", "a", request, 1)) == "a"
 
 
+def test_release_0_2_is_told_to_upgrade_for_a_handshake(releases):
+    old, new = releases["old"], releases["new"]
+    set_up(new, dict.fromkeys("abc", new), {"handshake": True})
+    with pytest.raises(RefusedError, match="upgrade secagg"):
+        old("rounds.load_session")
+    with pytest.raises(RefusedError, match="upgrade secagg"):
+        old("rounds.protect", "a", "", 1)  # It cannot open the node's file.
+
+
+def test_a_node_file_with_rules_and_no_handshake_opens_in_release_0_2(releases):
+    old, new = releases["old"], releases["new"]
+    set_up(new, dict.fromkeys("abc", new), {})
+    new("rounds.node_with_rules", "b")
+    assert new("rounds.add", new("rounds.protect", "b", new("rounds.open_round", 1, {}), 1)) == "b"
+    assert old("rounds.rules", "b") == new("rounds.rules", "b")
+    assert new("rounds.add", old("rounds.protect", "b", new("rounds.open_round", 2, {}), 1)) == "b"
+
+
 @every_release
 @both_directions
 def test_two_training_rounds(releases, server, sites):
@@ -242,6 +260,21 @@ def set_up_sites(hub, sites, rules=(), terms=()):
     for name, party in sites.items():
         options = ["--site", f"{name}.json", "--fingerprint", fingerprint]
         party("command", "accept", "federation.terms", *options)
+
+
+def test_a_site_of_release_0_2_is_told_to_upgrade_for_terms_with_a_handshake(releases):
+    old, new = releases["old"], releases["new"]
+    with pytest.raises(RefusedError, match="upgrade secagg"):
+        set_up_sites(new, {"a": new, "b": new, "c": old}, terms=["--handshake"])
+
+
+def test_release_0_2_serves_a_site_that_this_release_has_set_up(releases):
+    old, new = releases["old"], releases["new"]
+    set_up_sites(new, dict.fromkeys("abc", new), RULES)
+    new("study.run", 1, {}, deliver=served_by(dict.fromkeys("abc", new), "study.handle"))
+    outcome = new("study.run", 1, {}, deliver=served_by(dict.fromkeys("abc", old), "study.handle"))
+    assert outcome["table"]["nodes"] == [0, 3]
+    assert audit(old)["releases"] == audit(new)["releases"]
 
 
 def mixed(releases, sites):
