@@ -28,6 +28,8 @@ def private_copy(path: str, folder: Path) -> Buffer:
                 return b""
             return memoryview(mmap.mmap(copy.fileno(), 0, access=mmap.ACCESS_READ))
     except OSError as error:
+        if error.filename == path:
+            raise StorageError(f"cannot read {path}: {error.strerror}") from error
         raise StorageError(f"cannot copy {path} to {folder}: {error.strerror}") from error
 
 

@@ -128,6 +128,11 @@ def _close_exchange(
     number = _open_exchange(awaited) if awaited else None
     add_messages(lambda file: handshake.add(file.read()), messages)
     silent = handshake.pending
+    if without and not awaited:
+        raise UsageError(
+            "the handshake is complete already; to leave a node out of a round, pass --cohort to "
+            "`secagg open`"
+        )
     if silent and len(silent) == len(awaited):
         raise UsageError(
             f"these messages were taken before, and the handshake now waits for the answers of "

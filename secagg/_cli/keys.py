@@ -5,6 +5,7 @@ from pathlib import Path
 
 from .. import Session
 from .._base.errors import StorageError, UsageError
+from .._codec.kinds import Kind
 from .._node.node_file import NodeFile
 from .._node.site_config import SiteConfig
 from .._node.site_runs import Runs
@@ -34,13 +35,11 @@ def _erase_keys(arguments: Namespace) -> None:
                     file.erase_keys()
                     erased += 1
         except StorageError as error:  # One bad file must not keep the keys in the others.
-            errors.append(error)
+            errors.append(str(error))
     if erased:
         say(f"runs whose keys are erased: {erased}")
     if errors:
-        for error_before_last in errors[:-1]:
-            warn(f"note: keys may remain: {error_before_last}")
-        raise StorageError(f"keys may remain: {errors[-1]}")
+        raise StorageError(f"keys may remain: {'. '.join(errors)}")
     if session is not None and not found:
         raise UsageError(
             f"{arguments.file} has no run of {arguments.session}, so nothing was erased; `secagg "
@@ -51,8 +50,13 @@ def _erase_keys(arguments: Namespace) -> None:
 
 
 def _node_files(path: str) -> list[Path]:
-    if kind_of(path) is not None:
+    kind = kind_of(path)
+    if kind is Kind.NODE_FILE:
         return [Path(path)]
+    if kind is not None:
+        raise UsageError(
+            f"{path} is marked as: {kind.label}; name a site's configuration, or a node's file"
+        )
     # The site is not loaded, so this works even if it has lost its .key file or its ledger.
     state = SiteConfig.load(path).state
     if not state.is_dir():

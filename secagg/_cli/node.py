@@ -184,8 +184,8 @@ def _handshake_reply(node: Node, ask: bytes) -> bytes:
     except PeerError as error:
         # The last ask does not name its node, so another's looks like a broken handshake.
         raise PeerError(
-            f"{error}. But first see that this is the latest ask for {node.name!r}, and no other "
-            "node's: a wrong file has spoiled nothing"
+            f"see that this is the latest ask for {node.name!r}, and no other node's; a wrong file "
+            f"spoils nothing. If it is the right one: {error}"
         ) from error
 
 

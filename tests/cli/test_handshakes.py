@@ -68,6 +68,7 @@ def test_open_waits_for_the_whole_handshake_and_inspect_follows_it(secagg, four_
         assert state["session"] == answer["session"] == Session.load("s").fingerprint
     for _ in range(2):
         assert "is complete" in secagg(f"handshake {answers} {HUB}")
+    assert "complete already" in secagg.fails(f"handshake {answers} --without e {HUB}")
     assert "is complete: True" in secagg("inspect s.handshake")
     assert "cohort: [a, b, d, e]" in secagg(OPEN)
     assert "something else" in secagg.fails(OPEN.replace("-o r", "-o s.handshake"))
@@ -146,6 +147,7 @@ def test_erase_keys_of_one_run_of_all_runs_and_of_one_file(secagg):
     secagg(f"erase-keys {run['file']}")
     assert not is_on_disk(second, "a")
 
+    assert "is marked as: identity" in secagg.fails("erase-keys b.key")
     damaged = Path("b-state", f"{'0' * 32}.db")
     damaged.write_text("not a database")
     os.utime(damaged, (0, 0))  # so that it is met first
