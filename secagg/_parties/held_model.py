@@ -20,6 +20,7 @@ from .._node.node import Node, checked_sum
 from .._protocol.sum_tags import has_sum_tags
 from .._values.base import Snapshot
 from .._values.patch import Patch
+from .._values.result import Result
 from .array_file import read_arrays, write_arrays
 from .run_files import RunFiles
 from .steps import log
@@ -55,7 +56,7 @@ class HeldModel:
             return self.load(digest)
         opened = Patch(patch)
         # The message may be a repeat, or a round may be tried again.
-        is_held = self._path(digest).exists()
+        is_held = self.holds(digest)
         if node is not None and opened.has_proof:
             model = self.load(digest) if is_held else self._checked(opened, node)
             if model.digest != digest:
@@ -75,13 +76,16 @@ class HeldModel:
 
     def warn_if_unchecked(self, model: Snapshot, node: Node) -> None:
         """Call before `keep`. The run's first model is no sum, and so is never checked."""
-        is_new = not self._path(model.digest).exists()
+        is_new = not self.holds(model.digest)
         if has_sum_tags(node.session) and is_new and model is not self._sum and self._files.exist():
             log.warning(
                 "secagg: %r cannot check this round's model. The server has changed the last sum, "
                 "as its optimizer would, or this site has missed a round",
                 node.name,
             )
+
+    def holds(self, digest: bytes) -> bool:
+        return self._path(digest).exists()
 
     def load(self, digest: bytes) -> Snapshot:
         """Raises `LacksModelError` if the file is gone or damaged."""
@@ -117,29 +121,43 @@ class HeldModel:
     def _checked(self, patch: Patch, node: Node) -> Snapshot:
         """Fixed words need no base, so there the patch's own tensors stand in for its form."""
         base = self.load(patch.base_digest) if patch.base_digest else patch.whole()
-        means: dict[str, NDArray[Any]] = {}
-
-        def keep_if_listed(name: str, mean: NDArray[Any]) -> None:
-            if name in patch.listed:
-                means[name] = mean.view(STORAGE[base.infos[name].dtype])
-
-        try:
-            result = checked_sum(node, patch, base, keep_if_listed)
-        except LacksKeysError:  # The site sat out that handshake, or its keys have grown too old.
-            raise LacksModelError from None
-        except PeerError:
-            patch.check_checksum()  # so that an accident on the way is not blamed on the server
-            raise
-        log.info(
-            "secagg: %r has checked that the model is the mean of round %d over %s",
-            node.name,
-            result.round,
-            quoted(result.nodes),
-        )
-        self._sum = patch.applied_to(base, means) if patch.base_digest else base
+        result, self._sum = checked_mean(patch, base, node)
+        log_checked(node, result)
         return self._sum
 
     def _path(self, digest: bytes) -> Path:
         if len(digest) != DIGEST_BYTES:
             raise PeerError("the message is damaged: it does not name its model")
         return self._files.path(digest.hex())
+
+
+def checked_mean(patch: Patch, base: Snapshot, node: Node) -> tuple[Result, Snapshot]:
+    """Check a round's patch, and apply it. For one that needs no base, pass `patch.whole()`.
+
+    Raises:
+        LacksModelError: the site has no key to check it with.
+        PeerError: the patch is damaged, or is not the sum that it claims to be.
+    """
+    means: dict[str, NDArray[Any]] = {}
+
+    def keep_if_listed(name: str, mean: NDArray[Any]) -> None:
+        if name in patch.listed:
+            means[name] = mean.view(STORAGE[base.infos[name].dtype])
+
+    try:
+        result = checked_sum(node, patch, base, keep_if_listed)
+    except LacksKeysError:  # The site sat out that handshake, or its keys have grown too old.
+        raise LacksModelError from None
+    except PeerError:
+        patch.check_checksum()  # so that an accident on the way is not blamed on the server
+        raise
+    return result, patch.applied_to(base, means) if patch.base_digest else base
+
+
+def log_checked(node: Node, result: Result) -> None:
+    log.info(
+        "secagg: %r has checked that the model is the mean of round %d over %s",
+        node.name,
+        result.round,
+        quoted(result.nodes),
+    )

@@ -9,7 +9,7 @@ sites can check it.
 """
 
 import math
-from collections.abc import Hashable
+from collections.abc import Callable, Hashable
 from typing import Any
 
 from .._aggregator.collector import Collector, patch_without_aux
@@ -22,6 +22,9 @@ from .._values.sizes import UNSIZED_VALUES
 from .steps import log
 
 _NOTABLE_BYTES = 2**20
+
+# Whether a round's patch takes the first model to the second.
+Gives = Callable[[Patch, Snapshot, Snapshot], bool]
 
 
 class ModelFeed:
@@ -36,6 +39,7 @@ class ModelFeed:
         self._held: dict[Hashable, bytes] = {}
         self._has_advised = False
         self._last_sum: Collector | None = None
+        self._last_sum_gives: Gives | None = None
         self._has_warned_of_checks = False
 
     def publish(self, model: Any) -> Snapshot:
@@ -55,9 +59,12 @@ class ModelFeed:
         """Note a round's sum. If its mean becomes the next model, it travels in those words."""
         self._known |= {entry.name: entry for entry in entries_of(result)}
 
-    def learn_checkable(self, collector: Collector) -> None:
-        """Note a finished round whose sum has tags, and is of the whole current model."""
-        self._last_sum = collector
+    def learn_checkable(self, collector: Collector, gives: Gives | None = None) -> None:
+        """Note a finished round whose sum has tags, and is of the whole current model.
+
+        `gives` is for a round whose tensors are not named and arranged as the model's are.
+        """
+        self._last_sum, self._last_sum_gives = collector, gives
 
     def patch_for(self, site: Hashable) -> bytes | None:
         """No bytes if the site holds the current model, and None if it needs the whole."""
@@ -91,8 +98,8 @@ class ModelFeed:
         if collector is None:
             return None
         if base is not None:
-            patch = patch_without_aux(collector)
-            if _gives(Patch(patch), base, model):
+            patch, gives = patch_without_aux(collector), self._last_sum_gives or _gives
+            if gives(Patch(patch), base, model):
                 self._known = {}
                 return patch
         if not self._has_warned_of_checks:
