@@ -13,11 +13,10 @@ from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, claimed_kind
 from .._parties.attendance import Attendance
 from .._parties.keying import Keying, warn_of_kept_keys
-from .._parties.model_feed import ModelFeed
 from .._parties.steps import SILENT, NoReply
 from .._torch.tensors import Tensors
 from ..training import TrainingCollector, TrainingReply, TrainingRequest
-from ..training._api import RECEIVE_MODEL, StudyCollector
+from ..training._api import RECEIVE_MODEL, StudyCollector, StudyFeed
 from ._clock import Costs, Timing
 from ._functions import NodeFunction, name_of
 from ._messages import (
@@ -51,7 +50,7 @@ class StoppedError(NoReplyError):
 
     def __init__(self, reply: TrainingReply, *, for_good: bool) -> None:
         self.where = f", at step {reply.step}" if reply.step else ""
-        self.lacks_model = reply.step == RECEIVE_MODEL
+        self.lacks_model = reply.step == RECEIVE_MODEL and reply.outcome != "refused"
         super().__init__(NoReply(f"it stopped{self.where}: {reply.reason}", for_good))
 
 
@@ -76,7 +75,7 @@ class Network:
         self.costs = Costs()
         self.has_stopped_site = False
         self._is_plain = is_plain
-        self._feed = ModelFeed(bits)
+        self._feed = StudyFeed(bits)
         self._started = time.perf_counter()
         self._start_session(sites, terms)
 

@@ -19,7 +19,7 @@ from .._protocol.graph import whole_groups
 from .._torch.seeds import derive_seed
 from .._torch.tensors import Tensors
 from ..training import MetricsStream, TrainingPlan
-from ..training._api import aggregation_seconds, publish
+from ..training._api import aggregation_seconds
 from ._clock import VALIDATION_COST, NodeProfile, Timing
 from ._functions import BUILT_IN, NodeFunction
 from ._network import Network, StoppedError, in_words
@@ -82,7 +82,7 @@ class SimulatedNetwork(Network):
         A download would add to the simulated time, on which a selection may depend. The run would
         then differ from an unbroken one.
         """
-        snapshot = publish(self._feed, model)
+        snapshot = self._feed.publish(model)
         for name, worker in self._workers.items():
             worker.node.hold(snapshot)
             self._feed.delivered(name)

@@ -22,7 +22,7 @@ from ._scoring.scores import POOLED_AUC as POOLED_AUC
 from ._scoring.scores import metric_direction
 from ._scoring.validation import predict_rows
 from ._server.study import StudyCollector as StudyCollector
-from ._server.study import publish as publish
+from ._server.study import StudyFeed as StudyFeed
 from ._site.attempt import NodeRecord
 from ._site.kept import NodeFunction as NodeFunction
 from ._site.node import StudyNode as StudyNode

@@ -130,13 +130,7 @@ class TrainingPlan:
             PlanError: `local` or `persistent` is no list of names, or names no layer.
         """
         shared = _shared(self)
-        parameters = saved_parameters(self.model)
-        return Parameters(
-            detached(shared),
-            frozen=[name for name in frozen_entries(self.model) if name in shared],
-            buffers=[name for name in shared if name not in parameters],
-            tied={n: first for n, first in first_names(self).items() if n in shared and n != first},
-        )
+        return _roles(self, shared).with_values(detached(shared))
 
     def load_shared_parameters(self, parameters: Tensors) -> None:
         """Load what `shared_parameters` gives, and leave the other layers as they are.
@@ -256,6 +250,14 @@ def borrowed_parameters(plan: TrainingPlan) -> dict[str, torch.Tensor]:
     return on_cpu(_shared(plan))
 
 
+def shared_roles(plan: TrainingPlan) -> Parameters:
+    """Which of the `shared_parameters` are frozen, tied or buffers. It holds no values."""
+    if not has_hook(plan, "shared_parameters"):
+        return _roles(plan, _shared(plan))
+    own = plan.shared_parameters()  # A plan's own version may return a plain dict.
+    return own.with_values({}) if isinstance(own, Parameters) else Parameters({})
+
+
 def first_names(plan: TrainingPlan) -> dict[str, str]:
     """Each name in the `state_dict`, and its tensor's first name: tied weights have several."""
     first: dict[int, str] = {}
@@ -266,6 +268,16 @@ def first_names(plan: TrainingPlan) -> dict[str, str]:
 def _shared(plan: TrainingPlan) -> dict[str, torch.Tensor]:
     kept = tagged(plan, "local").keys() | tagged(plan, "persistent").keys()
     return {name: each for name, each in plan.model.state_dict().items() if name not in kept}
+
+
+def _roles(plan: TrainingPlan, shared: Tensors) -> Parameters:
+    parameters = saved_parameters(plan.model)
+    return Parameters(
+        {},
+        frozen=[name for name in frozen_entries(plan.model) if name in shared],
+        buffers=[name for name in shared if name not in parameters],
+        tied={n: first for n, first in first_names(plan).items() if n in shared and n != first},
+    )
 
 
 def _check_settings(plan: TrainingPlan) -> None:

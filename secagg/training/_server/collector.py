@@ -25,7 +25,7 @@ from .._wire.messages import (
     joint_noise,
     plain_id,
 )
-from .._wire.packing import Packing
+from .._wire.packing import Mode, Packing
 from .change import as_float64, change_from_sum, warn_if_erased
 from .replies import ReplyCollector
 from .sums import Binding, Sum, Totals, mode_of, open_sum
@@ -287,6 +287,9 @@ class TrainingCollector(ReplyCollector):
     def _open(self, round: int, like: Upload, options: Mapping[str, Any], **details: Any) -> Sum:
         return open_sum(self._aggregator, round, like, options=options, **details)
 
+    def _packing(self, model: Tensors, mode: Mode) -> Packing:
+        return Packing.choose(model, mode, secure=self._aggregator is not None)
+
     def _base(self, packing: Packing, model: Tensors) -> Any:
         return packing.base(model)
 
@@ -315,7 +318,7 @@ class TrainingCollector(ReplyCollector):
         is_secure, mode = self._aggregator is not None, mode_of(self._aggregator, self._options)
         packing = Packing()
         if model := uploaded_model(request):
-            packing = Packing.choose(model, mode, secure=is_secure)
+            packing = self._packing(model, mode)
         # Only nodes with rules give ids that are common to a group, and they need them bound.
         ids = self._old_ids
         states = ids if is_secure and any(map(is_common, ids.values())) else {}

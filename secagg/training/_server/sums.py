@@ -6,7 +6,7 @@ from typing import Any, Protocol
 
 import torch
 
-from ... import Aggregator, Result
+from ... import Aggregator, Collector, Result
 from ..._base.checks import fraction, instance, whole
 from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._node.task import bound_after, request_id
@@ -15,6 +15,8 @@ from ..._schemes.registry import SCHEMES
 from ..._torch.tensors import Tensors, cast_like, layout_mismatch
 from .._wire.messages import Upload
 from .._wire.packing import Mode
+
+OnResult = Callable[[Collector, Result], None]
 
 
 class Totals(Protocol):
@@ -83,7 +85,7 @@ def open_sum(
     binding: Binding,
     base: Any,
     options: Mapping[str, Any],
-    on_result: Callable[[Result], None] | None = None,
+    on_result: OnResult | None = None,
 ) -> Sum:
     given = {name: value for name, value in options.items() if value is not None}
     if aggregator is None:
@@ -120,7 +122,7 @@ class SecureSum:
         self,
         aggregator: Aggregator,
         round: int,
-        on_result: Callable[[Result], None] | None,
+        on_result: OnResult | None,
         **options: Any,
     ) -> None:
         self._on_result = on_result
@@ -148,7 +150,7 @@ class SecureSum:
     def finish(self, partial: bool) -> Totals:
         result = self._collector.finish(partial=partial)
         if self._on_result is not None:
-            self._on_result(result)
+            self._on_result(self._collector, result)
         return result
 
 

@@ -20,6 +20,7 @@ from ..._base.errors import RangeError, RuleError
 from ..._node.accounting import Cost
 from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
 from ..._parties.held_model import LacksModelError
+from ..._protocol.sum_tags import has_sum_tags
 from ..._schemes.registry import SCHEMES
 from ..._torch.tensors import copies_of, layout_mismatch, views_of
 from ..._values.base import Snapshot
@@ -37,6 +38,7 @@ from .admission import check_bundled, check_packing, check_sum, frozen_names, ta
 from .attempt import Attempt, Stage
 from .draws import Draws
 from .kept import Kept
+from .model_check import ModelCheck
 from .own_state import OwnState
 from .report import Report
 from .resources import Resources
@@ -65,6 +67,10 @@ class NodeRound:
         self._report = Report(own, request, self.attempt)
         self._draws = Draws(request, own.name, own.runner.device, self.attempt.cleanup)
         self._model: Snapshot | None = None  # if the request names it by its digest
+        self._model_check: ModelCheck | None = None
+        party = own.gate.secagg
+        if own.held is not None and party is not None and has_sum_tags(party.session):
+            self._model_check = ModelCheck(own.held, party)
         self._rows = Rows(None, None, {})
         self._scaffold: ScaffoldCorrection | None = None
         self._private: PrivateTraining | None = None
@@ -121,6 +127,9 @@ class NodeRound:
         self._own.gate.check_noise(self._request)
         if self._request.model_digest is not None and self._own.held is None:
             raise RefusalError("only a study's site holds a model; send the parameters themselves")
+        if self._model_check is not None and self._request.parameters:
+            # The site would neither check them, nor know that they are new.
+            raise RefusalError("under a handshake a study must name its model by a digest")
 
     def _receive_model(self) -> None:
         request, held = self._request, self._own.held
@@ -128,8 +137,12 @@ class NodeRound:
             self.attempt.wait_for_turn()
         if request.model_digest is None or held is None:
             return
+        digest = bytes.fromhex(request.model_digest)
         try:
-            self._model = held.receive(bytes.fromhex(request.model_digest), request.patch)
+            if self._model_check is None:
+                self._model = held.receive(digest, request.patch)
+            else:
+                self._model = self._model_check.receive(digest, request)
         except LacksModelError as error:
             self.attempt.turn_down(str(error))
             return
@@ -152,6 +165,8 @@ class NodeRound:
             self.attempt.cleanup.enter_context(importable(self._request.source))
         self._draws.start()
         self._plan = build_plan(kind, self._request.model_args)
+        if self._model_check is not None and self._model is not None:
+            self._model_check.finish(self._model, self._request, self._plan)
         self._plan.model.to(device)
         if self._privacy is not None:
             check_private_model(self._plan, self._privacy)

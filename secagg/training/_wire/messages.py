@@ -1,7 +1,6 @@
 """The requests that a node gets and the reply that it returns."""
 
 import math
-import re
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, field, fields
 from typing import Any, Literal, get_args
@@ -18,11 +17,11 @@ from ..._codec.wire import sha256
 from ..._native.base import Buffer
 from ..._torch.tensors import Tensors, pack_tensors, tensors, unpack_tensors
 from .args import JointPrivacy, TrainingArgs, privacy_from_fields
+from .origin import SumOrigin, check_model_digest
 from .packing import Packing
 
 TRAIN_TAG = "train"
 MAX_REASON = 2000
-_DIGEST = re.compile(r"[0-9a-f]{64}")
 
 ReplyOutcome = Literal["ok", "refused", "aborted", "failed"]
 
@@ -42,7 +41,7 @@ class TrainingRequest:
     metrics are those of all their rows together. `pooled_roc_auc` turns it on. Release 0.2 cannot
     read that either. `TrainingCollector` fills in the fields after that one. A study also sets
     `model_digest`. `patch` then travels in place of `parameters`, and the node makes them from
-    that and the model that it holds.
+    that and the model that it holds. `origin` comes with a patch that is a round's own sum.
 
     The plan sees `model_args` with the keys of every mapping sorted, as the digest covers them.
 
@@ -68,6 +67,7 @@ class TrainingRequest:
     secagg: bytes | None = field(default=None, repr=False)
     model_digest: str | None = field(default=None, repr=False)
     patch: Buffer = field(default=b"", repr=False)
+    origin: SumOrigin | None = field(default=None, repr=False)
 
     def __post_init__(self) -> None:
         object.__setattr__(self, "round", whole("round", self.round))
@@ -85,8 +85,10 @@ class TrainingRequest:
             text(f"the state id of {text('a node', node)!r}", state_id)
         instance("packing", self.packing, Packing)
         digest = self.model_digest
-        if digest is not None and not _DIGEST.fullmatch(text("model_digest", digest)):
-            raise UsageError("model_digest must be 64 hexadecimal digits")
+        if digest is not None:
+            check_model_digest(digest)
+        if self.origin is not None:
+            instance("origin", self.origin, SumOrigin)
         awaits_model = digest is not None and not self.parameters
         if not awaits_model and not self.packing.fits(self.parameters):
             raise UsageError("the request's packing names tensors that its parameters lack")
@@ -99,9 +101,12 @@ class TrainingRequest:
             instance("secagg", self.secagg, bytes)
 
     def to_bytes(self) -> bytes:
+        own: dict[str, Any] = {"state_id": self.state_id, "secure": self.secagg is not None}
+        if self.origin is not None:  # It is no setting, as it comes only with some nodes' patches.
+            own["origin"] = asdict(self.origin)
         return pack(
             Kind.TRAINING_REQUEST,
-            {**_settings(self), "state_id": self.state_id, "secure": self.secagg is not None},
+            _settings(self) | own,
             pack_tensors(self.parameters) if self.model_digest is None else self.patch,
             pack_tensors(self.aux),
             self.secagg or b"",
@@ -115,8 +120,11 @@ class TrainingRequest:
             is_patch = "model_digest" in values
             args, secure = values.pop("args"), values.pop("secure")
             privacy, packing = args.pop("privacy"), Packing(**values.pop("packing", {}))
+            if (origin := values.pop("origin", None)) is not None:
+                origin = SumOrigin(origin["model_digest"], Packing(**origin["packing"]))
             return cls(
                 **values,
+                origin=origin,
                 args=TrainingArgs(
                     **args, privacy=None if privacy is None else privacy_from_fields(privacy)
                 ),

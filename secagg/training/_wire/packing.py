@@ -68,6 +68,11 @@ class Packing:
         small = tuple(name for name in own if name in frozen and own[name].numel() <= SMALL)
         return cls(mode=mode, tied=tied, bundled=small, extreme=extreme)
 
+    @classmethod
+    def agreed(cls, model: Parameters, mode: Mode) -> "Packing":
+        """As `choose`, but the same on every party, in whatever order it holds the tensors."""
+        return cls.choose(model.with_values(dict(sorted(model.items()))), mode, secure=True)
+
     def fits(self, model: Tensors) -> bool:
         return all(name in model for name in self._names())
 
@@ -97,13 +102,18 @@ class Packing:
 
     def unpack(self, total: Tensors, model: Tensors) -> dict[str, torch.Tensor]:
         """The model's tensors from a mean, or a sum, of what `pack` gave."""
+        found = self.unpack_shared(total, model)
+        return found | {name: found[name].clone() for name in (*self.fixed, *self.tied)}
+
+    def unpack_shared(self, total: Tensors, model: Tensors) -> dict[str, torch.Tensor]:
+        """As `unpack`, but fixed tensors are those of `model`, and tied ones share their memory."""
         found = self._unbundled(total, model)
         for name in self.extreme:
             if share := float(found[_UNCHANGED + name]):  # of the nodes that sent the filler
                 left_out = (model[name].double() - _FILLER).masked_fill(~_extreme(model[name]), 0)
                 found[name] = cast_like(found[name] + share * left_out, found[name])
-        found |= {name: model[name].clone() for name in self.fixed}
-        found |= {name: found[first].clone() for name, first in self.tied.items()}
+        found |= {name: model[name] for name in self.fixed}
+        found |= {name: found[first] for name, first in self.tied.items()}
         return {name: found[name] for name in model}
 
     def unpack_change(
