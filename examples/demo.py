@@ -60,7 +60,8 @@ def set_up(folder):
     """Keys, terms and each site's file. Real sites make theirs with `secagg site` and `accept`."""
     keys = {name: secagg.Identity.generate(name) for name in SHARES}
     server_key = secagg.Identity.generate("server")
-    terms = secagg.Terms([key.public for key in keys.values()], server_key.public, min_nodes=5)
+    roster = [key.public for key in keys.values()]
+    terms = secagg.Terms(roster, server_key.public, min_nodes=5, handshake=True)
     for name, key in keys.items():
         key.save(folder / f"{name}.key")
         settings = {"identity": f"{name}.key", "state": name, "terms": terms.fingerprint}
@@ -81,12 +82,13 @@ def secure_rounds(state, data, folder, bits=16):
             sizes.append(len(message) + len(reply))
             yield name, reply
 
-    server = secagg.Server(terms, server_key, exchange, bits=bits)
-    for _ in range(ROUNDS):
-        result = server.round(state, config=CONFIG)
-        state = result.mean
-        yield state, sum(sizes) / len(data)
-        sizes.clear()
+    # The sites get fresh keys, check each mean, and erase the keys when the block ends.
+    with secagg.Server(terms, server_key, exchange, bits=bits) as server:
+        for _ in range(ROUNDS):
+            result = server.round(state, config=CONFIG)
+            state = result.mean
+            yield state, sum(sizes) / len(data)
+            sizes.clear()
 
 
 def plain_rounds(state, data):

@@ -75,7 +75,8 @@ def main():
 
     # Once: the sites agree on the terms, and each pins them in its own rules.
     ids = {name: Identity.generate(name) for name in (*data, "hub")}
-    terms = Terms([ids[name].public for name in data], ids["hub"].public, min_nodes=len(data))
+    roster = [ids[name].public for name in data]
+    terms = Terms(roster, ids["hub"].public, min_nodes=len(data), handshake=True)
     rules = Rules(terms=terms.fingerprint, validation_ratio=HELD_OUT)
     session = terms.new_session()
     hub = Aggregator(session, ids["hub"])
@@ -99,6 +100,7 @@ def main():
                 uploaded.append(len(reply))
                 yield name, reply
 
+        drive(hub.handshake(), exchange)  # fresh keys for this run
         final = plan()
         parameters, state_ids, scales = final.shared_parameters(), None, None
         args = TrainingArgs(num_updates=4, batch_size=4, validation_ratio=HELD_OUT, metrics="loss")
@@ -114,6 +116,9 @@ def main():
                 f"round {round}: held-out perplexity {before:.1f}, and {after:.1f} after local "
                 f"training; {sum(uploaded) / len(nodes) / values:.2f} bytes a value"
             )
+        for node in nodes.values():
+            node.secagg.erase_keys()
+            node.end_round()  # The last update is on its disk until then.
 
     final.load_shared_parameters(parameters)
     final.model.save_pretrained(options.out)

@@ -48,7 +48,7 @@ class Digits(TrainingPlan):
 def train(folder, *, secure):
     images, labels = load_digits(return_X_y=True)
     ids = {name: Identity.generate(name) for name in (*ROWS, "hub")}
-    terms = Terms([ids[name].public for name in ROWS], ids["hub"].public)
+    terms = Terms([ids[name].public for name in ROWS], ids["hub"].public, handshake=True)
     rules = Rules(terms=terms.fingerprint, validation_ratio=0.2, sums=["scaffold"])
     session = terms.new_session()
     hub = Aggregator(session, ids["hub"]) if secure else None
@@ -67,6 +67,9 @@ def train(folder, *, secure):
         for name, message in messages.items():
             yield name, nodes[name].handle(message)
 
+    if secure:
+        drive(hub.handshake(), exchange)  # fresh keys for this run
+
     torch.manual_seed(0)
     plan = Digits()
     parameters, controls, state_ids = plan.shared_parameters(), zero_controls(plan), {}
@@ -80,6 +83,9 @@ def train(folder, *, secure):
         controls = {name: controls[name] + change for name, change in result.aux.items()}
         accuracy = result.metrics["local/accuracy"]
         print(f"{'secure' if secure else 'plain '} round {round}: accuracy {accuracy:.3f}")
+    if secure:
+        for node in nodes.values():
+            node.secagg.erase_keys()
     return {**parameters, **controls}
 
 

@@ -18,7 +18,8 @@ from secagg.federation import Experiment, RemoteSites, StudySite, write_subject_
 from secagg.training import TrainingArgs
 
 SITES = tuple(SCANS)
-TERMS = {"threshold": 2 / 3, "min_nodes": 3}  # A round survives the loss of one site.
+# Each run has fresh keys, and a round survives the loss of one site.
+TERMS = {"handshake": True, "threshold": 2 / 3, "min_nodes": 3}
 TERMS_FILE = "federation.terms"
 RULES = {"validation_ratio": 0.2, "sums": ["clipped"]}
 METRICS = ["dice(label=[1, 2])", "dice(label=2)", "hausdorff95(label=[1, 2])"]
@@ -58,6 +59,8 @@ def run_study(sites, out, rounds=3):
     args = TrainingArgs(
         epochs=4, batch_size=4, validation_ratio=RULES["validation_ratio"], metrics=METRICS
     )
+    # The server chooses the limits of this strategy, so the sites warn that they cannot check its
+    # models. Under "fedavg" they check every one.
     experiment = Experiment(Segmenter, sites, args=args, strategy="clipped", out=out)
     return experiment.run(rounds, resume=True)
 

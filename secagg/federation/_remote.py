@@ -21,7 +21,8 @@ class RemoteSites:
         identity: the server's key file, or its `Identity`.
         terms: the terms that the sites have accepted, or their file.
         roster: in place of `terms`, each site's public key file or `PublicIdentity`. The
-            experiment's options, from `scheme` to `groups`, must then match the sites' terms.
+            experiment's options, from `scheme` to `groups`, must then match the sites' terms. Terms
+            with a handshake cannot be given in this way.
         addresses: returns the addresses that are connected now, and is called before each round.
             By default a site's address is its name.
 

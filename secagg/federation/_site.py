@@ -23,7 +23,9 @@ from ._messages import END, HELLO, Hello, SiteTask, bound_tickets, error_reply, 
 class StudySite:
     """One site of a study, on its own machine. Pass each of the server's messages to `handle`.
 
-    Under terms with a handshake it takes part in that, and erases its keys when the run ends.
+    Under terms with a handshake it takes part in that, and erases its keys when the run ends. It
+    checks each model that comes as a round's mean, and refuses one that fails. With any other new
+    model but the run's first, it goes on and logs a warning.
 
     Args:
         config: the site's JSON file, which names its key, its state folder and its rules.

@@ -85,7 +85,7 @@ def warned(log):
     ("plan", "options"),
     [
         (Mixed, {"bits": 16}),
-        (Mixed, {}),
+        pytest.param(Mixed, {}, marks=long),
         pytest.param(Mixed, {"noise": Noise(0.01, 1.0)}, marks=long),
         pytest.param(Mixed, {"bits": 8, "selection": SlidingWindow(0.75)}, marks=long),
         pytest.param(Thawed, {"bits": 16}, marks=long),
@@ -208,6 +208,7 @@ def test_sites_refuse_an_altered_mean(liar, log, bits):
     assert liar.sites.seen.count(("a", "validate 1")) == 1
 
 
+@long
 def test_a_true_sum_cannot_stand_for_another_model(liar, log):
     def another(round, trained):
         liar.patch = liar.true_patch()

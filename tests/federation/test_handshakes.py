@@ -56,7 +56,7 @@ def test_without_a_handshake_in_the_terms_none_of_its_messages_is_sent(tmp_path)
     assert steps(sites) == ["hello", "validate 0"]
 
 
-@pytest.mark.parametrize("missed", ["hello", "handshake"])
+@pytest.mark.parametrize("missed", ["hello", pytest.param("handshake", marks=pytest.mark.long)])
 def test_a_late_site_brings_a_new_handshake(tmp_path, missed):
     sites = Sites(tmp_path, handshake=True)
     sites.lost = lambda name, step: (name, step) == ("d", missed) and len(steps(sites)) < 5
@@ -65,6 +65,7 @@ def test_a_late_site_brings_a_new_handshake(tmp_path, missed):
     assert after_handshakes(sites) == ["validate 0", "train 1"]
 
 
+@pytest.mark.long
 def test_a_site_that_has_lost_its_keys_gets_new_ones(tmp_path):
     def exchange(messages):
         if "b" in messages and step_of(messages["b"]) == "train 1":
@@ -77,6 +78,7 @@ def test_a_site_that_has_lost_its_keys_gets_new_ones(tmp_path):
     assert after_handshakes(sites) == ["validate 0", "train 2"]
 
 
+@pytest.mark.long
 def test_keys_are_renewed_before_any_site_erases_them_but_never_within_a_round(
     tmp_path, monkeypatch
 ):
@@ -92,7 +94,9 @@ def test_keys_are_renewed_before_any_site_erases_them_but_never_within_a_round(
     assert after_handshakes(sites) == ["validate 0", "validate 1"]
 
 
-@pytest.mark.parametrize("stop", [KeyboardInterrupt, RuntimeError])
+@pytest.mark.parametrize(
+    "stop", [KeyboardInterrupt, pytest.param(RuntimeError, marks=pytest.mark.long)]
+)
 def test_a_run_that_stops_leaves_no_key_and_no_update(tmp_path, stop):
     def stopping(round):
         round.train()
@@ -107,6 +111,7 @@ def test_a_run_that_stops_leaves_no_key_and_no_update(tmp_path, stop):
     assert (holders(sites), list(tmp_path.rglob("*.kept"))) == ("", [])
 
 
+@pytest.mark.long
 def test_a_simulation_that_stops_leaves_no_update_in_its_folder(tmp_path):
     def stopping(round):
         round.train()
@@ -151,6 +156,7 @@ def test_the_table_counts_the_bytes_of_the_handshake(tmp_path):
     assert (len(sent), sum(sent)) == (4 * len(DATA), table["download_bytes"][0])
 
 
+@pytest.mark.long
 def test_simulated_sessions_and_resumes_add_no_handshake_to_the_costs(tmp_path, monkeypatch):
     terms = Sites(tmp_path, handshake=True).terms
     unbroken = Experiment(Digits, DATA, terms=terms).run(2)

@@ -67,15 +67,21 @@ def test_flower_starts_without_a_site_that_stays_away(tmp_path, caplog):
 
 
 @pytest.fixture
-def nvflare(tmp_path, monkeypatch):
+def handshake():
+    return True
+
+
+@pytest.fixture
+def nvflare(tmp_path, handshake):
     pytest.importorskip("nvflare")
     from integrations.nvflare_federation import Federation
 
     study = example_study.load("study")
+    study.TERMS["handshake"] = handshake
     return Federation(tmp_path, study.set_up, names=study.SITES)
 
 
-@pytest.mark.parametrize("given", ["terms", "roster"])
+@pytest.mark.parametrize(("given", "handshake"), [("terms", True), ("roster", False)])
 def test_nvflare_gives_the_model_of_one_process(nvflare, expected, given):
     study, job = example_study.load("study"), example_study.load("on_nvflare")
     job.run_study = lambda sites, out: study.run_study(sites, out, 1)
@@ -83,6 +89,7 @@ def test_nvflare_gives_the_model_of_one_process(nvflare, expected, given):
         hub = job.Hub(terms=study.TERMS_FILE)
     else:  # A roster holds no options, so the experiment has to repeat those of the terms.
         hub = job.Hub(roster=[f"{name}.pub" for name in study.SITES])
+        del study.TERMS["handshake"]  # Only the terms themselves can ask for one.
         study.Experiment = partial(study.Experiment, **study.TERMS)
     nvflare.executor = job.Clinic()
     nvflare.control(hub)

@@ -370,3 +370,11 @@ def test_a_plain_upload_that_does_not_fit_leaves_the_sum_as_it_was(sites):
 def test_the_example_matches_its_unprotected_run(capsys):
     runpy.run_path(str(Path(__file__).parents[2] / "examples/node_round.py"), run_name="__main__")
     assert float(capsys.readouterr().out.split()[-1]) < 1e-6
+
+
+def test_nodes_take_a_handshake_as_they_take_follow_ups(sites):
+    own = sites(session={"handshake": True}, rules={})
+    assert own.drive(own.hub.handshake(), restart=True) == ("a", "b", "c")
+    assert own.round(own.request(), bits=16).nodes == ("a", "b", "c")
+    own.a.secagg.erase_keys()
+    assert "lacks the keys" in own.reply(own.request(2)).reason
