@@ -1,7 +1,8 @@
 """FedAdam on the server, with downloads as small as the uploads.
 
 Use it as `SecaggRecipe(controller=FedAdam, bits=16, ...)`. It takes a model of NumPy arrays, which
-is how NVFlare's server holds one unless the job sets `server_expected_format`.
+is how NVFlare's server holds one unless the job sets `server_expected_format`. Its models
+are no sums, so the sites warn that they cannot check them.
 """
 
 import numpy as np

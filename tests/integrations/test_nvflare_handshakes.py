@@ -105,6 +105,19 @@ def test_the_end_waits_for_at_most_a_minute(federation, timeout, wait):
     assert federation.timeouts[-1] == wait
 
 
+def test_the_end_does_not_wait_for_the_tasks_of_a_round_that_an_error_cut_short(federation):
+    standing = ["train"]
+
+    def fail(controller, result):
+        controller.get_num_standing_tasks = lambda: len(standing)
+        controller.cancel_all_tasks = standing.clear
+        raise MemoryError
+
+    with pytest.raises(MemoryError):
+        federation.train(workflow=after_each_round(fail), terms="terms")
+    assert (standing, key_holders(federation.keys)) == ([], [])
+
+
 def test_the_handshake_goes_in_pieces_if_it_must(federation):
     with limits(federation, server=4000, sites=4000):
         assert_mean_of(NAMES, federation.train(terms="terms").params)

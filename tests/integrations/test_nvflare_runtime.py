@@ -116,6 +116,7 @@ class Net(torch.nn.Sequential):
 ASK_OFTEN = 'recipe._job.to_server({"server": {"task_request_interval": 0.1}})\n'
 
 # The example's optimizer. It also saves each model, and removes site-2's after the first round.
+# After the second it aborts the job, so no task tells the sites to erase their keys.
 WATCHED_FEDADAM = """
 import os, pathlib, torch
 from fedadam import FedAdam
@@ -128,6 +129,8 @@ class Watched(FedAdam):
         if self.current_round == 0:
             (held,) = folder.glob("secure/site-2/**/*.model")
             held.unlink()
+        else:
+            self.abort_signal.trigger(True)
         return model
 """
 
@@ -150,6 +153,7 @@ def test_fedadams_patches_and_a_lost_model_reach_the_scripts_past_the_size_limit
     assert "full width" not in output
     assert "the sites cannot check this model" in output
     assert "'site-1' cannot check this round's model" in output
+    assert key_holders(tmp_path) == []
     made = torch.load(tmp_path / "made-0")
     for site in NAMES:
         got = torch.load(tmp_path / f"{site}-1")["got"]
