@@ -9,9 +9,10 @@ import pytest
 from blake3 import blake3
 from own_loop import Federation, shift, shifted
 
-from secagg import DropoutError, PeerError, apply_patch, make_patch
+from secagg import DropoutError, PeerError, UsageError, apply_patch, make_patch
 from secagg._codec.kinds import Kind
 from secagg._node.node_file import NodeFile
+from secagg._node.site_folder import SiteFolder
 from secagg._parties import envelope, model_feed
 from secagg._values.patch import Patch
 
@@ -217,3 +218,57 @@ def test_a_site_under_a_handshake_refuses_a_session_without_one(tmp_path):
     federation.terms = type(federation.terms)(federation.terms.nodes, federation.key.public)
     with pytest.raises(PeerError, match="handshake is False, and not True"):
         federation.server().round(MODEL)
+
+
+def test_a_site_with_an_old_cryptography_does_not_accept_such_terms(tmp_path, monkeypatch):
+    federation = federation_in(tmp_path)
+    monkeypatch.setattr(cryptography, "__version__", "44.0.0")
+    with pytest.raises(UsageError, match="needs release 48"):
+        federation.own("a").accept(federation.terms)
+
+
+def test_a_checked_model_that_is_sent_again_brings_no_warning(tmp_path, caplog):
+    federation = federation_in(tmp_path)
+    server = federation.server(bits=16)
+    mean = server.round(MODEL).mean
+    server.round(mean)
+    server.round(mean)
+    assert "cannot check" not in caplog.text
+
+
+def test_a_site_that_cannot_check_for_lack_of_keys_takes_the_whole_model(tmp_path, caplog):
+    federation = federation_in(tmp_path)
+    server = federation.server(bits=16)
+    mean = server.round(MODEL).mean
+    NodeFile.open(*federation.own("a").runs.node_files()).erase_keys()
+    server._coordinator._keying.end()  # so that the next round starts with a handshake
+    assert server.round(mean).nodes == tuple("abc")
+    assert "'a' cannot check this round's model" in caplog.text
+
+
+def test_a_mean_with_other_ties_than_its_patch_goes_unchecked(tmp_path, caplog):
+    """Fixed words know no ties, so their patch would give the sites two separate tensors."""
+    federation = federation_in(tmp_path)
+    federation.train = lambda name, model, config: ({k: v + 1 for k, v in model.items()}, 1)
+    server = federation.server()
+    mean = server.round(dict.fromkeys(("in", "out"), np.ones(2))).mean
+    assert server.round(dict.fromkeys(mean, mean["in"])).nodes == tuple("abc")
+    assert "the sites cannot check this model" in caplog.text
+
+
+def test_a_site_with_a_new_node_file_brings_a_new_handshake_at_once(tmp_path):
+    federation = federation_in(tmp_path, "abcd", threshold=0.5)
+    server = federation.server()
+    model = server.round(MODEL).mean
+    (path,) = federation.own("d").runs.node_files()
+    path.unlink()
+    counted = ["".join(server.round(model).nodes) for _ in range(2)]
+    assert counted == ["abc", "abcd"]
+
+
+@pytest.mark.parametrize("days", [0.0, float("nan")])
+def test_a_greeting_with_an_impossible_key_age_is_refused(tmp_path, monkeypatch, days):
+    server = federation_in(tmp_path).server()
+    monkeypatch.setattr(SiteFolder, "max_key_days", days)
+    with pytest.raises(DropoutError, match="a: the site's greeting is damaged"):
+        server.round(MODEL)

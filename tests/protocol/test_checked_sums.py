@@ -23,6 +23,8 @@ from secagg._protocol.header import Header
 from secagg._protocol.keys import derive
 from secagg._protocol.proof import proof_of
 from secagg._protocol.second_sum import SecondSum
+from secagg._values import encoder
+from secagg._values.layout import Layout
 from secagg._values.parts import parts_of, tag_runs
 from secagg._values.patch import Patch, write_patch
 from secagg._values.result import entries_of, sums_of
@@ -239,6 +241,82 @@ def test_how_words_become_values_is_not_the_servers_to_say(parties):
             parties.node("a").verify(rewritten(collector, entries=[*entries.values()]), base=base)
 
 
+def test_a_proof_has_one_form(parties):
+    base = model()
+    collector = run(parties, 1, base, {})
+    proof, entries = bytes(Patch(collector.patch()).proof()), entries_of(collector.finish())
+    request, nodes = wire.blob(collector.request), wire.bitmap([0, 1, 2])
+    rest = proof.removeprefix(request + wire.blob(nodes) + b"\0\1")
+    for middle, end, reason in (
+        (wire.blob(nodes + b"\0") + b"\0\1", b"", "spare bytes"),
+        (wire.blob(nodes) + b"\1\1", b"", "where the sizes call for none"),
+        (wire.blob(nodes) + b"\2\1", b"", "a flag"),
+        (wire.blob(nodes) + b"\0\2", b"", "a flag"),
+        (wire.blob(nodes) + b"\0\1", b"\0", "left over"),
+    ):
+        patch = write_patch(b"", entries, None, [request, middle, rest, end])
+        with pytest.raises(PeerError, match=reason):
+            parties.node("a").verify(patch, base=base)
+
+
+def test_a_tensor_cannot_be_listed_with_fewer_words_than_were_summed(parties):
+    """Zeros add nothing to a hash, so the tag alone would not miss them."""
+    values = np.array([1.0, 0.0])
+    collector = parties.hub.open_round(1, like=values)
+    (entry,) = entries_of(
+        drive(collector, parties.exchange(collector, dict.fromkeys("abc", values)))
+    )
+    short = entry._replace(shape=(1,), words=lambda: entry.words()[: entry.coding.word_bytes])
+    with pytest.raises(PeerError, match="values of 'values'"):
+        parties.node("a").verify(rewritten(collector, entries=[short]), base=values)
+
+
+def test_idle_tensors_cost_no_narrow_words_and_leave_their_neighbours_checked(parties):
+    base = {"running_var": np.ones(300), "frozen": np.ones(50_000), "bias": np.ones(2)}
+    scales = {"running_var": 1.0, "frozen": 1.0}
+    collector = parties.hub.open_round(1, like=base, base=base, bits=8, scales=scales)
+    updates = dict.fromkeys("abc", base | {"bias": np.zeros(2)})
+    drive(collector, parties.exchange(collector, updates, base=base))
+    assert len(collector.patch()) < 50_000 < collector.upload_size
+    assert parties.node("a").verify(collector.patch(), base=base).mean["bias"].tolist() == [0, 0]
+
+
+def test_a_patch_cannot_name_another_base_than_its_request(parties):
+    """`apply_patch` would put the true change on top of that other base."""
+    base = model()
+    collector = run(parties, 1, base, {"bits": 16})
+    proof = Patch(collector.patch()).proof()
+    patch = write_patch(bytes(32), entries_of(collector.finish()), None, [proof])
+    with pytest.raises(PeerError, match="not the sum that the nodes sent"):
+        parties.node("a").verify(patch, base=base)
+
+
+def test_a_signed_request_that_no_node_would_join_is_refused_before_any_word(parties):
+    base = {"x": np.zeros(300), "y": np.ones(300)}
+    collector = parties.hub.open_round(1, like=base, base=base, bits=16)
+    drive(collector, parties.exchange(collector, dict.fromkeys("abc", base), base=base))
+    layout = collector._request.layout
+    x, y = layout.declared.values()
+    for declared, changes, reason in (
+        ([x, y], layout.changes._replace(slack=1), "breaks the session's policy"),
+        ([x, y._replace(tied_to="x")], layout.changes, "does not fit its own base"),
+    ):
+        request = replace(collector._request, layout=Layout(declared, None, 4, changes))
+        patch = rewritten(collector, request=request.signed_by(parties.identities["hub"]))
+        with pytest.raises(PeerError, match=reason):
+            parties.node("a").verify(patch, base=base)
+
+
+def test_a_checked_result_does_not_follow_the_callers_buffer(parties):
+    """`sum` is decoded on first use, which may be long after the check."""
+    base = model()
+    collector = run(parties, 1, base, {})
+    buffer = bytearray(collector.patch())
+    checked = parties.node("a").verify(buffer, base=base)
+    buffer[:] = bytes(len(buffer))
+    assert_same(checked.sum, collector.finish().sum)
+
+
 def test_every_part_has_a_prime_wider_than_its_words(rounds):
     """Adding a prime to a word is the one change that a tag modulo that prime cannot see."""
     layout = rounds[3]._request.layout
@@ -324,6 +402,16 @@ def test_tags_travel_masked_however_an_upload_is_made(tmp_path, plain_tags, sche
     assert checked.mean["b"].tolist() == [1.0, 1.0]
 
 
+def test_tags_have_masks_that_cover_nothing_else(tmp_path, plain_tags):
+    """The upload starts with a word of zero, so there it shows the bare mask."""
+    parties, values = Parties(tmp_path, handshake=True).shake_hands(), np.zeros(2)
+    collector = parties.hub.open_round(1, like=values)
+    payload = parties.upload("a", collector, values)[collector._format.payload]
+    start = collector._request.layout.vector.size
+    mask = int.from_bytes(payload[start : start + 16], "little") - plain_tags[0][0]
+    assert wire.uint(mask % 2**128, 16) not in payload
+
+
 def test_joye_libert_with_a_dropout_and_a_second_sum(tmp_path):
     parties = Parties(tmp_path, "abcd", handshake=True, scheme="jl", threshold=0.5).shake_hands()
     base = {"w": np.zeros(257, np.float32)}
@@ -361,25 +449,43 @@ def test_a_node_that_sends_random_words_sends_a_random_tag(tmp_path, plain_tags)
     assert [tags[-1] for tags in plain_tags] == [0, 0]  # The spoil word does not tell of it.
 
 
+def upload_with_loss(parties, name, collector, values, *, spoiled):
+    return protect_via_draft(
+        parties.node(name).join(collector.request),
+        values,
+        weight=1,
+        aux={"loss": 1.0},
+        spoiled=spoiled,
+        progress=None,
+        into=None,
+        before_spending=len,
+    )
+
+
 def test_spoiled_aux_vars_come_back_as_missing(tmp_path, plain_tags):
     parties, values = Parties(tmp_path, handshake=True).shake_hands(), np.ones(2)
     collector = parties.hub.open_round(1, like=values, aux_like={"loss": 0.0})
     for name in "abc":
-        upload = protect_via_draft(
-            parties.node(name).join(collector.request),
-            values,
-            weight=1,
-            aux={"loss": 1.0},
-            spoiled=["aux/loss"] if name == "b" else [],
-            progress=None,
-            into=None,
-            before_spending=len,
-        )
-        collector.add(upload)
+        spoiled = ["aux/loss"] if name == "b" else []
+        collector.add(upload_with_loss(parties, name, collector, values, spoiled=spoiled))
     checked = parties.node("a").verify(collector.patch(), base=values)
     assert (checked.aux, checked.mean.tolist()) == (None, [1.0, 1.0])
     with pytest.raises(PeerError, match="values of 'aux/loss'"):
         parties.node("a").verify(rewritten(collector), base=values)
+
+
+def test_a_node_that_spoils_sends_a_random_word_and_a_random_tag(tmp_path, plain_tags, monkeypatch):
+    """A fixed word would count those that spoiled, and a true tag would tell of the others' sum."""
+    parties, values = Parties(tmp_path, handshake=True).shake_hands(), np.ones(2)
+    collector = parties.hub.open_round(1, like=values, aux_like={"loss": 0.0})
+    monkeypatch.setattr(encoder, "random_words", lambda layout, name, may_wrap: bytes(16))
+    for name in "ab":
+        upload_with_loss(parties, name, collector, values, spoiled=["aux/loss"])
+    assert len({0, *(tags[-1] for tags in plain_tags)}) == 3
+    group_key = parties.node("a")._file.handshakes()[0].group_key
+    key = derive(group_key, collector.digest, b"secagg sum tag")
+    true_tag = tag_model.pad(key, 2, 80, 0)  # as the words are zero
+    assert (plain_tags[0][2] - true_tag) % (2**521 - 1) != 0
 
 
 def test_a_server_can_withhold_aux_vars_but_no_part_of_the_model(parties):

@@ -23,9 +23,12 @@ from secagg import (
     UsageError,
     drive,
 )
+from secagg._aggregator import asks as ask_makers
 from secagg._codec import wire
 from secagg._codec.kinds import Kind
 from secagg._native import vectors
+from secagg._node.node import answer_via_draft
+from secagg._node.run_keys import group_key_for
 from secagg._protocol import handshake as protocol
 from secagg._protocol import hybrid, shares
 from secagg._protocol.graph import Graph
@@ -134,11 +137,11 @@ def test_an_old_cryptography_is_named(three, monkeypatch):
 # ---- What a theft gives ----
 
 
-def thief_reads(parties, name, collector, upload):
+def thief_reads(parties, name, digest, upload):
     """A node's weight, as someone makes it out who has every party's identity."""
     static = Session(parties.session.nodes, parties.session.aggregator)
     position = list(parties.paths).index(name)
-    keys = RoundKeys(static, parties.identities[name], position, collector.digest)
+    keys = RoundKeys(static, parties.identities[name], position, digest)
     masks = [keys.mask(other) for other in range(len(parties.paths)) if other != position]
     head = memoryview(bytearray(upload[HEADER_BYTES : HEADER_BYTES + 48]))
     undo = [mask._replace(subtract=not mask.subtract) for mask in masks]
@@ -153,7 +156,25 @@ def test_stolen_identities_open_an_upload_only_without_a_handshake(tmp_path, han
         parties.shake_hands()
     collector = parties.hub.open_round(1, like=UPDATES["a"])
     upload = parties.upload("a", collector, UPDATES["a"], weight=1234)
-    assert (thief_reads(parties, "a", collector, upload) == 1234) is not handshake
+    assert (thief_reads(parties, "a", collector.digest, upload) == 1234) is not handshake
+
+
+def until_second_sum(parties, values):
+    collector = parties.hub.open_round(1, like=values, bits=16)
+    for name in "abc":
+        collector.add(parties.upload(name, collector, values, weight=1234))
+    return collector, collector.follow_ups()
+
+
+@pytest.mark.parametrize("handshake", [False, True])
+def test_stolen_identities_open_a_second_sum_only_without_a_handshake(tmp_path, handshake):
+    parties, values = Parties(tmp_path, handshake=handshake), np.ones(300)
+    if handshake:
+        parties.shake_hands()
+    collector, asks = until_second_sum(parties, values)
+    reply = parties.node("a").answer(asks["a"], values=values)
+    digest = collector._tally.second_sum.format.digest
+    assert (thief_reads(parties, "a", digest, reply) == 1234) is not handshake
 
 
 @pytest.mark.parametrize("handshake", [False, True])
@@ -178,6 +199,13 @@ def test_a_pair_secret_needs_both_fresh_secrets_and_the_static_one():
 
     changed = [secret(**{name: bytes(32)}) for name in ("one", "other", "static", "transcript")]
     assert len({secret(), *changed}) == 5
+
+
+def test_both_halves_of_each_offer_are_new(three):
+    offers = [Liar(three, bytes([number]) * 32).offers("a")["a"] for number in range(2)]
+    one, other = (HandshakeMessage.parse(offer, None).content for offer in offers)
+    assert one[:-32] != other[:-32]  # ML-KEM
+    assert one[-32:] != other[-32:]  # X25519
 
 
 def test_nodes_derive_their_keys_from_what_each_has_drawn(three):
@@ -284,6 +312,23 @@ def test_keys_and_offers_are_erased_when_they_are_old(
     assert watched.left() == set()
 
 
+def test_keys_from_the_future_are_erased_too(three, monkeypatch):
+    """The clock was wrong when they were made, and has been put right since."""
+    now = time.time()
+    three.shake_hands()
+    monkeypatch.setattr(time, "time", lambda: now - 8 * 86400)
+    assert stored(three, "a") == []
+
+
+def test_damaged_keys_are_never_used(three):
+    collector = three.shake_hands().hub.open_round(1, like=UPDATES["a"])
+    database = sqlite3.connect(three.paths["a"], isolation_level=None)
+    database.execute("UPDATE handshakes SET pair_secrets = substr(pair_secrets, 1, 32)")
+    database.close()
+    with pytest.raises(StorageError, match="damaged"):
+        three.upload("a", collector, UPDATES["a"])
+
+
 # ---- Rounds need the current handshake ----
 
 
@@ -298,6 +343,19 @@ def test_a_node_never_falls_back_to_static_keys(three):
         three.node("a").join(unknown)
     with pytest.raises(PeerError, match="no longer has that round's key with 'b'"):
         RoundKeys(three.session, three.identities["a"], 0, request.digest).mask(1)
+
+
+def test_a_request_cannot_name_a_handshake_that_is_not_over(three):
+    collector = three.shake_hands().hub.open_round(1, like=UPDATES["a"])
+    drive(collector, three.exchange(collector, updates("abc")))
+    liar = Liar(three)
+    offers = liar.offers("abc").values()
+    liar.seal("a", *offers)
+    transcript = protocol.transcript_of(b"".join(offers))
+    request = replace(Request.parse(collector.request, three.session), transcript=transcript)
+    # Such a handshake's group key is still empty, so the server could make any tag under it.
+    with pytest.raises(PeerError, match="lacks the keys"):
+        group_key_for(three.node("a")._file, request)
 
 
 def test_a_cohort_must_lie_within_the_handshake(four):
@@ -325,6 +383,14 @@ def test_the_commit_that_spends_a_round_checks_that_its_keys_are_current(three, 
     assert not joined.spent
     with pytest.raises(PeerError, match="lacks the keys"):
         three.node("a").join(collector.request)
+
+
+def test_the_commit_of_a_second_sum_checks_that_its_keys_are_current(three):
+    values = np.ones(300)
+    _, asks = until_second_sum(three.shake_hands(), values)
+    node = three.node("a")
+    with pytest.raises(PeerError, match="lacks the keys"):
+        answer_via_draft(node, asks["a"], values, None, None, None, lambda _: node.erase_keys())
 
 
 def test_follow_ups_end_with_their_handshake(tmp_path):
@@ -361,6 +427,20 @@ def test_only_the_aggregator_can_ask(three):
         with pytest.raises(PeerError, match=r"did not sign it|no party that sends"):
             three.node("a").answer(ask.signed_by(three.identities[signer], three.session))
     assert stored(three, "a") == []
+
+
+def test_the_server_cannot_make_an_offer_in_its_own_name(three):
+    liar = Liar(three)
+    offers = liar.offers("abc")
+    for sender in (AGGREGATOR, 3):
+        own = HandshakeMessage(Kind.OFFER, liar.id, sender, bytes(hybrid.PUBLIC_BYTES))
+        with pytest.raises(PeerError, match="no party that sends"):
+            liar.seal("a", *offers.values(), own.signed_by(three.identities["hub"], three.session))
+
+
+def test_a_first_ask_holds_nothing(three):
+    with pytest.raises(PeerError, match="bytes left over"):
+        Liar(three).ask("a", Kind.OFFER_ASK, b"x")
 
 
 def test_the_server_cannot_put_in_a_key_of_its_own(three):
@@ -563,3 +643,53 @@ def test_the_aggregator_refuses_replies_that_it_did_not_ask_for(four):
         with pytest.raises(PeerError, match=reason):
             handshake.add(reply)
     assert handshake.pending == tuple("abc")
+
+
+def test_the_aggregator_refuses_a_reply_that_is_early_or_holds_something_else(three):
+    handshake = three.hub.handshake()
+    for next_kind in (Kind.SEAL_REPLY, Kind.OPEN_REPLY, None):
+        replies = dict(three.answers(handshake.pending_messages()))
+        honest = HandshakeMessage.parse(replies["a"], None)
+        wrong = [(replace(honest, content=b"x" + honest.content), "does not hold what was asked")]
+        if next_kind:
+            wrong.append((replace(honest, kind=next_kind), "not awaited"))
+        for reply, reason in wrong:
+            with pytest.raises(PeerError, match=reason):
+                handshake.add(reply.signed_by(three.identities["a"], three.session))
+        for reply in replies.values():
+            handshake.add(reply)
+        handshake.follow_ups()
+    assert handshake.finish() == tuple("abc")
+
+
+def test_no_round_opens_while_a_new_handshake_is_under_way(three):
+    with pytest.raises(UsageError, match="min_nodes"):
+        three.shake_hands().hub.handshake(cohort=["a"])
+    three.hub.open_round(1, like=UPDATES["a"])
+    three.hub.handshake()
+    with pytest.raises(UsageError, match="needs a handshake"):
+        three.hub.open_round(2, like=UPDATES["a"])
+
+
+def test_large_asks_are_not_made_once_the_handshake_has_moved_on(three, monkeypatch):
+    monkeypatch.setattr(ask_makers, "_HELD_BYTES", 0)
+    handshake, sent = three.hub.handshake(), []
+
+    def exchange(asks):
+        sent.append(asks)
+        return three.answers(asks)
+
+    drive(handshake, exchange)
+    with pytest.raises(UsageError, match="has moved on"):
+        sent[-1]["a"]
+
+
+def test_a_saved_handshake_cannot_have_passed_over_a_member(four, tmp_path):
+    handshake = four.hub.handshake()
+    for silent in ("", "d"):
+        for _, reply in four.answers(handshake.pending_messages(), silent):
+            handshake.add(reply)
+        handshake._advance((0, 1, 2, 3))
+    handshake.save(tmp_path / "handshake")
+    with pytest.raises(StorageError, match="do not belong together"):
+        Handshake.load(tmp_path / "handshake", four.hub)
