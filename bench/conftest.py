@@ -10,6 +10,8 @@ import time
 from pathlib import Path
 
 import pytest
+from huggingface_hub import hf_hub_download
+from safetensors import numpy as numpy_files
 
 FIGURES = {}
 
@@ -68,6 +70,11 @@ def report():
 def threads(monkeypatch):
     """threads(n) sets how many threads secagg uses."""
     return lambda count: monkeypatch.setenv("SECAGG_THREADS", str(count))
+
+
+@pytest.fixture(scope="module")
+def resnet():
+    return numpy_files.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
 
 def pytest_terminal_summary(terminalreporter, config):

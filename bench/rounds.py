@@ -14,6 +14,15 @@ def update(values, seed=0):
     return np.random.default_rng(seed).standard_normal(values, np.float32) * np.float32(0.1)
 
 
+def moved(model):
+    return {
+        name: it + update(it.size).reshape(it.shape) / 100
+        if it.dtype.kind == "f"
+        else np.array(it + 1)
+        for name, it in model.items()
+    }
+
+
 class Parties:
     """A session and its aggregator. A node's file is made when the node is first used."""
 
@@ -31,6 +40,13 @@ class Parties:
             path = self._folder / f"{self.session.fingerprint[:8]}-{name}.db"
             self._nodes[name] = Node.create(path, self.session, self._identities[name])
         return self._nodes[name]
+
+    def shake_hands(self):
+        def exchange(asks):
+            return ((name, self.node(name).answer(ask)) for name, ask in asks.items())
+
+        drive(self.hub.handshake(), exchange)
+        return self
 
     def open_round(self, like, **options):
         return self.hub.open_round(next(self._rounds), like=like, format_version=3, **options)
@@ -61,7 +77,10 @@ class Parties:
 
     def whole_round(self, values, dropping=0, **options):
         """Every node but the last `dropping` sends `values`."""
-        collector, base = self.open_round(values, **options), options.get("base")
+        collector = self.open_round(values, **options)
+        return self.complete(collector, values, options.get("base"), dropping)
+
+    def complete(self, collector, values, base, dropping=0):
         gone = self.names[len(self.names) - dropping :]
 
         def exchange(messages):

@@ -7,8 +7,7 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from huggingface_hub import hf_hub_download
-from rounds import WEIGHT, Parties, update
+from rounds import WEIGHT, Parties, moved, update
 from safetensors import numpy as numpy_files
 from safetensors import torch as torch_files
 from sklearn.datasets import load_digits
@@ -16,11 +15,6 @@ from sklearn.datasets import load_digits
 from secagg import Collector, simulate
 
 SEEDS = range(5)
-
-
-@pytest.fixture(scope="module")
-def resnet():
-    return numpy_files.load_file(hf_hub_download("timm/resnet18.a1_in1k", "model.safetensors"))
 
 
 @pytest.fixture
@@ -41,15 +35,6 @@ def summed_again(monkeypatch):
 def two_rounds(parties, trained, base):
     first = parties.whole_round(trained, base=base, bits=16)
     return first, parties.whole_round(trained, base=base, bits=16, scales=first.scales)
-
-
-def moved(model):
-    return {
-        name: it + update(it.size).reshape(it.shape) / 100
-        if it.dtype.kind == "f"
-        else np.array(it + 1)
-        for name, it in model.items()
-    }
 
 
 def test_resnets_bytes(report, tmp_path, resnet):

@@ -20,8 +20,8 @@ def first_model():
 class Measured(Federation):
     """It counts each site's bytes and CPU time, less the time inside `train`."""
 
-    def __init__(self, folder):
-        super().__init__(folder, SITES)
+    def __init__(self, folder, **terms):
+        super().__init__(folder, SITES, **terms)
         self.changes = {name: update(VALUES // TENSORS, ord(name)) / 100 for name in SITES}
         self.sites = {name: self.site(name) for name in SITES}
         self.begin()
@@ -61,24 +61,31 @@ class FedAdam:
 
 
 @pytest.mark.parametrize(("bits", "target"), [(16, 4.1), (8, 2.1)])
-@pytest.mark.parametrize("strategy", ["FedAvg", "FedAdam"])
-def test_bytes_in_both_directions(report, tmp_path, strategy, bits, target):
-    federation, model = Measured(tmp_path), first_model()
+@pytest.mark.parametrize(
+    ("strategy", "handshake"), [("FedAvg", False), ("FedAdam", False), ("FedAvg", True)]
+)
+def test_bytes_in_both_directions(report, tmp_path, strategy, handshake, bits, target):
+    federation, model = Measured(tmp_path, handshake=handshake), first_model()
     server, adam, sizes = federation.server(bits=bits, metrics=["loss"]), FedAdam(model, bits), []
     for _ in range(1 + LATER_ROUNDS):
         federation.begin()
         result = server.round(model)
         model = result.mean if strategy == "FedAvg" else adam(model, result)
         sizes.append(federation.bytes / len(SITES) / VALUES)
-    label = f"Server, {strategy}, bits={bits}: down plus up"
+    server_label = "Server under a handshake" if handshake else "Server"
+    label = f"{server_label}, {strategy}, bits={bits}: down plus up"
     report(f"{label}, first round", sizes[0], "B")
     report(f"{label}, later rounds", max(sizes[1:]), "B", at_most=target)
 
 
-def test_a_sites_time_over_protects(report, threads, tmp_path):
+@pytest.mark.parametrize("handshake", [False, True])
+def test_a_sites_time_over_protects(report, threads, tmp_path, handshake):
     """They take turns. Each counts with its best round, and a round with the median of ten."""
     threads(1)
-    federation, parties = Measured(tmp_path / "sites"), Parties(tmp_path, len(SITES))
+    federation = Measured(tmp_path / "sites", handshake=handshake)
+    parties = Parties(tmp_path, len(SITES), handshake=handshake)
+    if handshake:
+        parties.shake_hands()
     server, values = federation.server(bits=16, metrics=["loss"]), update(VALUES)
     join, protect = parties.protecting(values, **parties.sized(values))
 
@@ -93,6 +100,7 @@ def test_a_sites_time_over_protects(report, threads, tmp_path):
         model = server.round(model).mean
         site_times.append(np.median(list(federation.seconds.values())))
         protect_times.append(np.median([protecting() for _ in SITES]))
-    report("Site, bits=16: a round, training aside", min(site_times) / VALUES * 1e9, "CPU ns")
-    report("Site, bits=16: protect alone", min(protect_times) / VALUES * 1e9, "CPU ns")
-    report("Site / protect", min(site_times) / min(protect_times), at_most=3)
+    label = "Site under a handshake" if handshake else "Site"
+    report(f"{label}, bits=16: a round, training aside", min(site_times) / VALUES * 1e9, "CPU ns")
+    report(f"{label}, bits=16: protect alone", min(protect_times) / VALUES * 1e9, "CPU ns")
+    report(f"{label} / protect", min(site_times) / min(protect_times), at_most=3)
