@@ -11,7 +11,7 @@ from types import FunctionType
 import atheris
 
 sys.path.insert(0, str(Path(__file__).parents[1]))
-targets = import_module("fuzz.targets")
+targets, fuzz_doors = import_module("fuzz.targets"), import_module("fuzz.doors")
 program, name, corpus, *options = sys.argv
 scratch = tempfile.TemporaryDirectory()
 doors = targets.TARGETS[name](Path(scratch.name))
@@ -21,7 +21,7 @@ for each in gc.get_objects():
     if type(each) is FunctionType and str(each.__module__).startswith("secagg."):
         atheris.instrument_func(each)
 
-for index, seed in enumerate(targets.seeds(doors)):
+for index, seed in enumerate(fuzz_doors.seeds(doors)):
     Path(corpus, f"seed-{index}").write_bytes(seed)
-atheris.Setup([program, corpus, *options], partial(targets.run, doors))
+atheris.Setup([program, corpus, *options], partial(fuzz_doors.run, doors))
 atheris.Fuzz()

@@ -5,18 +5,17 @@ signature or tag, as a peer with the right keys could, so that the bytes reach w
 A door returns whether its input was accepted, and must accept its own seed.
 """
 
-import hashlib
 import io
 import json
 import math
 import shutil
-from collections.abc import Callable
 from contextlib import suppress
 from functools import partial
-from typing import NamedTuple
 
 import numpy as np
 from blake3 import blake3
+from fuzz.doors import CHECKSUM_BYTES, SIGNATURE_BYTES, Door, checksummed, succeeds
+from fuzz.handshake_targets import handshakes, proofs
 from own_loop import Federation
 from stored_rounds import BY_NAME, MODEL, ROUND, ROUNDS, V1, WHOLE_ROUNDS, identity
 
@@ -55,36 +54,6 @@ from secagg._protocol.roster import AGGREGATOR
 from secagg._protocol.session import roster_of
 from secagg._tables import read_table
 from secagg._values import tensors as _tensors
-
-CHECKSUM_BYTES, SIGNATURE_BYTES = 32, 64
-
-
-class Door(NamedTuple):
-    enter: Callable[[bytes], object]
-    seed: bytes  # a valid input
-
-
-def run(doors, data):
-    if data:
-        doors[data[0] % len(doors)].enter(data[1:])
-
-
-def succeeds(error, call, *arguments):
-    try:
-        call(*arguments)
-    except error:
-        return False
-    return True
-
-
-def seeds(doors):
-    for index, door in enumerate(doors):
-        assert door.enter(door.seed), f"door {index} refuses its valid seed"
-    return [bytes([index]) + door.seed for index, door in enumerate(doors)]
-
-
-def checksummed(enter, valid):
-    return Door(lambda body: enter(body + hashlib.sha256(body).digest()), valid[:-CHECKSUM_BYTES])
 
 
 def files(scratch):
@@ -461,6 +430,8 @@ TARGETS = {
         messages,
         sized,
         patches,
+        handshakes,
+        proofs,
         tables,
         training,
         studies,
