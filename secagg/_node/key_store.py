@@ -77,14 +77,16 @@ class HandshakeKeys(NamedTuple):
     def __repr__(self) -> str:
         return "HandshakeKeys(...)"
 
-    def is_whole(self) -> bool:
+    def is_whole(self, roster_size: int) -> bool:
         """Whether a row that was read has the types and sizes that were written."""
         handshake_id, made, *blobs = self
         if not isinstance(made, float) or not all(type(b) is bytes for b in (handshake_id, *blobs)):
             return False
-        one_each = SECRET_BYTES * len(wire.positions(self.members))
+        members = wire.positions(self.members)
+        one_each = SECRET_BYTES * len(members)
         return (
-            len(self.private) in (0, PRIVATE_BYTES)
+            all(member < roster_size for member in members)
+            and len(self.private) in (0, PRIVATE_BYTES)
             and len(self.pair_secrets) in (0, one_each)
             and len(self.drawn) in (0, SECRET_BYTES + one_each)
             and len(self.group_key) in (0, SECRET_BYTES)

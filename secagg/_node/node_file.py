@@ -307,7 +307,7 @@ class NodeFile:
 
     def _read_keys(self, database: sqlite3.Connection) -> list[HandshakeKeys]:
         found = key_store.read(database)
-        if not all(keys.is_whole() for keys in found):
+        if not all(keys.is_whole(len(self.session.nodes)) for keys in found):
             raise _damaged(self.path)
         return found
 

@@ -23,10 +23,11 @@ def test_a_proof_cannot_claim_aux_vars_that_its_round_lacks(tmp_path):
         parties.node("a").verify(body + blake3(bytes(body)).digest(), base=values)
 
 
-def test_a_private_half_of_the_wrong_size_is_a_damaged_file(tmp_path):
+@pytest.mark.parametrize("damage", ["private = substr(private, 2)", "members = x'09'"])
+def test_a_short_private_half_or_a_member_beyond_the_roster_is_a_damaged_file(tmp_path, damage):
     parties = Parties(tmp_path, handshake=True)
     parties.node("a").answer(parties.hub.handshake().pending_messages()["a"])
     with closing(sqlite3.connect(parties.paths["a"], isolation_level=None)) as database:
-        database.execute("UPDATE handshakes SET private = substr(private, 2)")
+        database.execute(f"UPDATE handshakes SET {damage}")
     with pytest.raises(StorageError, match="damaged"):
         parties.node("a")
