@@ -21,7 +21,7 @@ from .._schemes.scheme import Progress, no_progress
 from .._values.base import Base
 from .._values.decoder import Decoder
 from .._values.patch import TensorSink, write_patch
-from .._values.result import Result, SumFacts, entries_of, sums_of
+from .._values.result import Result, SumFacts, entries_of, model_names_of, sums_of
 from .._values.tree import AUX_PREFIX
 from .asks import asks_from
 from .collector_state import CollectorState
@@ -236,12 +236,13 @@ class Collector(RoundFacts):
             result = self._latest or self.finish(each=lambda name, mean: None)
             self._base.check_unchanged("the round was opened")
             entries, sums = entries_of(result), sums_of(result)
-            if not self._format.has_sum_tags:
+            # A model may have a key "aux". Its tensors there are checked with the aux vars, and so
+            # cannot be if those are spoiled.
+            needs_aux = any(name.startswith(AUX_PREFIX) for name in model_names_of(result))
+            if not self._format.has_sum_tags or (needs_aux and sums[0].is_aux_spoiled):
                 return write_patch(self._base.digest, entries, into)
+            has_aux = (with_aux or needs_aux) and not sums[0].is_aux_spoiled
             listed = {entry.name for entry in entries}
-            # A model may have a key "aux", and its tensors there then share the aux vars' parts.
-            with_aux = with_aux or any(name.startswith(AUX_PREFIX) for name in listed)
-            has_aux = with_aux and not sums[0].is_aux_spoiled
             proof = proof_of(self.request, self._tally.counted(), sums, listed, has_aux=has_aux)
             return write_patch(self._base.digest, entries, into, list(proof))
 

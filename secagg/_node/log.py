@@ -2,7 +2,7 @@
 
 import json
 import sqlite3
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable
 from dataclasses import dataclass
 from datetime import datetime, timezone
 from typing import Literal, NamedTuple
@@ -72,6 +72,15 @@ def append(database: sqlite3.Connection, digest: bytes, sent: Sent) -> None:
     now = datetime.now(timezone.utc).isoformat(timespec="seconds")
     row = (now, digest, sent.kind, sent.cohort, listing, sent.size, sent.epsilon, sent.token)
     database.execute("INSERT INTO log VALUES (?, ?, ?, ?, ?, ?, ?, ?)", row)
+
+
+def last_upload_of(database: sqlite3.Connection, tensors: Collection[str]) -> bytes | None:
+    query = """
+        SELECT log.digest, names FROM log JOIN tensors ON log.tensors = tensors.digest
+        WHERE kind = 'upload' ORDER BY log.rowid DESC
+    """
+    uploads = database.execute(query)
+    return next((digest for digest, names in uploads if {*json.loads(names)} >= {*tensors}), None)
 
 
 def read(database: sqlite3.Connection, session: Session) -> list[Release]:

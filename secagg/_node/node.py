@@ -6,6 +6,7 @@ node. Hence two follow-ups: each node signs one list of survivors, and releases 
 enough others have signed that same list.
 """
 
+from collections.abc import Collection
 from pathlib import Path
 from typing import Any, BinaryIO, NamedTuple
 
@@ -286,6 +287,15 @@ def checked_request(node: Node, request: Buffer, task: Task, model: Any) -> Requ
 def checked_sum(node: Node, patch: Patch, base: Any, each: TensorSink | None = None) -> Result:
     """`Node.verify`, for a patch in memory that cannot change. `each` is as in `apply_patch`."""
     return verification.verify(node._file, patch, base, each)
+
+
+def has_spent_a_round(node: Node) -> bool:
+    return node._file.round_count() > 0
+
+
+def last_upload_of(node: Node, tensors: Collection[str]) -> bytes | None:
+    """The digest of the last request for which the node has sent all of these tensors."""
+    return node._file.last_upload_of(tensors)
 
 
 def file_of(node: Node) -> Path:

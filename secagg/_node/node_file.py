@@ -10,7 +10,7 @@ A session with a handshake has a file of format 3, which also holds that handsha
 
 import json
 import sqlite3
-from collections.abc import Callable
+from collections.abc import Callable, Collection
 from functools import partial
 from pathlib import Path
 from typing import Any, NamedTuple, TypeVar
@@ -175,6 +175,12 @@ class NodeFile:
     def find(self, digest: bytes) -> SpentRound | None:
         """The round in which this node uploaded for that request, if it did."""
         return self._read(lambda database: self._find(database, digest))
+
+    def last_upload_of(self, tensors: Collection[str]) -> bytes | None:
+        try:
+            return self._read(lambda database: log.last_upload_of(database, tensors))
+        except (TypeError, ValueError):
+            raise _damaged(self.path) from None
 
     def releases(self) -> list[Release]:
         def read(database: sqlite3.Connection) -> list[Release]:

@@ -116,6 +116,9 @@ def _check_fits(request: Request, infos: Mapping[str, TensorInfo], *, has_aux: b
             f"this patch and the base differ in {quoted(odd, 3)}; pass the model that the round "
             "started from or, if it had no base, one that is like its result"
         )
+    for name in infos:
+        if (first := request.layout.encodings[name].tied_to) and first not in infos:
+            raise PeerError(f"this patch's request ties {name!r} to {first!r}, which is an aux var")
 
 
 def _flat_outline(names: Mapping[str, str]) -> tree.Outline:

@@ -6,7 +6,8 @@ A site's side, from the bottom up:
   Training nodes and the command line use it directly.
 - `abandoned` lets a runtime tell it that the server has given a request up.
 - `site_steps` does so for the parcels of `steps`, which the Flower and NVFlare adapters carry.
-- `held_model` keeps the last model on disk, and checks and applies patches to it.
+- `held_model` keeps the last model on disk, and applies patches to it.
+- `checked_mean` checks those that are sums, and tells the operator of any other model.
 - `site` is the public `Site`, which carries the same parcels as bytes.
 
 The server's side:

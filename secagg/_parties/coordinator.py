@@ -253,14 +253,14 @@ class Coordinator(Generic[Address]):
         return outcome
 
     def end(self, exchange: ParcelExchange[Address]) -> None:
-        """Have the sites erase this run's keys. A further round starts as a run's first does.
+        """Have the sites erase this run's keys. A further round starts a new run.
 
         If `exchange` fails, that is only logged: it must not hide the run's own error or result.
         """
         if self._run is None or not (holders := set(self._keying.end().values())):
             return
-        self._feed = ModelFeed(self.bits)  # No site could check the last sum any more.
-        attendance, untold = self._run[1], set(holders)
+        (aggregator, attendance), untold = self._run, set(holders)
+        self._start_session(aggregator.session.terms)
         try:
             # A site that came back under a new address has a file for each, and is told of both.
             while untold:
@@ -336,14 +336,18 @@ class Coordinator(Generic[Address]):
         return Terms(publics, self._identity.public, **self._options)
 
     def _start(self, terms: Terms) -> Attendance[Address, Member]:
-        session = terms.new_session()
-        self._run = Aggregator(session, self._identity), Attendance(session, log)
-        self._keying, self._feed = Keying(*self._run), ModelFeed(self.bits)
         log.info(
             "secagg: the terms have the fingerprint %s, and their roster %s",
             terms.fingerprint,
             terms.roster_fingerprint,
         )
+        return self._start_session(terms)
+
+    def _start_session(self, terms: Terms) -> Attendance[Address, Member]:
+        session = terms.new_session()
+        self._run = Aggregator(session, self._identity), Attendance(session, log)
+        self._keying: Keying[Address, Member] = Keying(*self._run)
+        self._feed: ModelFeed = ModelFeed(self.bits)
         return self._run[1]
 
 

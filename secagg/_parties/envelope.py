@@ -50,6 +50,7 @@ def read_task(task: bytes, model: Snapshot) -> tuple[Any, dict[str, Any]]:
     with decoding("the server's model", PeerError):
         fields = json.loads(task)
         copies: dict[tuple[str, str], Any] = {}
+        placed: dict[str, Any] = {}
 
         def leaf(name: str) -> Any:
             (first, library), info = fields["tensors"][name], model.infos[name]
@@ -58,6 +59,12 @@ def read_task(task: bytes, model: Snapshot) -> tuple[Any, dict[str, Any]]:
             if (first, library) not in copies:
                 values = model.array(name).copy()
                 copies[first, library] = tensors.restore(values, info.dtype, library)
-            return copies[first, library]
+            placed[name] = copies[first, library]
+            return placed[name]
 
-        return tree.rebuild(fields["outline"], leaf), dict(fields["config"])
+        rebuilt = tree.rebuild(fields["outline"], leaf)
+        # Otherwise the outline could swap or drop the tensors of a model that has been checked.
+        found = tree.flatten(rebuilt, by_field=True)[0]
+        if list(found) != list(model.infos) or any(found[n] is not placed.get(n) for n in found):
+            raise PeerError("its outline does not hold each tensor under its own name, in order")
+        return rebuilt, dict(fields["config"])

@@ -99,7 +99,8 @@ class ModelFeed:
             return None
         if base is not None:
             patch, gives = patch_without_aux(collector), self._last_sum_gives or _gives
-            if gives(Patch(patch), base, model):
+            opened = Patch(patch)
+            if opened.has_proof and gives(opened, base, model):
                 self._known = {}
                 return patch
         if not self._has_warned_of_checks:

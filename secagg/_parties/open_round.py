@@ -13,10 +13,9 @@ from .._node.disclosure import FAILED
 from .._values.base import Snapshot
 from .._values.result import Result, measure_change_from
 from .attendance import Address
-from .held_model import LACKS_MODEL
 from .metrics import Means, metrics_of
 from .model_feed import ModelFeed
-from .steps import ANSWER, SILENT, NoReply, log, opened
+from .steps import ANSWER, LACKS_MODEL, SILENT, NoReply, log, opened
 
 Replies = Iterable[tuple[Address, object]]  # each a parcel or a NoReply
 ParcelExchange = Callable[[Mapping[Address, Parcel]], Replies[Address]]

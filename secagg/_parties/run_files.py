@@ -10,7 +10,7 @@ from .._codec import wire
 from .._node.node import Node, file_of
 from .._protocol.session import Session
 
-# A site is never told that a run has ended, so its last files are removed when they are this old.
+# A site is not always told of a run's end, so its last files are removed when they are this old.
 KEEP_SECONDS = 7 * 24 * 3600
 
 _NAME = re.compile(r"(?P<run>[0-9a-f]{32})-(?P<request>[0-9a-f]{64})(-[0-9a-f]+)?")
@@ -30,9 +30,6 @@ class RunFiles:
         """`part` tells apart several files of one request. Both are hex digits."""
         name = f"{request_id}-{part}" if part else request_id
         return self.folder / f"{self._run}-{name}{self._suffix}"
-
-    def exist(self) -> bool:
-        return any(self.folder.glob(f"{self._run}-*{self._suffix}"))
 
     def keep_only(self, request_ids: Collection[str]) -> None:
         """The run has moved on: remove its files for other requests, and those of ended runs."""

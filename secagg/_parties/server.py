@@ -124,7 +124,7 @@ class Server:
     def close(self) -> None:
         """End the run: have the sites erase its keys. Without a handshake, nothing is sent.
 
-        A warning names the sites that did not answer. A further round starts a new handshake.
+        A warning names the sites that did not answer. A further round starts a new run.
         """
         self._coordinator.end(self._carry)
 

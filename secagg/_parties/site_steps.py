@@ -22,7 +22,7 @@ from .._values.base import Snapshot
 from .._values.tree import AUX_PREFIX
 from .array_file import read_arrays, write_arrays
 from .arrays import Arrays, fitted
-from .held_model import HeldModel, LacksModelError
+from .held_model import HeldModel
 from .metrics import CountedMetrics, Metrics, metrics_of
 from .old_update import read_old_update
 from .responder import Answered, Contribution, Recalled, Responder, Step
@@ -34,6 +34,7 @@ from .steps import (
     HELLO,
     NEWEST,
     PROTECT,
+    LacksModelError,
     NoReply,
     Shown,
     bound_model,
@@ -111,6 +112,8 @@ class Arrival:
     def __init__(self, site: SiteFolder, received: Parcel) -> None:
         self._site, self._received, self._ticket = site, received, _ticket(site, received)
         session = Session.from_bytes(field(received, "session"))
+        if session.handshake and version_of(received) < 3:  # Its model could not be checked.
+            raise PeerError("the message is damaged: under a handshake, its version must be 3")
         self._responder = Responder(site.node(self._ticket, session))
         self._held = HeldModel(site.state, self._ticket)
         self._patched: Snapshot | None = None
@@ -174,8 +177,9 @@ class Arrival:
         _check_request(step, metrics, has_base=base is not None)
         # A second sum needs the base again, and from version 3 the next patch needs the model.
         is_needed_later = base is not None or version_of(received) >= 3
+        if start.infos:
+            self._held.report(start, self._responder.node)
         if start.infos and is_needed_later and not step.is_late():
-            self._held.warn_if_unchecked(start, self._responder.node)
             self._held.keep(start)
         sent = _by_round_names(start, model, by_field=base is not None) if trains else {}
         step.permit.begin()

@@ -32,8 +32,16 @@ HANDSHAKE, END = b"handshake", b"end"
 NEWEST = 3
 END_SECONDS = 60  # the longest wait for the replies to `end`, where secagg sets the timeouts
 
+LACKS_MODEL = "the site lacks the model that this message builds on; send it the whole model"
 _FOR_GOOD = " (this refusal is for good)"
 _LONGEST_REASON = 2000
+
+
+class LacksModelError(PeerError):
+    """No failure: the site has read no row and spent nothing, and takes the same request again."""
+
+    def __init__(self) -> None:
+        super().__init__(LACKS_MODEL)
 
 
 class NoReply(NamedTuple):

@@ -41,10 +41,10 @@ class SecondSum:
         request: Request,
         counted: Collection[int],
         ranges: Mapping[str, float],
-        first_head: bytes = b"",
+        tagged_head: bytes = b"",
     ) -> None:
         self.request, self.counted, self.ranges = request, frozenset(counted), ranges
-        self._first_head = first_head  # with its tag; only where sums have tags
+        self._tagged_head = tagged_head  # the first sum's, then its tag; or empty
         places = {name: place for place, name in enumerate(request.layout.sized)}
         entries = (_ENTRY.pack(places[name], range_) for name, range_ in ranges.items())
         self._terms = wire.blob(wire.bitmap(counted)) + b"".join(entries)
@@ -62,10 +62,10 @@ class SecondSum:
 
     def ask(self, signed_request: bytes) -> bytes:
         """It repeats the request, of which a node's file keeps only the digest."""
-        return wire.blob(signed_request) + self._first_head + self._terms
+        return wire.blob(signed_request) + self._tagged_head + self._terms
 
     def check_follows_from_sizes(self, group_key: bytes) -> None:
-        head, tag = self._first_head[:-WIDE_TAG_BYTES], self._first_head[-WIDE_TAG_BYTES:]
+        head, tag = self._tagged_head[:-WIDE_TAG_BYTES], self._tagged_head[-WIDE_TAG_BYTES:]
         layout = self.request.layout
         SumCheck(group_key, self.request.digest, layout, self.counted).head(head, tag)
         if WordSums(layout, head, words=lambda name: b"").to_sum_again != self.ranges:
@@ -75,9 +75,9 @@ class SecondSum:
     def parse(cls, ask: bytes, session: Session) -> "SecondSum":
         reader = wire.Reader(ask, Kind.SECOND_SUM_ASK)
         request = Request.parse(reader.blob(), session)
-        first_head = b""
+        tagged_head = b""
         if has_sum_tags(session):
-            first_head = reader.raw(request.layout.vector.head_size + WIDE_TAG_BYTES)
+            tagged_head = reader.raw(request.layout.vector.head_size + WIDE_TAG_BYTES)
         counted = wire.positions(reader.blob(len(session.nodes)))
         if not counted or not set(counted) <= set(request.cohort):
             raise reader.damaged("it lists no node, or one that is not in the request's cohort")
@@ -91,4 +91,4 @@ class SecondSum:
             previous_place = place
         if not ranges:
             raise reader.damaged("it lists no tensor")
-        return cls(session, request, counted, ranges, first_head)
+        return cls(session, request, counted, ranges, tagged_head)

@@ -177,10 +177,14 @@ def measure_change_from(result: Result, model: Base) -> None:
 
 def entries_of(result: Result) -> list[PatchEntry]:
     """What takes the round's base to `result.mean`, in the words of the sum."""
-    model = set(_leaf_names(result._template.values))
+    model = set(model_names_of(result))
     # In the request's order, which a node's own base need not have.
     entries = (result._decoder.entry(name) for name in result._encodings if name in model)
     return [entry for entry in entries if entry is not None]
+
+
+def model_names_of(result: Result) -> list[str]:
+    return _leaf_names(result._template.values)
 
 
 def sums_of(result: Result) -> Sequence[WordSums]:

@@ -141,7 +141,7 @@ def test_each_start_is_a_run_with_its_own_keys_and_no_false_alarm(folder, caplog
         assert key_holders(folder) == []
     assert checked_rounds(caplog, "site-1") == [1, 3]
     assert warnings_in(caplog) == []
-    assert grid.exchanges == 1 + 2 * (3 + 2 + 1)
+    assert grid.exchanges == 2 * (1 + 3 + 2 + 1)
 
 
 def test_a_site_that_joins_late_and_one_that_restarts_get_keys_and_erase_them(folder, caplog):

@@ -1,7 +1,9 @@
 """A `Server` runs handshakes by itself, and its sites check each model that is a round's sum."""
 
+import json
 import logging
 import time
+from contextlib import suppress
 
 import cryptography
 import numpy as np
@@ -14,6 +16,7 @@ from secagg._codec.kinds import Kind
 from secagg._node.node_file import NodeFile
 from secagg._node.site_folder import SiteFolder
 from secagg._parties import envelope, model_feed
+from secagg._parties.site_steps import Arrival
 from secagg._values.patch import Patch
 
 MODEL = {"w": np.zeros(5000, np.float32)}
@@ -225,6 +228,100 @@ def test_a_site_with_an_old_cryptography_does_not_accept_such_terms(tmp_path, mo
     monkeypatch.setattr(cryptography, "__version__", "44.0.0")
     with pytest.raises(UsageError, match="needs release 48"):
         federation.own("a").accept(federation.terms)
+
+
+@pytest.mark.parametrize("lie", ["swap", "drop", "reverse"])
+def test_the_outline_cannot_rearrange_a_checked_model(tmp_path, monkeypatch, lie):
+    federation, honest = federation_in(tmp_path), envelope.task_of
+    federation.train = lambda name, model, config: ({k: v + 1 for k, v in model.items()}, 1)
+    server = federation.server(bits=16)
+    mean = server.round({"u": np.zeros(2), "v": np.ones(2)}).mean
+
+    def lying(model, config):
+        task = json.loads(honest(model, config))
+        (u, in_u), (v, in_v) = task["outline"][1]
+        task["outline"][1] = {
+            "swap": [[u, in_v], [v, in_u]],
+            "drop": [[u, in_u]],
+            "reverse": [[v, in_v], [u, in_u]],
+        }[lie]
+        return json.dumps(task).encode()
+
+    monkeypatch.setattr(envelope, "task_of", lying)
+    with pytest.raises(DropoutError, match="each tensor under its own name"):
+        server.round(mean)
+
+
+@pytest.mark.parametrize("trick", ["an earlier number", "ending the run"])
+def test_a_server_cannot_silence_the_warning(tmp_path, caplog, trick):
+    caplog.set_level(logging.INFO)
+    server = federation_in(tmp_path).server(bits=16)
+    server._number = 100
+    server.round(MODEL)
+    assert "'a' starts a run from the server's own model" in caplog.text
+    assert "cannot check" not in caplog.text
+    if trick == "ending the run":
+        server._coordinator._start_session = lambda terms: None  # and going on with it
+        server.close()
+        server._coordinator._feed = model_feed.ModelFeed(16)
+    else:
+        server._number, server._coordinator._last_numbers = 1, {}
+    with suppress(DropoutError):  # A late round keeps nothing for its second sum.
+        server.round({"w": MODEL["w"] + 9})
+    assert "'a' cannot check this round's model" in caplog.text
+
+
+def test_a_parcel_of_an_older_version_is_refused_under_a_handshake(tmp_path):
+    """The adapters read those, and would neither keep nor check their model."""
+    federation = federation_in(tmp_path)
+    federation.server().round(MODEL)
+    sent = envelope.from_bytes(Kind.SERVER_MESSAGE, federation.sent[-1][1])
+    with pytest.raises(PeerError, match="its version must be 3"):
+        Arrival(federation.own("c"), sent | {"version": b"2"})
+
+
+def test_a_site_warns_of_a_mean_without_its_second_sum(tmp_path, caplog):
+    caplog.set_level(logging.INFO)
+    federation = federation_in(tmp_path, "abcd", threshold=0.5)
+    # In a first round, a site's eighth message is the second sum's ask.
+    federation.lost = lambda name: name == "d" and sum(to == "d" for to, _ in federation.sent) == 8
+    federation.train = lambda name, model, config: ({k: v + 1 for k, v in model.items()}, 1)
+    server = federation.server(bits=16)
+    result = server.round(MODEL | {"b": np.zeros(2)})
+    assert result.skipped == ("w",)
+    server.round(result.mean)
+    assert (
+        "'a' cannot check this round's model. It is the mean of round 1 but for 'w'" in caplog.text
+    )
+    assert "has checked" not in caplog.text
+
+
+def test_without_a_base_a_site_warns_of_an_older_mean(tmp_path, caplog):
+    server = federation_in(tmp_path).server()
+    first = server.round(MODEL).mean
+    first_sum = server._coordinator._feed._last_sum
+    server.round(server.round(first).mean)
+    assert "cannot check" not in caplog.text
+    server._coordinator._feed._last_sum = first_sum
+    server.round(first)
+    assert "mean of round 1, which is not the last that this site trained in" in caplog.text
+
+
+@pytest.mark.parametrize("bits", [16, None])
+def test_spoiled_metrics_do_not_stop_a_model_with_a_key_named_aux(tmp_path, caplog, bits):
+    federation = federation_in(tmp_path)
+
+    def train(name, model, config):
+        loss = config["loss"] if name == "a" else 1.0
+        return {"aux": {"head": model["aux"]["head"] + 1}}, 1, {"loss": loss or float("nan")}
+
+    federation.train = train
+    server, model = federation.server(bits=bits, metrics=["loss"]), {"aux": {"head": np.zeros(2)}}
+    for loss in (1.0, None):
+        model = server.round(model, {"loss": loss}).mean
+    assert "cannot check" not in caplog.text
+    assert server.round(model, {"loss": 1.0}).mean["aux"]["head"].tolist() == [3.0, 3.0]
+    assert "'b' cannot check this round's model" in caplog.text
 
 
 def test_a_checked_model_that_is_sent_again_brings_no_warning(tmp_path, caplog):

@@ -506,6 +506,17 @@ def test_a_server_can_withhold_aux_vars_but_no_part_of_the_model(parties):
         parties.node("a").verify(write_patch(b"", entries, None, list(proof)), base=odd)
 
 
+def test_a_model_tensor_cannot_be_tied_to_an_aux_var(parties):
+    values, aux = {"w": np.ones(2)}, {"m": np.full(2, 9.0)}
+    honest = parties.hub.open_round(1, like=values, aux_like=aux, aux_weighted=True, bits=16)
+    w, m = honest._request.layout.declared.values()
+    layout = Layout([m, w._replace(tied_to=m.name)], None, 4, honest._request.layout.changes)
+    signed = replace(honest._request, layout=layout).signed_by(parties.identities["hub"])
+    proof = wire.blob(signed) + wire.blob(wire.bitmap(range(4))) + bytes(2)
+    with pytest.raises(PeerError, match="ties 'w' to 'aux/m', which is an aux var"):
+        parties.node("a").verify(write_patch(b"", [], None, [proof]), base=values)
+
+
 def until_second_sum(parties, values, scales):
     collector = parties.hub.open_round(1, like=values, bits=16, scales=scales)
     for name in "abcd":

@@ -8,10 +8,12 @@ read. The sites of the round have compared its packing in the same way, before t
 
 from typing import NamedTuple
 
-from ... import Node, Result
+from ... import Node
 from ..._base.checks import quoted
 from ..._base.errors import PeerError
-from ..._parties.held_model import HeldModel, LacksModelError, checked_mean, log_checked
+from ..._parties.checked_mean import CheckedMean, checked_mean
+from ..._parties.held_model import HeldModel
+from ..._parties.steps import LacksModelError
 from ..._torch.tensors import Parameters, Tensors, views_of
 from ..._values.base import Snapshot
 from ..._values.coding import Form
@@ -25,7 +27,7 @@ from .._wire.packing import Packing
 
 
 class _Checked(NamedTuple):
-    result: Result
+    mean: CheckedMean
     start: Snapshot
     packing: Packing
 
@@ -59,14 +61,15 @@ class ModelCheck:
         if uploaded := uploaded_model(request):
             _check_packing(request.packing, uploaded, roles)
         if self._checked is None:
-            self._held.warn_if_unchecked(model, self._node)
+            self._held.report(model, self._node)
         else:
             _check_packing(self._checked.packing, views_of(self._checked.start), roles)
-            log_checked(self._node, self._checked.result)
+            self._held.report(model, self._node, self._checked.mean)
 
     def _from_sum(self, patch: Patch, origin: SumOrigin) -> Snapshot:
         start = self._held.load(bytes.fromhex(origin.model_digest))
-        result, mean = checked_mean(patch, origin.base(patch, start), self._node)
+        mean = checked_mean(patch, origin.base(patch, start), self._node)
+        result = mean.result
         # A later sum depends on what the server sends with it. And changes without a base are a
         # sum of gradients, under joint DP-SGD.
         has_changes = any(each.coding.form is Form.CHANGE for each in patch.listed.values())
@@ -74,8 +77,8 @@ class ModelCheck:
             raise PeerError("the patch is a true sum, but not that of the trained models")
         if result.skipped:
             raise PeerError(f"the patch leaves out the second sum of {quoted(result.skipped, 3)}")
-        self._checked = _Checked(result, start, origin.packing)
-        return origin.model(mean, start)
+        self._checked = _Checked(mean, start, origin.packing)
+        return origin.model(mean.model, start)
 
 
 def _check_packing(packing: Packing, model: Tensors, roles: Parameters) -> None:

@@ -19,7 +19,7 @@ from torch.utils.data import DataLoader
 from ..._base.errors import RangeError, RuleError
 from ..._node.accounting import Cost
 from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
-from ..._parties.held_model import LacksModelError
+from ..._parties.steps import LacksModelError
 from ..._protocol.sum_tags import has_sum_tags
 from ..._schemes.registry import SCHEMES
 from ..._torch.tensors import copies_of, layout_mismatch, views_of
