@@ -192,7 +192,7 @@ class Node(Unpicklable):
         Raises:
             PeerError: the patch is damaged, altered, or for another base or session. Or it cannot
                 be checked: it is from `make_patch` or a lattice round, or the keys are erased.
-            UsageError: `patch` is neither bytes nor a binary file.
+            UsageError: `patch` is neither bytes nor a binary file, or the weights add up to 0.
             StorageError: the file cannot be read.
         """
         opened = Patch(read_whole(patch))
