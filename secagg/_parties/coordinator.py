@@ -19,7 +19,7 @@ from .._values import tree
 from .._values.base import Snapshot
 from .._values.noise import Noise
 from .attendance import Address, Attendance, Member
-from .keying import Keying, warn_of_kept_keys
+from .keying import Keying
 from .metrics import MAX_LENGTH, metrics_of
 from .model_feed import ModelFeed
 from .open_round import OpenRound, Outcome, ParcelExchange, Replies, Resend
@@ -253,26 +253,17 @@ class Coordinator(Generic[Address]):
         return outcome
 
     def end(self, exchange: ParcelExchange[Address]) -> None:
-        """Have the sites erase this run's keys. A further round starts a new run.
+        """Have the sites erase this run's keys. A further round starts a new run."""
 
-        If `exchange` fails, that is only logged: it must not hide the run's own error or result.
-        """
-        if self._run is None or not (holders := set(self._keying.end().values())):
-            return
-        (aggregator, attendance), untold = self._run, set(holders)
-        self._start_session(aggregator.session.terms)
-        try:
-            # A site that came back under a new address has a file for each, and is told of both.
-            while untold:
-                told = {attendance.address_of(member.public.name): member for member in untold}
-                untold -= set(told.values())
-                ends = {address: end_parcel(_tickets_of([told[address]])) for address in told}
-                for address, reply in exchange(ends):
-                    if address in told and not isinstance(reply, NoReply):
-                        holders.discard(told[address])
-        except Exception as error:
-            log.warning("secagg: the message that ends the run could not be sent: %r", error)
-        warn_of_kept_keys(holders)
+        def tell(members: Mapping[Address, Member]) -> Iterator[Address]:
+            ends = {address: end_parcel(_tickets_of([each])) for address, each in members.items()}
+            for address, reply in exchange(ends):
+                if address in ends and not isinstance(reply, NoReply):
+                    yield address
+
+        if self._run is not None and self._keying.has_given_keys:
+            self._keying.end(tell)
+            self._start_session(self._run[0].session.terms)
 
     def _handshake(
         self, exchange: ParcelExchange[Address], asks: Mapping[str, bytes]

@@ -14,7 +14,7 @@ from .._aggregator.driver import drive
 from .._base.checks import quoted
 from .._base.errors import PeerError
 from .._node.key_store import LACKS_KEYS, SECONDS_A_DAY
-from .attendance import Address, Attendance, M, Member
+from .attendance import Address, Attendance, M
 from .steps import SILENT, NoReply, log
 
 # Takes a handshake's asks by the sites' names, and yields the answers of those that reply.
@@ -24,7 +24,7 @@ CarryAsks = Callable[[Mapping[str, bytes]], Iterable[tuple[str, bytes | NoReply]
 class Keying(Generic[Address, M]):
     def __init__(self, aggregator: Aggregator, attendance: Attendance[Address, M]) -> None:
         self._aggregator, self._attendance = aggregator, attendance
-        self._holders: dict[Address, M] = {}  # each site that may hold keys of this run
+        self._holders: set[M] = set()  # each node file that may hold keys of this run
         self._tickets: dict[str, str] = {}  # of the last handshake's members
         self._renew_at = 0.0
 
@@ -43,7 +43,7 @@ class Keying(Generic[Address, M]):
         # With a threshold, the terms can forbid a large cohort and allow a smaller one.
         invited = everyone if attendance.can_sum(everyone) else cohort
         members = {name: attendance.present[name] for name in invited}
-        self._holders |= {attendance.address_of(name): each for name, each in members.items()}
+        self._holders.update(members.values())
         self._tickets = {}
         handshake = self._aggregator.handshake(cohort=invited)
 
@@ -69,22 +69,36 @@ class Keying(Generic[Address, M]):
         if LACKS_KEYS in reply.reason:
             self._tickets.pop(name, None)
 
-    def end(self) -> dict[Address, M]:
-        """Return the sites to tell that the run has ended. A further round gets new keys."""
-        holders, self._holders, self._tickets = self._holders, {}, {}
-        return holders
+    @property
+    def has_given_keys(self) -> bool:
+        return bool(self._holders)
+
+    def end(self, tell: Callable[[Mapping[Address, M]], Iterable[Address]]) -> None:
+        """Have the sites erase this run's keys, and warn of those that may not have.
+
+        `tell` sends the message to some sites, and yields those that confirm it. If it fails, that
+        is only logged: it must not hide the run's own error or result.
+        """
+        holders, self._holders, self._tickets = self._holders, set(), {}
+        untold = set(holders)
+        try:
+            # A site that came back under a new address has a file for each, and is told of both.
+            while untold:
+                told = {self._attendance.address_of(each.public.name): each for each in untold}
+                untold.difference_update(told.values())
+                for address in tell(told):
+                    holders.discard(told[address])
+        except Exception as error:
+            log.warning("secagg: the message that ends the run could not be sent: %r", error)
+        finally:
+            if holders:
+                log.warning(
+                    "secagg: %s may still hold this run's keys. They erase them once they are old, "
+                    "or when their operators run `secagg erase-keys`",
+                    quoted(sorted({member.public.name for member in holders})),
+                )
 
     def _serves(self, cohort: Sequence[str]) -> bool:
         present = self._attendance.present
         has_all = all(self._tickets.get(name) == present[name].ticket for name in cohort)
         return has_all and time.time() < self._renew_at
-
-
-def warn_of_kept_keys(silent: Iterable[Member]) -> None:
-    """For the sites that have not answered the message that ends the run."""
-    if names := sorted({member.public.name for member in silent}):
-        log.warning(
-            "secagg: %s may still hold this run's keys. They erase them once they are old, or "
-            "when their operators run `secagg erase-keys`",
-            quoted(names),
-        )

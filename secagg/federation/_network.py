@@ -3,7 +3,7 @@
 import logging
 import time
 from collections.abc import Container, Hashable, Iterable, Iterator, Mapping, Sequence
-from contextlib import contextmanager, suppress
+from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
@@ -12,7 +12,7 @@ from .._aggregator.driver import Collecting
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, claimed_kind
 from .._parties.attendance import Attendance
-from .._parties.keying import Keying, warn_of_kept_keys
+from .._parties.keying import Keying
 from .._parties.steps import SILENT, NoReply
 from .._torch.tensors import Tensors
 from ..training import TrainingCollector, TrainingReply, TrainingRequest
@@ -96,23 +96,23 @@ class Network:
             self._keying = Keying(self._aggregator, self._attendance)
 
     def _end_session(self) -> None:
-        if self._keying is None or not (holders := self._keying.end()):
-            return
-        try:
+        def tell(hellos: Mapping[Hashable, Hello]) -> Iterator[Hashable]:
             connected = set(self._sites.addresses())
             ends = {
                 address: SiteTask(END, self._session, {hello.public.name: hello.ticket}).to_bytes()
-                for address, hello in holders.items()
+                for address, hello in hellos.items()
                 if address in connected
             }
             for address, reply in self._sites.exchange(ends):
-                with suppress(PeerError):
+                try:
                     read_work_reply(reply)
-                    holders.pop(address, None)
-        except Exception as error:  # It must hide neither the run's result nor what stopped it.
-            log.warning("the sites cannot be told that the run has ended: %s", in_words(error))
-        finally:
-            warn_of_kept_keys(holders.values())
+                except PeerError:
+                    continue
+                if address in ends:
+                    yield address
+
+        if self._keying is not None:
+            self._keying.end(tell)
 
     def connect(self, number: int) -> Mapping[str, Hello]:
         """Before the first round: return the greetings, if enough sites are there for a sum."""

@@ -338,7 +338,7 @@ def test_a_site_that_cannot_check_for_lack_of_keys_takes_the_whole_model(tmp_pat
     server = federation.server(bits=16)
     mean = server.round(MODEL).mean
     NodeFile.open(*federation.own("a").runs.node_files()).erase_keys()
-    server._coordinator._keying.end()  # so that the next round starts with a handshake
+    server._coordinator._keying.end(list)  # so that the next round starts with a handshake
     assert server.round(mean).nodes == tuple("abc")
     assert "'a' cannot check this round's model" in caplog.text
 
