@@ -76,8 +76,9 @@ def append(database: sqlite3.Connection, digest: bytes, sent: Sent) -> None:
 
 def last_upload_of(database: sqlite3.Connection, tensors: Collection[str]) -> bytes | None:
     query = """
-        SELECT log.digest, names FROM log JOIN tensors ON log.tensors = tensors.digest
-        WHERE kind = 'upload' ORDER BY log.rowid DESC
+        SELECT log.digest, names
+        FROM log JOIN rounds USING (digest) JOIN tensors ON log.tensors = tensors.digest
+        WHERE kind = 'upload' AND later_sum IS NULL ORDER BY log.rowid DESC
     """
     uploads = database.execute(query)
     return next((digest for digest, names in uploads if {*json.loads(names)} >= {*tensors}), None)

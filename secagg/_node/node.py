@@ -294,7 +294,7 @@ def has_spent_a_round(node: Node) -> bool:
 
 
 def last_upload_of(node: Node, tensors: Collection[str]) -> bytes | None:
-    """The digest of the last request for which the node has sent all of these tensors."""
+    """The digest of the last request for which it sent all these tensors, later sums aside."""
     return node._file.last_upload_of(tensors)
 
 

@@ -13,6 +13,7 @@ from .._base.errors import PeerError
 from .._native.vectors import STORAGE
 from .._node.key_store import LacksKeysError
 from .._node.node import Node, checked_sum, has_spent_a_round, last_upload_of
+from .._protocol.sum_tags import has_sum_tags
 from .._values.base import Snapshot
 from .._values.patch import Patch
 from .._values.result import Result
@@ -66,6 +67,12 @@ def report_model(node: Node, model: Snapshot, checked: CheckedMean | None) -> No
             checked.result.round,
             quoted(checked.result.nodes),
         )
+
+
+def report_other_tensors(node: Node, what: str) -> None:
+    """For tensors that a task holds beside its model. They can steer it as a false model would."""
+    if has_sum_tags(node.session):
+        log.warning("secagg: the server has sent %r %s, which nobody can check", node.name, what)
 
 
 def _doubt(checked: CheckedMean | None) -> str:

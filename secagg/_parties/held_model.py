@@ -64,7 +64,7 @@ class HeldModel:
 
         `checked` is for a caller that has checked the model without `receive`.
         """
-        if has_sum_tags(node.session) and not self.holds(model.digest):
+        if has_sum_tags(node.session) and not self._holds_as_it_is(model):
             report_model(node, model, checked or self._checked)
 
     def holds(self, digest: bytes) -> bool:
@@ -101,12 +101,36 @@ class HeldModel:
         self._files.keep_only(())
 
     def _check(self, patch: Patch, node: Node) -> Snapshot:
-        """Fixed words need no base, so there the patch's own tensors stand in for its form."""
-        base = self.load(patch.base_digest) if patch.base_digest else patch.whole()
+        if patch.base_digest:
+            base = self.load(patch.base_digest)
+        else:  # Fixed words need no base, but the server must not choose the model's form.
+            base = patch.whole()
+            if _form_of(base) != _form_of(self._load_only()):
+                raise PeerError("the patch's tensors are not those of the site's model, in order")
         self._checked = checked_mean(patch, base, node)
         return self._checked.model
+
+    def _load_only(self) -> Snapshot:
+        if not (digests := self._files.request_ids()):
+            raise LacksModelError
+        return self.load(bytes.fromhex(digests[0]))
+
+    def _holds_as_it_is(self, model: Snapshot) -> bool:
+        """A digest ignores the order of tensors, and some code takes them by position."""
+        if model is self._on_disk:
+            return True
+        try:
+            stored = read_arrays(self._path(model.digest))[0]
+        except StorageError:
+            return False
+        return _form_of(stored) == _form_of(model)
 
     def _path(self, digest: bytes) -> Path:
         if len(digest) != DIGEST_BYTES:
             raise PeerError("the message is damaged: it does not name its model")
         return self._files.path(digest.hex())
+
+
+def _form_of(model: Snapshot) -> list[object]:
+    """The tensors' names, dtypes, shapes and ties, in order."""
+    return [(name, info[:2], model.first_names[name]) for name, info in model.infos.items()]

@@ -24,7 +24,7 @@ CarryAsks = Callable[[Mapping[str, bytes]], Iterable[tuple[str, bytes | NoReply]
 class Keying(Generic[Address, M]):
     def __init__(self, aggregator: Aggregator, attendance: Attendance[Address, M]) -> None:
         self._aggregator, self._attendance = aggregator, attendance
-        self._holders: set[M] = set()  # each node file that may hold keys of this run
+        self._holders: list[M] = []  # one for each node file that may hold keys of this run
         self._tickets: dict[str, str] = {}  # of the last handshake's members
         self._renew_at = 0.0
 
@@ -43,7 +43,7 @@ class Keying(Generic[Address, M]):
         # With a threshold, the terms can forbid a large cohort and allow a smaller one.
         invited = everyone if attendance.can_sum(everyone) else cohort
         members = {name: attendance.present[name] for name in invited}
-        self._holders.update(members.values())
+        self._holders = list(dict.fromkeys([*self._holders, *members.values()]))
         self._tickets = {}
         handshake = self._aggregator.handshake(cohort=invited)
 
@@ -79,13 +79,13 @@ class Keying(Generic[Address, M]):
         `tell` sends the message to some sites, and yields those that confirm it. If it fails, that
         is only logged: it must not hide the run's own error or result.
         """
-        holders, self._holders, self._tickets = self._holders, set(), {}
-        untold = set(holders)
+        untold, holders = self._holders, set(self._holders)
+        self._holders, self._tickets = [], {}
         try:
             # A site that came back under a new address has a file for each, and is told of both.
             while untold:
                 told = {self._attendance.address_of(each.public.name): each for each in untold}
-                untold.difference_update(told.values())
+                untold = [each for each in untold if each not in told.values()]
                 for address in tell(told):
                     holders.discard(told[address])
         except Exception as error:

@@ -31,6 +31,11 @@ class RunFiles:
         name = f"{request_id}-{part}" if part else request_id
         return self.folder / f"{self._run}-{name}{self._suffix}"
 
+    def request_ids(self) -> list[str]:
+        """Those for which this run has a file."""
+        paths = self.folder.glob(f"{self._run}-*{self._suffix}")
+        return [name["request"] for path in paths if (name := _NAME.fullmatch(path.stem))]
+
     def keep_only(self, request_ids: Collection[str]) -> None:
         """The run has moved on: remove its files for other requests, and those of ended runs."""
         for path in list(self.folder.glob(f"*{self._suffix}")):

@@ -12,6 +12,7 @@ from .._base.openssl import OpenSSLError
 from .._codec.parcel import Parcel, field, json_field, parcel
 from .._node.disclosure import FAILED, FailureIs
 from .._node.guard import check_ranges
+from .._node.key_store import LacksKeysError
 from .._node.node import answer_handshake, is_second_sum
 from .._node.site_folder import SiteFolder
 from .._node.task import Task
@@ -22,6 +23,7 @@ from .._values.base import Snapshot
 from .._values.tree import AUX_PREFIX
 from .array_file import read_arrays, write_arrays
 from .arrays import Arrays, fitted
+from .checked_mean import report_other_tensors
 from .held_model import HeldModel
 from .metrics import CountedMetrics, Metrics, metrics_of
 from .old_update import read_old_update
@@ -84,7 +86,11 @@ class JoinedRound:
                 f"task reported {list(reported)}.\n"
             )
         contribution = Contribution(values=values, weight=count, aux=aux or None, spoiled=spoiled)
-        return _as_parcel(self._step.send(contribution, keep=partial(self._keep, values, aux)))
+        try:
+            return _as_parcel(self._step.send(contribution, keep=partial(self._keep, values, aux)))
+        except LacksKeysError:  # The run has ended meanwhile, so nothing else would remove it.
+            self._updates.path(self._step.id).unlink(missing_ok=True)
+            raise
 
     def fail(self, error: BaseException) -> Parcel | NoReply:
         """Record that the task failed, and return what the server may see of that."""
@@ -145,6 +151,10 @@ class Arrival:
         self._patched = self._held.receive(digest, patch, self._responder.node)
         return self._patched
 
+    def report_other_tensors(self) -> None:
+        """Call this if the task holds tensors that are not the round's model."""
+        report_other_tensors(self._responder.node, "arrays that are not the round's model")
+
     def join(
         self, shown: Shown, model: object, *, trains: bool = True
     ) -> JoinedRound | Parcel | NoReply:
@@ -175,6 +185,9 @@ class Arrival:
         if site.has_policy:
             check_ranges(step.joined, site.config.clip, site.config.max_weight)
         _check_request(step, metrics, has_base=base is not None)
+        if step.joined.bits and base is None and self._responder.node.session.handshake:
+            # Such a request could tie any two tensors of one shape, and its sum would pass a check.
+            raise PeerError("under a handshake, a round with bits must have its model as the base")
         # A second sum needs the base again, and from version 3 the next patch needs the model.
         is_needed_later = base is not None or version_of(received) >= 3
         if start.infos:

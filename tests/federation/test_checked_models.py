@@ -303,3 +303,30 @@ def test_a_model_cannot_come_in_the_form_of_release_0_2(tmp_path):
     sites = sites_in(tmp_path)
     with pytest.raises(PeerError, match="must name its model by a digest"):
         Experiment(Digits, sites.remote(exchange)).run(1)
+
+
+def test_a_site_warns_of_aux_vars_that_could_steer_the_mean(tmp_path, log):
+    def steering(round):
+        aux = {f"scaffold/{name}": round.previous[name] - 7 for name in round.trainable}
+        return round.train(aux=aux).parameters
+
+    sites = sites_in(tmp_path).remote()
+    Experiment(Digits, sites, strategy=steering, bits=16, args=ARGS).run(1, progress=False)
+    assert "has sent 'a' aux vars, such as SCAFFOLD's control variates" in log.text
+
+
+def values_of(update):
+    return update.parameters
+
+
+@long
+def test_without_bits_a_later_sum_does_not_make_the_mean_look_old(tmp_path, log):
+    def strategy(round):
+        trained = round.train()
+        round.mean(values_of)
+        return trained.parameters
+
+    rules = {"validation_ratio": 0.2, "sums": ["values_of"]}
+    sites = Sites(tmp_path, rules=rules, functions=[values_of], handshake=True).remote()
+    Experiment(Digits, sites, strategy=strategy, args=ARGS).run(1, progress=False)
+    assert (checked(log, "a"), warned(log)) == ([1], (0, 0))

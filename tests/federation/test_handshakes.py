@@ -10,7 +10,8 @@ from study_sites import DATA, Sites, step_of
 from secagg import PeerError
 from secagg._node.node_file import NodeFile
 from secagg._node.site_folder import SiteFolder
-from secagg.federation import Experiment, _simulation
+from secagg.federation import Experiment, _network, _simulation
+from secagg.training._site.round import NodeRound
 
 DAY = 86400
 
@@ -174,3 +175,35 @@ def test_a_plain_run_under_such_terms_needs_no_handshake(tmp_path, monkeypatch):
     monkeypatch.setattr(cryptography, "__version__", "44.0.0")
     table = Experiment(Digits, DATA, terms=terms, scheme="plain").run(1).table
     assert table["nodes"].tolist() == [0, 4]
+
+
+@pytest.mark.long
+def test_a_site_that_came_back_under_a_new_address_erases_both_its_files(tmp_path):
+    sites, names = Sites(tmp_path, handshake=True, threshold=0.5), {name: name for name in DATA}
+
+    def exchange(messages):
+        for address, message in messages.items():
+            if address in names:
+                yield address, sites.site(names[address]).handle(message)
+        if "a" in names and "second sum" in map(step_of, messages.values()):
+            names["a again"] = names.pop("a")
+
+    remote = sites.remote(exchange, addresses=lambda: list(names))
+    Experiment(Digits, remote, bits=16).run(2, progress=False)
+    assert (len(node_files(sites, "a")), holders(sites)) == (2, "")
+    assert list(tmp_path.rglob("*.kept")) == []
+
+
+def test_a_site_that_is_still_training_when_the_run_ends_keeps_no_update(tmp_path, monkeypatch):
+    sites, send = Sites(tmp_path, handshake=True), NodeRound._send
+
+    def after_the_end(self):
+        if self._request.train:
+            self._own.gate.secagg.erase_keys()
+        send(self)
+
+    monkeypatch.setattr(NodeRound, "_send", after_the_end)
+    monkeypatch.setattr(_network.Network, "_end_session", lambda self: None)  # It came before.
+    Experiment(Digits, sites.remote(), bits=16).run(1, progress=False)
+    assert "train 1" in steps(sites)
+    assert list(tmp_path.rglob("*.kept")) == []

@@ -169,3 +169,16 @@ def test_a_simulation_can_have_a_handshake(tmp_path, caplog):
 def test_a_terms_file_decides_on_the_handshake(folder):
     with pytest.raises(UsageError, match="leave handshake= out"):
         under_terms(folder, handshake=True)
+
+
+def test_a_site_warns_of_an_evaluation_of_other_arrays(folder, caplog):
+    class WithSpare(flower.FedAvg):
+        def configure_evaluate(self, *arguments):
+            messages = list(super().configure_evaluate(*arguments))
+            for message in messages:
+                message.content["spare"] = ArrayRecord()
+            return messages
+
+    strategy = under_terms(folder, WithSpare(), evaluate_metrics=["loss"], needs_only_mean=True)
+    strategy.start(LocalGrid(folder), record(MODEL), 1)
+    assert "has sent 'site-1' arrays that are not the round's model" in caplog.text

@@ -15,6 +15,7 @@ from nvflare.app_common.abstract.fl_model import FLModel, ParamsType
 from nvflare.app_common.utils.fl_model_utils import FLModelUtils
 
 from secagg import DropoutError
+from secagg._parties import model_feed
 from secagg.integrations.nvflare import SecaggController
 
 
@@ -123,3 +124,15 @@ def test_the_handshake_goes_in_pieces_if_it_must(federation):
         assert_mean_of(NAMES, federation.train(terms="terms").params)
     steps = [reply["DXO"]["data"]["secagg"]["step"] for reply in federation.replies]
     assert {b"put", b"get"} <= set(steps[: steps.index(b"protect")])
+
+
+def test_sites_refuse_a_checked_model_in_another_order(federation, monkeypatch):
+    class Reversing(SecaggController):
+        def update_model(self, model, aggr_result):
+            updated = super().update_model(model, aggr_result)
+            updated.params = dict(reversed(updated.params.items()))
+            return updated
+
+    monkeypatch.setattr(model_feed, "_have_one_form", lambda *models: True)
+    with pytest.raises(DropoutError, match="does not list its model's tensors, in order"):
+        federation.train(workflow=Reversing, terms="terms", bits=16, num_rounds=2)

@@ -11,7 +11,7 @@ import pytest
 from blake3 import blake3
 from own_loop import Federation, shift, shifted
 
-from secagg import DropoutError, PeerError, UsageError, apply_patch, make_patch
+from secagg import Aggregator, DropoutError, PeerError, UsageError, apply_patch, make_patch
 from secagg._codec.kinds import Kind
 from secagg._node.node_file import NodeFile
 from secagg._node.site_folder import SiteFolder
@@ -27,6 +27,10 @@ def federation_in(folder, names="abc", **options):
     federation = Federation(folder, names, handshake=True, **options)
     federation.train = shift
     return federation
+
+
+def add_one(name, model, config):
+    return {key: values + 1 for key, values in model.items()}, 1
 
 
 def steps(federation, name="a"):
@@ -233,7 +237,7 @@ def test_a_site_with_an_old_cryptography_does_not_accept_such_terms(tmp_path, mo
 @pytest.mark.parametrize("lie", ["swap", "drop", "reverse"])
 def test_the_outline_cannot_rearrange_a_checked_model(tmp_path, monkeypatch, lie):
     federation, honest = federation_in(tmp_path), envelope.task_of
-    federation.train = lambda name, model, config: ({k: v + 1 for k, v in model.items()}, 1)
+    federation.train = add_one
     server = federation.server(bits=16)
     mean = server.round({"u": np.zeros(2), "v": np.ones(2)}).mean
 
@@ -285,7 +289,7 @@ def test_a_site_warns_of_a_mean_without_its_second_sum(tmp_path, caplog):
     federation = federation_in(tmp_path, "abcd", threshold=0.5)
     # In a first round, a site's eighth message is the second sum's ask.
     federation.lost = lambda name: name == "d" and sum(to == "d" for to, _ in federation.sent) == 8
-    federation.train = lambda name, model, config: ({k: v + 1 for k, v in model.items()}, 1)
+    federation.train = add_one
     server = federation.server(bits=16)
     result = server.round(MODEL | {"b": np.zeros(2)})
     assert result.skipped == ("w",)
@@ -324,6 +328,58 @@ def test_spoiled_metrics_do_not_stop_a_model_with_a_key_named_aux(tmp_path, capl
     assert "'b' cannot check this round's model" in caplog.text
 
 
+@pytest.mark.parametrize("bits", [16, None])
+def test_a_site_warns_of_its_own_model_in_another_order(tmp_path, caplog, bits):
+    federation = federation_in(tmp_path)
+    federation.train = add_one
+    server = federation.server(bits=bits)
+    mean = server.round({"u": np.zeros(2), "v": np.ones(2)}).mean
+    server.round(mean)
+    assert "'a' cannot check" not in caplog.text
+    server.round(dict(reversed(mean.items())))
+    assert "'a' cannot check this round's model" in caplog.text
+
+
+def lying_in_round_one(monkeypatch, change):
+    """The server opens its first round with `change(like)` as further arguments."""
+    honest = Aggregator.open_round
+
+    def open_round(self, number, **options):
+        return honest(self, number, **options | (change(options["like"]) if number == 1 else {}))
+
+    monkeypatch.setattr(Aggregator, "open_round", open_round)
+    monkeypatch.setattr(model_feed, "_have_one_form", lambda *models: True)
+
+
+def test_a_sum_without_a_base_must_have_the_form_of_the_sites_model(tmp_path, monkeypatch):
+    federation = federation_in(tmp_path)
+    federation.train = add_one
+    lying_in_round_one(monkeypatch, lambda like: {"like": dict(reversed(like.items()))})
+    server = federation.server()
+    mean = server.round({"u": np.zeros(2), "v": np.ones(2)}).mean
+    with pytest.raises(DropoutError, match="not those of the site's model, in order"):
+        server.round(mean)
+
+
+def test_a_site_refuses_bits_without_a_base(tmp_path, monkeypatch):
+    lying_in_round_one(monkeypatch, lambda like: {"bits": 16})
+    with pytest.raises(DropoutError, match="must have its model as the base"):
+        federation_in(tmp_path).server().round(MODEL)
+
+
+def test_a_site_that_is_still_training_when_the_run_ends_keeps_no_update(tmp_path):
+    federation = federation_in(tmp_path)
+
+    def train(name, model, config):
+        server.close()
+        return shift(name, model, config)
+
+    federation.train, server = train, federation.server(bits=16)
+    with pytest.raises(DropoutError):
+        server.round(MODEL)
+    assert (federation.trained, list(tmp_path.rglob("*.update"))) == (["a"], [])
+
+
 def test_a_checked_model_that_is_sent_again_brings_no_warning(tmp_path, caplog):
     federation = federation_in(tmp_path)
     server = federation.server(bits=16)
@@ -346,7 +402,7 @@ def test_a_site_that_cannot_check_for_lack_of_keys_takes_the_whole_model(tmp_pat
 def test_a_mean_with_other_ties_than_its_patch_goes_unchecked(tmp_path, caplog):
     """Fixed words know no ties, so their patch would give the sites two separate tensors."""
     federation = federation_in(tmp_path)
-    federation.train = lambda name, model, config: ({k: v + 1 for k, v in model.items()}, 1)
+    federation.train = add_one
     server = federation.server()
     mean = server.round(dict.fromkeys(("in", "out"), np.ones(2))).mean
     assert server.round(dict.fromkeys(mean, mean["in"])).nodes == tuple("abc")

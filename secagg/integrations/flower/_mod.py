@@ -147,6 +147,8 @@ def _take_model(arrival: Arrival, received: Parcel, message: Message) -> Model:
     elif _is_training(message) or "model" in received:
         model = as_arrays(only_arrays(message.content))
     else:
+        if any(message.content.array_records.values()):
+            arrival.report_other_tensors()
         return {}
     # A whole model is written anew too, as the digest covers its values and not their layout.
     message.content = with_model(message.content, model)

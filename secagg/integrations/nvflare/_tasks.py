@@ -82,8 +82,8 @@ def put_model(
         return tensors.restore(model.array(name).copy(), info.dtype, libraries[name])
 
     names, containers = tree.flatten(outline, by_field=True)
-    if names.keys() != model.infos.keys():
-        raise PeerError("the task is damaged: it does not list the tensors of its model")
+    if list(names) != list(model.infos):
+        raise PeerError("the task is damaged: it does not list its model's tensors, in order")
     task = from_shareable(shareable)
     task.data = tree.rebuild(containers, own_copy)
     task.update_shareable(shareable)

@@ -11,7 +11,7 @@ from typing import NamedTuple
 from ... import Node
 from ..._base.checks import quoted
 from ..._base.errors import PeerError
-from ..._parties.checked_mean import CheckedMean, checked_mean
+from ..._parties.checked_mean import CheckedMean, checked_mean, report_other_tensors
 from ..._parties.held_model import HeldModel
 from ..._parties.steps import LacksModelError
 from ..._torch.tensors import Parameters, Tensors, views_of
@@ -60,6 +60,8 @@ class ModelCheck:
         roles = shared_roles(plan)
         if uploaded := uploaded_model(request):
             _check_packing(request.packing, uploaded, roles)
+        if request.aux:
+            report_other_tensors(self._node, "aux vars, such as SCAFFOLD's control variates")
         if self._checked is None:
             self._held.report(model, self._node)
         else:

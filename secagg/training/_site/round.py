@@ -19,6 +19,7 @@ from torch.utils.data import DataLoader
 from ..._base.errors import RangeError, RuleError
 from ..._node.accounting import Cost
 from ..._node.disclosure import FailureIs, MetricsAre, StateIs, UpdateLeaves
+from ..._node.key_store import LacksKeysError
 from ..._parties.steps import LacksModelError
 from ..._protocol.sum_tags import has_sum_tags
 from ..._schemes.registry import SCHEMES
@@ -371,7 +372,11 @@ class NodeRound:
             is_shared = step is not None and self._disclosure.state is not StateIs.ANY
             state_id = self._own.states.new_id(state_id, step.id if step and is_shared else None)
         save = partial(self._save, state_id, upload.aux)
-        self.attempt.send(upload, {**self._report.fields, "state_id": state_id}, save, spoiled)
+        try:
+            self.attempt.send(upload, {**self._report.fields, "state_id": state_id}, save, spoiled)
+        except LacksKeysError:  # The run has ended meanwhile, so nothing else would remove it.
+            self._own.kept.clear()
+            raise
 
     def _save(self, state_id: str | None, aux: dict[str, torch.Tensor]) -> None:
         """Store the model and the new state, and the update if a further sum may need it."""
