@@ -79,10 +79,10 @@ class Large(TrainingPlan):
 class Study:
     """Sites with terms, rules and files on the disk. Each message meets a new `StudySite`."""
 
-    def __init__(self, folder):
+    def __init__(self, folder, **terms):
         identities = [Identity.generate(f"site{number}") for number in range(SITES)]
         self.folder, self.server = folder, Identity.generate("server")
-        self.terms = Terms([each.public for each in identities], self.server.public)
+        self.terms = Terms([each.public for each in identities], self.server.public, **terms)
         self.seconds = Counter()  # by site, since it was last cleared
         for identity in identities:
             name = identity.name
@@ -122,10 +122,13 @@ def test_a_studys_bytes(report, tmp_path, strategy, bits, target):
     report(f"a study, {strategy}, bits={bits}: down plus up", most, "B a value", at_most=target)
 
 
-def test_a_study_sites_time(report, tmp_path):
+@pytest.mark.parametrize("handshake", [False, True])
+def test_a_study_sites_time(report, tmp_path, handshake):
     """A round is the request to train and the request to score. `protect` runs between rounds."""
-    study, values = Study(tmp_path), update(VALUES)
-    parties = Parties(tmp_path, SITES)
+    study, values = Study(tmp_path, handshake=handshake), update(VALUES)
+    parties = Parties(tmp_path, SITES, handshake=handshake)
+    if handshake:
+        parties.shake_hands()
     join, protect = parties.protecting(values, **parties.sized(values))
     rounds, protects = [], []
 
@@ -138,10 +141,12 @@ def test_a_study_sites_time(report, tmp_path):
             protects.append(time.process_time() - start)
 
     study.run(5, measure, bits=16)
-    measure()
+    if not handshake:  # With one, the end of the run has closed the last round already.
+        measure()
     site = statistics.median(seconds for round in rounds[-4:] for seconds in round)
-    report("a study's site: CPU time for a round", 1e9 * site / VALUES, "ns a value")
-    report("a study's site / protect", site / statistics.median(protects), at_most=4)
+    label = "a study's site under a handshake" if handshake else "a study's site"
+    report(f"{label}: CPU time for a round", 1e9 * site / VALUES, "ns a value")
+    report(f"{label} / protect", site / statistics.median(protects), at_most=4)
 
 
 CONTEXT, WIDTH, ROUNDS, SEEDS = 32, 48, 20, 5
