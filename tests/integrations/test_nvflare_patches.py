@@ -179,9 +179,9 @@ def test_all_get_the_whole_model_where_a_site_is_of_release_0_2(tmp_path, monkey
 @pytest.mark.parametrize(
     ("change", "reason"),
     [
-        (lambda outline: dict(reversed(outline.items())), "not the one that the request names"),
+        (lambda outline: dict(reversed(outline.items())), "its model's tensors, in order"),
         (lambda outline: outline | {"note": "other"}, "not the one that the request names"),
-        (lambda outline: outline | {"more": 0}, "does not list the tensors"),
+        (lambda outline: outline | {"more": 0}, "does not list its model's tensors"),
     ],
     ids=["order", "constant", "tensor"],
 )
