@@ -20,6 +20,7 @@ from .failures import Failures
 from .log import Sent
 from .node_file import NodeFile, SpentRound
 from .rules import Rules
+from .run_keys import keys_for
 from .task import Task
 
 
@@ -137,6 +138,9 @@ class Permit(Journal):
 
     def spend(self, request: Request, *, token: bytes, size: int, sizes: bytes | None) -> bool:
         if self._must_have_noise():
+            # Before the debit. A site that hides its failures tries once more after this error, so
+            # the number of debits would show whether its training had failed.
+            keys_for(self._file, request)
             if (cost := self._noise_cost()) is not None:
                 self._epsilon = self._budget.debit(cost, self._purpose())
             elif not self._has_local_noise:

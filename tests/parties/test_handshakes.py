@@ -11,8 +11,9 @@ import pytest
 from blake3 import blake3
 from own_loop import Federation, shift, shifted
 
-from secagg import Aggregator, DropoutError, PeerError, UsageError, apply_patch, make_patch
+from secagg import Aggregator, DropoutError, Noise, PeerError, UsageError, apply_patch, make_patch
 from secagg._codec.kinds import Kind
+from secagg._node.disclosure import FAILED
 from secagg._node.node_file import NodeFile
 from secagg._node.site_folder import SiteFolder
 from secagg._parties import envelope, model_feed
@@ -425,3 +426,20 @@ def test_a_greeting_with_an_impossible_key_age_is_refused(tmp_path, monkeypatch,
     monkeypatch.setattr(SiteFolder, "max_key_days", days)
     with pytest.raises(DropoutError, match="a: the site's greeting is damaged"):
         server.round(MODEL)
+
+
+@pytest.mark.parametrize("fails", [False, True])
+def test_a_budget_pays_nothing_for_a_round_whose_keys_went_meanwhile(tmp_path, fails):
+    """Two debits after good training and one after a failure would show the server which it was."""
+    federation = federation_in(tmp_path, rules={"budget": {"epsilon": 10, "delta": 1e-5}})
+
+    def train(name, model, config):
+        server.close()
+        if fails:
+            raise ValueError("a row is bad")
+        return model, 1
+
+    federation.train, server = train, federation.server(noise=Noise(2.0, 1.0))
+    with pytest.raises(DropoutError, match=f"a: {FAILED}"):
+        server.round(MODEL)
+    assert federation.own("a").rules.budget.spent == 0
