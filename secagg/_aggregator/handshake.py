@@ -24,6 +24,7 @@ from .._protocol.handshake import (
     SEALED_BYTES,
     SECRET_BYTES,
     HandshakeMessage,
+    exchange_number,
     transcript_of,
 )
 from .._protocol.identity import SIGNATURE_BYTES
@@ -55,7 +56,7 @@ class Handshake(Uncopyable):
 
     @property
     def pending(self) -> tuple[str, ...]:
-        """The nodes that have yet to reply in the open step."""
+        """The nodes that have yet to reply in the current step."""
         with self._lock:
             return self._roster.names(self._silent())
 
@@ -64,8 +65,8 @@ class Handshake(Uncopyable):
         with self._lock:
             silent = self._silent()
             if self._step == _OPEN:
-                makers = {node: partial(self._open_ask, node) for node in silent}
-                return asks_from({self._roster.nodes[n].name: make for n, make in makers.items()})
+                nodes = self._roster.nodes
+                return asks_from({nodes[n].name: partial(self._open_ask, n) for n in silent})
             if not silent:
                 return {}
             content = self._offers() if self._step == _SEAL else b""
@@ -81,7 +82,7 @@ class Handshake(Uncopyable):
         """
         view = wire.as_bytes(reply)
         message = HandshakeMessage.parse(view, self._session, *REPLY_TO.values())
-        node, step = message.sender, list(REPLY_TO.values()).index(message.kind)
+        node, step = message.sender, exchange_number(message.kind) - 1
         name, fingerprint = self._roster.nodes[node].name, wire.sha256(view)
         what = f"the {message.kind.label} from {name!r}"
         with self._lock:
@@ -97,9 +98,9 @@ class Handshake(Uncopyable):
         return name
 
     def follow_ups(self) -> Mapping[str, bytes]:
-        """Close the open step and return the next asks by node; in the end, `{}`.
+        """Close the current step and return the next asks by node; in the end, `{}`.
 
-        If a node that has made an offer is silent, they start the handshake again without it.
+        If a node falls silent after its offer, these asks start the handshake anew without it.
 
         Raises:
             DropoutError: too few nodes have replied. The step stays open.

@@ -140,7 +140,7 @@ def _drawn_for(keys: HandshakeKeys) -> dict[int, Secrets]:
 
 
 def _keep_only_group_keys(stored: Stored) -> None:
-    """An earlier handshake's last sum may still have to be checked. It opens no upload."""
+    """An earlier handshake's last sum may still have to be checked. A group key opens no upload."""
     for keys in list(stored.values()):
         if keys.group_key:
             stored[keys.id] = keys._replace(pair_secrets=b"")

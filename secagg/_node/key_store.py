@@ -35,7 +35,7 @@ LACKS_KEYS = (
 
 
 class LacksKeysError(PeerError):
-    """The node has not the keys that a message rests on. A new handshake gives it others."""
+    """The node lacks the keys that a message rests on. A new handshake gives it others."""
 
     def __init__(self) -> None:
         super().__init__(LACKS_KEYS)
@@ -44,12 +44,12 @@ class LacksKeysError(PeerError):
 class HandshakeKeys(NamedTuple):
     """One handshake at one node. A field is empty before it is made, and after it is erased.
 
-    | after            | it holds                                         |
-    | ---------------- | ------------------------------------------------ |
-    | the offer        | private                                          |
-    | the seal         | private, transcript, members, drawn, seal_reply  |
-    | the open         | transcript, members, pair_secrets, group_key     |
-    | a later one's    | transcript, members, group_key                   |
+    | after             | it holds                                        |
+    | ----------------- | ----------------------------------------------- |
+    | the offer         | private                                         |
+    | the seal          | private, transcript, members, drawn, seal_reply |
+    | the open          | transcript, members, pair_secrets, group_key    |
+    | a later handshake | transcript, members, group_key                  |
     """
 
     id: bytes

@@ -80,8 +80,12 @@ def last_upload_of(database: sqlite3.Connection, tensors: Collection[str]) -> by
         FROM log JOIN rounds USING (digest) JOIN tensors ON log.tensors = tensors.digest
         WHERE kind = 'upload' AND later_sum IS NULL ORDER BY log.rowid DESC
     """
-    uploads = database.execute(query)
-    return next((digest for digest, names in uploads if {*json.loads(names)} >= {*tensors}), None)
+    wanted = set(tensors)
+    uploads: Iterable[tuple[bytes, str]] = database.execute(query)
+    for digest, names in uploads:
+        if wanted.issubset(json.loads(names)):
+            return digest
+    return None
 
 
 def read(database: sqlite3.Connection, session: Session) -> list[Release]:

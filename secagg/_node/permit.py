@@ -138,8 +138,8 @@ class Permit(Journal):
 
     def spend(self, request: Request, *, token: bytes, size: int, sizes: bytes | None) -> bool:
         if self._must_have_noise():
-            # Before the debit. A site that hides its failures tries once more after this error, so
-            # the number of debits would show whether its training had failed.
+            # This raises if the keys are gone, and must do so before the debit. A site that hides
+            # its failures then tries once more, so the number of debits would show a failure.
             keys_for(self._file, request)
             if (cost := self._noise_cost()) is not None:
                 self._epsilon = self._budget.debit(cost, self._purpose())

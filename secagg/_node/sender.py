@@ -110,8 +110,8 @@ class Sender:
         """
         format = self._format
         if format.has_sum_tags:
-            under = tag_hash(self._group_key, format.digest, format.layout)
-            words.tag_under(under, self._keys.position)
+            round_hash = tag_hash(self._group_key, format.digest, format.layout)
+            words.tag_under(round_hash, self._keys.position)
         if into is None:
             message = self._whole(words, progress).message
             if before_spending is not None:

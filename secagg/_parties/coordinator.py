@@ -369,7 +369,8 @@ def member_from(reply: object) -> Member | NoReply:
             raise PeerError("the site's greeting is damaged")
         public = PublicIdentity.from_bytes(field(hello, "identity"))
         # A site of release 0.2 does not say, and takes part in no handshake.
-        days = real("max_key_days", float(hello.get("max_key_days", 1)), above=True)
+        stated = hello.get("max_key_days", Member.max_key_days)
+        days = real("max_key_days", float(stated), above=True)
     except PeerError as error:
         return NoReply(str(error))
     except (UsageError, ValueError):

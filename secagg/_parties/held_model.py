@@ -105,12 +105,12 @@ class HeldModel:
             base = self.load(patch.base_digest)
         else:  # Fixed words need no base, but the server must not choose the model's form.
             base = patch.whole()
-            if _form_of(base) != _form_of(self._load_only()):
+            if _form_of(base) != _form_of(self._load_whichever_is_held()):
                 raise PeerError("the patch's tensors are not those of the site's model, in order")
         self._checked = checked_mean(patch, base, node)
         return self._checked.model
 
-    def _load_only(self) -> Snapshot:
+    def _load_whichever_is_held(self) -> Snapshot:
         if not (digests := self._files.request_ids()):
             raise LacksModelError
         return self.load(bytes.fromhex(digests[0]))

@@ -15,13 +15,15 @@ from .._base.checks import quoted
 from .._base.errors import PeerError
 from .._node.key_store import LACKS_KEYS, SECONDS_A_DAY
 from .attendance import Address, Attendance, M
-from .steps import SILENT, NoReply, log
+from .steps import SILENT, UNREADABLE, NoReply, log
 
 # Takes a handshake's asks by the sites' names, and yields the answers of those that reply.
 CarryAsks = Callable[[Mapping[str, bytes]], Iterable[tuple[str, bytes | NoReply]]]
 
 
 class Keying(Generic[Address, M]):
+    """The server's record of which sites hold this run's keys, and until when."""
+
     def __init__(self, aggregator: Aggregator, attendance: Attendance[Address, M]) -> None:
         self._aggregator, self._attendance = aggregator, attendance
         self._holders: list[M] = []  # one for each node file that may hold keys of this run
@@ -54,7 +56,7 @@ class Keying(Generic[Address, M]):
                     reasons[name] = reply
                     yield name, PeerError(reply.reason)
                 else:
-                    reasons[name] = NoReply("its reply was refused; the server's log says why")
+                    reasons[name] = UNREADABLE
                     yield name, reply
             for name in handshake.pending:
                 attendance.failed(name, reasons[name])
@@ -85,7 +87,8 @@ class Keying(Generic[Address, M]):
             # A site that came back under a new address has a file for each, and is told of both.
             while untold:
                 told = {self._attendance.address_of(each.public.name): each for each in untold}
-                untold = [each for each in untold if each not in told.values()]
+                told_now = set(told.values())
+                untold = [each for each in untold if each not in told_now]
                 for address in tell(told):
                     holders.discard(told[address])
         except Exception as error:

@@ -15,13 +15,12 @@ from .._values.result import Result, measure_change_from
 from .attendance import Address
 from .metrics import Means, metrics_of
 from .model_feed import ModelFeed
-from .steps import ANSWER, LACKS_MODEL, SILENT, NoReply, log, opened
+from .steps import ANSWER, LACKS_MODEL, SILENT, UNREADABLE, NoReply, log, opened
 
 Replies = Iterable[tuple[Address, object]]  # each a parcel or a NoReply
 ParcelExchange = Callable[[Mapping[Address, Parcel]], Replies[Address]]
 Resend = Callable[[list[Address]], Replies[Address]]  # sends the task again, with the whole model
 
-_UNREADABLE = NoReply("its reply was refused; the server's log says why")
 _WHERE_TO_LOOK = "A site that failed has the cause in last-failure.txt, in its state folder."
 _SET_UP = (
     "Since all failed, suspect the set-up: a reply needs a whole number as its weight, and only "
@@ -147,7 +146,7 @@ class OpenRound(Generic[Address]):
                 continue
             content: bytes | PeerError
             try:
-                content, reasons[name] = field(opened(reply), part), _UNREADABLE
+                content, reasons[name] = field(opened(reply), part), UNREADABLE
             except PeerError as error:
                 content = error
                 reasons[name] = reply if isinstance(reply, NoReply) else NoReply(str(error))

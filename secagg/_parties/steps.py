@@ -63,6 +63,7 @@ class NoReply(NamedTuple):
 
 
 SILENT = NoReply("no reply in time")
+UNREADABLE = NoReply("its reply was refused; the server's log says why")
 GONE = NoReply("the runtime reports that it is no longer connected")
 
 

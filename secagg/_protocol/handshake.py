@@ -126,7 +126,9 @@ def seal(
     """Encrypt and sign. `route` is (sender, recipient). None if `public` is no valid key."""
     info = _info(transcript, route)
     ciphertext = hybrid.encrypt(public, b"".join(secrets), info)
-    return ciphertext and ciphertext + sign(identity, info + ciphertext)
+    if ciphertext is None:
+        return None
+    return ciphertext + sign(identity, info + ciphertext)
 
 
 def open_sealed(

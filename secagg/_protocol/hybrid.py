@@ -63,7 +63,7 @@ def encrypt(public: bytes, content: bytes, info: bytes) -> bytes | None:
 
 def decrypter(private: bytes) -> Callable[[bytes, bytes], bytes | None]:
     """A function of a ciphertext and its `info`. It returns None for one that is not authentic."""
-    key = _modules()[0].MLKEM768X25519PrivateKey(*_private_keys(private))
+    key = _hybrid_key(private)
 
     def decrypt(ciphertext: bytes, info: bytes) -> bytes | None:
         try:
@@ -74,9 +74,15 @@ def decrypter(private: bytes) -> Callable[[bytes, bytes], bytes | None]:
     return decrypt
 
 
+def _hybrid_key(private: bytes) -> Any:
+    hpke, _ = _modules()
+    return hpke.MLKEM768X25519PrivateKey(*_private_keys(private))
+
+
 def _private_keys(private: bytes) -> tuple[Any, X25519PrivateKey]:
+    _, mlkem = _modules()
     return (
-        _modules()[1].MLKEM768PrivateKey.from_seed_bytes(private[:_MLKEM_SEED_BYTES]),
+        mlkem.MLKEM768PrivateKey.from_seed_bytes(private[:_MLKEM_SEED_BYTES]),
         X25519PrivateKey.from_private_bytes(private[_MLKEM_SEED_BYTES:]),
     )
 
@@ -91,12 +97,11 @@ def _modules() -> tuple[ModuleType, ModuleType]:
 
 @cache
 def _suite() -> Any:
-    hpke = _modules()[0]
+    hpke, _ = _modules()
     return hpke.Suite(hpke.KEM.MLKEM768_X25519, hpke.KDF.HKDF_SHA256, hpke.AEAD.AES_256_GCM)
 
 
 @cache
 def _try_once() -> None:
     with needing("HPKE with ML-KEM-768"):
-        key = _modules()[0].MLKEM768X25519PrivateKey(*_private_keys(new_private()))
-        _suite().encrypt(b"", key.public_key())
+        _suite().encrypt(b"", _hybrid_key(new_private()).public_key())

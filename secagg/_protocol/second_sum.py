@@ -28,7 +28,8 @@ from .session import Session
 from .sum_tags import SumCheck, has_sum_tags
 from .upload import UploadFormat
 
-MAX_ASK_BYTES = MAX_REQUEST_BYTES + 2**24
+# Beside the request, an ask holds at most 76 bytes for each tensor: its size and its entry.
+MAX_ASK_BYTES = MAX_REQUEST_BYTES + 2**23
 _ENTRY = struct.Struct("<Id")  # a tensor's place among those with a size, and its range
 
 

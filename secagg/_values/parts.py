@@ -22,22 +22,25 @@ SPOIL_WORD = Run(word_bytes=16, count=1)
 
 class Part(NamedTuple):
     number: int
-    tag_bytes: int
     tensors: tuple[str, ...]  # in the vector's order. The head's part has none.
     is_aux: bool = False
     is_narrow: bool = False
+
+    @property
+    def tag_bytes(self) -> int:
+        return NARROW_TAG_BYTES if self.is_narrow else WIDE_TAG_BYTES
 
 
 def parts_of(layout: Layout) -> list[Part]:
     """The head with the sizes, the values in exact words, such aux vars, and each narrow tensor."""
     with_words = [name for name in layout.offsets if layout.run(name).count]
     exact = [name for name in with_words if not layout.is_narrow(name)]
-    parts = [Part(HEAD_PART, WIDE_TAG_BYTES, ())]
+    parts = [Part(HEAD_PART, ())]
     for is_aux in (False, True):
         if names := tuple(name for name in exact if _is_aux(name) == is_aux):
-            parts.append(Part(len(parts), WIDE_TAG_BYTES, names, is_aux))
+            parts.append(Part(len(parts), names, is_aux))
     for name in filter(layout.is_narrow, with_words):
-        parts.append(Part(len(parts), NARROW_TAG_BYTES, (name,), _is_aux(name), is_narrow=True))
+        parts.append(Part(len(parts), (name,), _is_aux(name), is_narrow=True))
     return parts
 
 

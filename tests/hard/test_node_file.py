@@ -204,7 +204,12 @@ def test_every_commit_asks_for_a_full_sync(tmp_path, monkeypatch):
     monkeypatch.setattr(sqlite3, "connect", traced)
     node.join(request_for(1)).protect(small(1))
     settings = statements[: statements.index("BEGIN IMMEDIATE")]
-    assert {"PRAGMA synchronous = EXTRA", "PRAGMA fullfsync = ON"} <= set(settings)
+    assert settings == [
+        "PRAGMA secure_delete = ON",
+        "PRAGMA synchronous = EXTRA",
+        "PRAGMA fullfsync = ON",
+        "PRAGMA journal_mode = DELETE",
+    ]
 
 
 def test_an_interrupt_at_any_instruction_of_a_commit_loses_no_round(tmp_path):

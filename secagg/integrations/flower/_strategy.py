@@ -180,7 +180,7 @@ class SecaggStrategy(Strategy):
         """End the run: have the sites erase its keys. Without a handshake, nothing is sent.
 
         It waits for at most a minute, and a warning names the sites that did not answer. A further
-        round starts a new handshake, and sends the whole model.
+        round starts a new run, and sends the whole model.
         """
         exchange, self._last_exchange = self._last_exchange, None
         if exchange is not None:
