@@ -23,9 +23,11 @@ nav:
   - index.md
   - Start:
       - start/tutorial.md
+      - start/loop-tutorial.md
       - start/choosing.md
       - start/glossary.md
   - Guides:
+      - guides/study-file.md
       - guides/sites.md
       - guides/own-loop.md
       - guides/studies.md
@@ -53,3 +55,4 @@ nav:
       - reference/format-handshake.md
       - reference/format-schemes.md
       - reference/format-training.md
+      - reference/format-study.md

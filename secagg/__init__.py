@@ -18,6 +18,8 @@ from ._protocol.identity import Identity, PublicIdentity
 from ._protocol.session import Session, Terms
 from ._protocol.sparse import SparseGraph
 from ._simulate import simulate
+from ._study.site import PinnedSite
+from ._study.study import Study, StudyResult
 from ._values.encoding import TensorEncoding
 from ._values.noise import Noise
 from ._values.patch import apply_patch
@@ -36,6 +38,7 @@ __all__ = [
     "Node",
     "Noise",
     "PeerError",
+    "PinnedSite",
     "PublicIdentity",
     "RangeError",
     "Release",
@@ -48,6 +51,8 @@ __all__ = [
     "Site",
     "SparseGraph",
     "StorageError",
+    "Study",
+    "StudyResult",
     "TensorEncoding",
     "Terms",
     "UsageError",

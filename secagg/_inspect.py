@@ -12,6 +12,7 @@ from ._base.files import PathLike
 from ._codec import wire
 from ._codec.kinds import PROTOCOL_MARK, PROTOCOL_PREFIX_BYTES, Kind, expect
 from ._node.node_file import NodeFile
+from ._protocol.agreement import study_of
 from ._protocol.handshake import REPLY_TO, HandshakeMessage, exchange_number
 from ._protocol.header import HEADER_BYTES, Header
 from ._protocol.identity import Identity, PublicIdentity
@@ -82,7 +83,9 @@ def _session(session: Session) -> Facts:
 
 
 def _terms(session: Session | Terms) -> Facts:
+    study = study_of(session)
     return {
+        **({"study": study.title} if study else {}),
         "roster_fingerprint": session.roster_fingerprint,
         "scheme": session.scheme,
         "modulus_bits": session.modulus and session.modulus.bit_length(),

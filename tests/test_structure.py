@@ -17,7 +17,8 @@ ROWS = [
     ["_parties"],
 ]
 ROW_OF = {room: row for row, rooms in enumerate(ROWS) for room in rooms} | {"_libsecagg": 0}
-ABOVE = {"training": 1, "federation": 2, "integrations": 3, "_table_study": 3, "_cli": 4}
+ABOVE = {"training": 1, "federation": 2, "_study": 3, "__init__": 4, "_table_study": 4}
+ABOVE |= {"integrations": 5, "_cli": 6}
 TREES = {
     ".".join(path.relative_to(PACKAGE).with_suffix("").parts): ast.parse(path.read_text())
     for path in PACKAGE.rglob("*.py")

@@ -18,6 +18,7 @@ from . import (
     patches,
     predict,
     sites,
+    studies,
     tools,
     train,
 )
@@ -73,6 +74,9 @@ def _parser() -> Parser:
         parties.declare_identity,
         sites.declare_terms,
         sites.declare_accept,
+        studies.declare_draft,
+        studies.declare_run,
+        studies.declare_serve,
         parties.declare_session,
         parties.declare_node,
         handshake.declare_handshake,

@@ -1,4 +1,4 @@
-"""For a site's operator: what has left it, the privacy spent, its keys and failures."""
+"""For a site's operator: what it has sent, refused and spent, and its keys and failures."""
 
 import math
 from argparse import Namespace
@@ -16,6 +16,8 @@ from .._node.permit import failures_of
 from .._node.site_config import SiteConfig
 from .._node.site_folder import SiteFolder
 from .._node.site_runs import Runs
+from .._protocol.agreement import study_of
+from .._study.refusals import Refusals
 from .arguments import Commands, add_command
 from .inspection import kind_of
 from .parties import open_site
@@ -34,7 +36,7 @@ def _audit(arguments: Namespace) -> None:
         ledger = [{"time": e.time, "purpose": e.purpose, **asdict(e.cost)} for e in entries]
         show(facts | {"releases": [*map(asdict, releases)], "ledger": ledger}, as_json=True)
         return
-    keys = facts.pop("keys", None)
+    keys, refusals = facts.pop("keys", None), facts.pop("refusals", None)
     show(facts)
     if keys:
         say("")
@@ -47,6 +49,10 @@ def _audit(arguments: Namespace) -> None:
             sent += f" since {facts['records_since']}"
         say(f"sent: at least {sent}, as records are missing" if facts["gaps"] else f"sent: {sent}")
         table([_release_row(each) for each in releases])
+    if refusals:
+        say("")
+        say("refused:")
+        table(refusals)
     if entries:
         say("")
         say("privacy ledger:")
@@ -58,7 +64,7 @@ def _records(path: str) -> tuple[dict[str, Any], list[Release], list[LedgerEntry
     if kind is Kind.LEDGER:
         entries = read_ledger(path)
         return {"entries": len(entries)}, [], entries
-    ledger, since, gaps = None, None, []
+    ledger, since, gaps, of_study = None, None, [], {}
     if kind is None:
         # Looked at first, since loading a site with a budget may make its folder.
         runs = Runs(SiteConfig.load(path).state)
@@ -68,6 +74,7 @@ def _records(path: str) -> tuple[dict[str, Any], list[Release], list[LedgerEntry
         name, rules, failures, releases = site.name, site.rules, site.failures, site.log()
         ledger = site.config.budget and site.config.budget["ledger"]
         keys = _held_keys(map(site.run_file, site.runs.node_files()))
+        of_study = _study_facts(site)
     else:
         file = NodeFile.open(path)
         name, rules, releases = file.public.name, file.rules, file.releases()
@@ -78,7 +85,7 @@ def _records(path: str) -> tuple[dict[str, Any], list[Release], list[LedgerEntry
         warn(f"note: {gap}")
     facts: dict[str, Any] = {"name": name, "terms": rules and rules.terms, "failures": failures}
     facts |= {"max_failures": rules and rules.max_failures, "budget": None}
-    facts |= {"records_since": since, "gaps": len(gaps), "keys": keys}
+    facts |= {"records_since": since, "gaps": len(gaps), "keys": keys} | of_study
     if rules and (budget := rules.budget):
         spent = budget.spent
         facts["budget"] = {
@@ -88,6 +95,26 @@ def _records(path: str) -> tuple[dict[str, Any], list[Release], list[LedgerEntry
         return facts, releases, budget.entries()
     # Between a new key and new terms the site has no budget in force, but its ledger stands.
     return facts, releases, read_ledger(ledger) if ledger and ledger.exists() else []
+
+
+def _study_facts(site: SiteFolder) -> dict[str, Any]:
+    """The study that the site has accepted, if any, and all that it has refused under one."""
+    from .._study.record import StudyRecord
+
+    facts: dict[str, Any] = {}
+    if (terms := site.accepted_terms()) is not None and (study := study_of(terms)) is not None:
+        record = StudyRecord(site.state, terms.fingerprint)
+        facts["study"] = study.title
+        if (consent := record.consent()) is not None and consent.digest is not None:
+            facts |= {"data": consent.data, "data_sha256": consent.digest.sha256}
+        if (state := record.state()) is not None:
+            facts["state"] = {"step": state.step, "digest": state.digest.hex()}
+    refusals = Refusals(site.state)
+    if refusals.is_full:
+        warn("note: the list of refusals is full, so later ones are missing from it")
+    if (refused := refusals.all()) or facts:
+        facts["refusals"] = refused
+    return facts
 
 
 def _held_keys(files: Iterable[NodeFile]) -> list[dict[str, str]]:

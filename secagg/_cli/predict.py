@@ -1,4 +1,4 @@
-"""`secagg predict`: a run of `secagg train`, applied to new rows."""
+"""`secagg predict`: the model of `secagg run` or `train`, applied to new rows."""
 
 import sys
 from argparse import Namespace
@@ -11,21 +11,21 @@ from .table_options import Notes, add_file_options, beside_the_result, file_opti
 
 
 def declare_predict(commands: Commands) -> None:
-    parser = add_command(commands, "predict", _predict, "apply a run of `train` to new rows")
+    parser = add_command(commands, "predict", _predict, "apply a trained model to new rows")
     add = parser.add_argument
-    add("folder", metavar="RUN", help="the --out of `secagg train`")
+    add("folder", metavar="RUN", help="the --out of `secagg run` or `train`")
     add("file", metavar="FILE", help="a table with the columns that the run uses")
     parser.add_output("a CSV file to write (default: standard output)", required=False)
     add("--keep", action="append", default=[], metavar="COLUMN", help="copy it; repeatable")
     add("--best", action="store_true", help="use the best round's model (default: the last)")
     add("--plan", metavar="FILE.py[:CLASS]", help="the plan of the run, if it was your own")
-    add_file_options(parser)
+    add_file_options(parser, with_missing_codes=True)
 
 
 def _predict(arguments: Namespace) -> None:
     # Imported here, so that the other commands start without the reader of tables.
+    from .._study.tables.run_folder import BEST_MODEL, FEATURES_FILE, LAST_MODEL
     from .._table_study.prediction import predict_table
-    from .._table_study.run_folder import BEST_MODEL, FEATURES_FILE, LAST_MODEL
 
     folder = Path(arguments.folder)
     model = folder / (BEST_MODEL if arguments.best else LAST_MODEL)

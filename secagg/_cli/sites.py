@@ -2,16 +2,24 @@
 
 import sys
 from argparse import Namespace
-from typing import Any
+from pathlib import Path
+from typing import TYPE_CHECKING, Any
 
+from .. import Study
 from .._base.errors import UsageError
+from .._base.files import read_file
 from .._node.site_folder import SiteFolder
+from .._protocol.agreement import study_of
 from .._protocol.session import Terms
 from . import agreement
 from .arguments import Commands, add_command, fraction, given, privacy_options, whole
 from .outputs import check_output, file_stem
 from .parties import open_site
+from .table_options import add_file_options, file_options, has_file_options
 from .terminal import say, show
+
+if TYPE_CHECKING:
+    from .._study.training.consent import Acceptance
 
 _RULES = (
     "validation_ratio",
@@ -74,20 +82,24 @@ def declare_terms(commands: Commands) -> None:
     parser = add_command(commands, "terms", _terms, "build the terms from the public keys")
     parser.add_argument("nodes", nargs="+", metavar="PUB", help="each site's .pub file")
     parser.add_file("--aggregator", "the aggregator's .pub file")
+    parser.add_argument("--study", metavar="FILE", help="the study that the sites are to compute")
     agreement.add_options(parser, min_nodes="all, but 3 with --threshold, --group or --sparse")
     parser.add_output("the terms, which are public")
 
 
 def _terms(arguments: Namespace) -> None:
-    inputs = [*arguments.nodes, arguments.aggregator, arguments.modulus]
+    inputs = [*arguments.nodes, arguments.aggregator, arguments.modulus, arguments.study]
     check_output(arguments.out, force=arguments.force, inputs=inputs)
     (nodes, aggregator), options = agreement.parties(arguments), agreement.options(arguments)
     if not options.keys() & {"min_nodes", "threshold", "groups", "sparse"}:
         options["min_nodes"] = max(len(nodes), 3)
+    if arguments.study is not None:
+        options["study"] = Study.load(arguments.study)
     terms = Terms(nodes, aggregator, **options)
+    study = _study_in_words(terms)
     terms.save(arguments.out, overwrite=arguments.force)
     say(f"wrote {arguments.out}; send it to every site, for `secagg accept`")
-    _show(terms)
+    _show(terms, study)
 
 
 def declare_accept(commands: Commands) -> None:
@@ -99,12 +111,21 @@ def declare_accept(commands: Commands) -> None:
         metavar="HEX",
         help="the one agreed with the other sites; else you are asked",
     )
+    add = parser.add_argument_group("if the terms hold a study").add_argument
+    add("--data", metavar="PATH", help="your table, or the file or folder that the plan reads")
+    add("--plan", metavar="FILE", help="your copy of the study's plan, if it has one")
+    add_file_options(parser)
 
 
 def _accept(arguments: Namespace) -> None:
     terms, site = Terms.load(arguments.terms), open_site(arguments.site)
     site.check_acceptable(terms)  # before anybody is asked
-    _show(terms)
+    acceptance = _acceptance(arguments, terms, site)
+    _show(terms, _study_in_words(terms))
+    if acceptance is not None:
+        say(f"your data, {arguments.data}; these lines stay at your site:")
+        for line in (*acceptance.findings, *(f"note: {each}" for each in acceptance.notes)):
+            say(f"  {line}")
     if site.config.terms not in (None, terms.fingerprint):
         say(f"they replace the terms {site.config.terms}")
     if arguments.fingerprint is not None:
@@ -114,9 +135,44 @@ def _accept(arguments: Namespace) -> None:
             "nothing was accepted; compare the fingerprint with the other sites by a route that "
             "the aggregator does not control, then answer yes or pass it as --fingerprint"
         )
-    site = site.accept(terms)
+    site = site.accept(terms) if acceptance is None else acceptance.accept()
     say(f"{site.name} has accepted these terms, and refuses all others. Its own rules:")
     show({name: getattr(site.config, name) for name in (*_RULES, "budget")})
+
+
+def _acceptance(arguments: Namespace, terms: Terms, site: SiteFolder) -> "Acceptance | None":
+    """Check the site's data and plan against the study, if the terms hold one."""
+    if study_of(terms) is None:
+        if arguments.data or arguments.plan or has_file_options(arguments):
+            raise UsageError(
+                f"{arguments.terms} holds no study, so leave out the data and the plan"
+            )
+        return None
+    from .._study.training.consent import Acceptance
+    from .._study.training.course import Course
+
+    course = Course(terms)
+    if not arguments.data:
+        raise UsageError("these terms hold a study; name your data for it with --data")
+    if course.training.plan is None and arguments.plan:
+        raise UsageError("the study has the built-in model, so leave --plan out")
+    # The terms come from another party, so they never say which file to run.
+    if course.training.plan is not None and not arguments.plan:
+        raise UsageError(
+            f"the study runs {course.training.plan[0]}; read it, and pass it as --plan"
+        )
+    plan = read_file(arguments.plan) if arguments.plan else None
+    course.check_plan(plan, arguments.plan)
+    return Acceptance(site, course, Path(arguments.data), file_options(arguments), plan)
+
+
+def _study_in_words(terms: Terms) -> list[str]:
+    if study_of(terms) is None:
+        return []
+    from .._study.training.course import Course
+    from .._study.training.words import study_in_words
+
+    return study_in_words(Course(terms))
 
 
 def _is_confirmed() -> bool:
@@ -129,7 +185,9 @@ def _is_confirmed() -> bool:
     return answer.strip().lower() == "yes"
 
 
-def _show(terms: Terms) -> None:
+def _show(terms: Terms, study: list[str]) -> None:
+    for line in study:
+        say(line)
     agreement.show_roster(terms)
     agreement.show_options(terms)
     say(f"fingerprint: {terms.fingerprint}")

@@ -1,4 +1,4 @@
-"""What `train` and `predict` share: how their files are read, and where their notes go."""
+"""What the commands that read tables share: their files' options, and where their notes go."""
 
 import logging
 import sys
@@ -17,19 +17,24 @@ if TYPE_CHECKING:
     from .._tables.roles import MissingCode
 
 
-def add_file_options(parser: Parser) -> None:
+def add_file_options(parser: Parser, *, with_missing_codes: bool = False) -> None:
     add = parser.add_argument_group("the files").add_argument
     add("--no-header", action="store_true", help="columns have no names, and are 1, 2, ...")
     add("--encoding", help="such as cp1251 (default: found out)")
     add("--decimal", choices=(".", ","), metavar="MARK", help="'.' or ',' (default: found out)")
     add("--sheet", metavar="NAME", help="of a workbook (default: the one with the columns)")
-    add(
-        "--missing-code",
-        action="append",
-        default=[],
-        metavar="[COLUMN=]CODE",
-        help="a value that means missing, such as age=999, or -9999 for all columns; repeatable",
-    )
+    if with_missing_codes:
+        add(
+            "--missing-code",
+            action="append",
+            default=[],
+            metavar="[COLUMN=]CODE",
+            help="a value that means missing, such as age=999, or -9999 in any column; repeatable",
+        )
+
+
+def has_file_options(arguments: Namespace) -> bool:
+    return any((arguments.no_header, arguments.encoding, arguments.decimal, arguments.sheet))
 
 
 def file_options(arguments: Namespace) -> "FileOptions":

@@ -32,7 +32,7 @@ def declare_train(commands: Commands) -> None:
     ):
         add(option, action="append", default=[], metavar="COLUMN", help=f"{summary}; repeatable")
     add("--missing", choices=("drop", "impute"), help="drop such rows (default), or fill in means")
-    add_file_options(parser)
+    add_file_options(parser, with_missing_codes=True)
 
     add = parser.add_argument_group("the experiment").add_argument
     add("--rounds", type=whole, metavar="N", help="in all (default: 20)")

@@ -75,6 +75,11 @@ class Kind(Enum):
     SERVER_MESSAGE = _Entry(b"SASRVMSG", (3,))
     SITE_REPLY = _Entry(b"SASITREP", (3,))
     ARRAY_FILE = _Entry(b"SAARRAYS", (3,))
+    PINNED_TASK = _Entry(b"SAPINTSK", (3,))
+    PINNED_REPLY = _Entry(b"SAPINREP", (3,))
+    STUDY_STATE = _Entry(b"SAPINSTA", (3,))
+    STUDY_PROGRESS = _Entry(b"SAPINPRG", (3,))
+    EXCHANGE_FILE = _Entry(b"SAFOLDER", (3,))
 
     # A runtime's own record of named bytes, which has a version field and needs no mark.
     PARCEL = _Entry(b"", (1, 2, 3))

@@ -11,7 +11,7 @@ from typing import Protocol
 
 from .._base.checks import quoted
 from .._base.errors import PeerError, RuleError
-from .._protocol.agreement import Agreement, group_of, options_in_words
+from .._protocol.agreement import Agreement, group_of, options_in_words, study_of
 from .._protocol.session import Session
 from .._values.encoding import TensorEncoding
 from .._values.layout import Layout
@@ -48,6 +48,15 @@ def check_graph(disclosure: Disclosure, terms: Agreement) -> None:
         raise RuleError(
             "the node has a privacy budget, and a sparse graph does not withstand a server that "
             "lies; agree on terms without sparse, with a threshold if sites may drop out"
+        )
+
+
+def check_follows_study(session: Session, task: Task) -> None:
+    """Every other way into a node would let the server choose what the study has fixed."""
+    if study_of(session) is not None and task.count_for_study is None:
+        raise RuleError(
+            "these terms hold a study, so the site computes nothing else; serve it with `secagg "
+            "serve` or PinnedSite, and run it with `secagg run` or Study.run"
         )
 
 

@@ -76,6 +76,7 @@ class Permit(Journal):
         self._earlier: SpentRound | None = None  # for a later sum: the round that it follows
         self._has_local_noise = False
         self._epsilon: float | None = None
+        guard.check_follows_study(file.session, task)
         if file.rules is not None:
             self._check(file.rules)
 
@@ -83,6 +84,8 @@ class Permit(Journal):
         """Call before reading a row. Under rules the step counts as failed until it uploads."""
         if self._rules is None or self._mark is not None:
             return
+        if self._task.count_for_study is not None:
+            self._task.count_for_study()
         # Marking comes first, so that steps which race cannot all slip under the limit.
         mark = self._failures.begin(self._purpose())
         if self._failures.count() > self._rules.max_failures:

@@ -14,7 +14,7 @@ from .._base.unpicklable import Unpicklable
 from .._protocol import hybrid
 from .._protocol.agreement import differences, options_in_words
 from .._protocol.algorithms import check_round_algorithms
-from .._protocol.identity import Identity, PublicIdentity, check_signing_keys
+from .._protocol.identity import Identity, PublicIdentity, check_signing_keys, sign
 from .._protocol.session import Session, Terms
 from . import guard
 from .failures import Failures
@@ -128,11 +128,22 @@ class SiteFolder(Unpicklable):
         if terms.handshake:
             hybrid.check_available()
 
-    def accept(self, terms: Terms) -> "SiteFolder":
-        """Pin the terms. They take the place of a version 1 file's roster and policy."""
+    def accept(self, terms: Terms, **rules: Any) -> "SiteFolder":
+        """Pin the terms, and set any `rules`. They replace a version 1 file's roster and policy."""
         self.check_acceptable(terms)
         self._keep_terms(terms)
-        return self.configure(version=2, terms=terms.fingerprint, **dict.fromkeys(POLICY))
+        return self.configure(version=2, terms=terms.fingerprint, **dict.fromkeys(POLICY), **rules)
+
+    def accepted_terms(self) -> Terms | None:
+        """None if it has accepted none, or has lost its copy."""
+        try:
+            terms = Terms.load(self._terms_file())
+        except SecaggError:
+            return None
+        return terms if terms.fingerprint == self.config.terms else None
+
+    def sign(self, statement: bytes) -> bytes:
+        return sign(self._identity, statement)
 
     def rekey(self) -> "SiteFolder":
         """Replace the key, and the `.pub` file beside it. All sites then need new terms."""
@@ -261,7 +272,7 @@ class SiteFolder(Unpicklable):
                 self._keep_terms(session.terms)
             return
         way_out = "give the server the agreed file as terms=, or have every site accept new terms"
-        accepted = self._accepted_terms()
+        accepted = self.accepted_terms()
         if accepted is not None and (found := differences(session, accepted)):
             raise RuleError(
                 f"the session's terms differ from those that this site accepted: "
@@ -273,16 +284,9 @@ class SiteFolder(Unpicklable):
         )
 
     def _keep_terms(self, terms: Terms) -> None:
-        """The copy only serves to name what differs. The fingerprint is what binds the site."""
+        """The fingerprint binds the site. The copy gives its study, and names what differs."""
         self.runs.prepare()
         terms.save(self._terms_file(), overwrite=True)
-
-    def _accepted_terms(self) -> Terms | None:
-        try:
-            terms = Terms.load(self._terms_file())
-        except SecaggError:
-            return None
-        return terms if terms.fingerprint == self.config.terms else None
 
     def _terms_file(self) -> Path:
         return self.state / "accepted.terms"

@@ -1,6 +1,6 @@
 """What a request asks of a node beyond the sum itself."""
 
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Any
 
@@ -28,6 +28,8 @@ class Task:
         sample_rate: that of the caller's secret Poisson sample of rows, for joint DP-SGD.
         local_noise: the caller runs DP-SGD by itself, and calls `charge` first. For a later sum:
             it reads nothing but such an update.
+        count_for_study: under terms with a study, the caller has compared the request with that,
+            and gives this. It is called before a row is read, and may refuse.
     """
 
     plan: str = ""
@@ -42,6 +44,7 @@ class Task:
     clips_rows: bool = False
     sample_rate: float = 1.0
     local_noise: bool = False
+    count_for_study: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:
         if (self.later_sum is None) != (self.after is None):

@@ -87,6 +87,10 @@ class Attendance(Generic[Address, M]):
         if not self.can_sum(self.present):
             self._greet(resting, greet)
 
+    def end_rests(self) -> None:
+        """The next greeting asks every site that is missing."""
+        self._rest_until.clear()
+
     def take(self, address: Address, answer: M | NoReply) -> None:
         """Note one answer to a greeting."""
         if isinstance(answer, NoReply):

@@ -23,6 +23,8 @@ from .steps import LacksModelError
 class HeldModel:
     """One run's model, in a file that is named after its digest."""
 
+    is_checked = False  # whether the caller has checked the model before the request arrives
+
     def __init__(self, folder: Path, run: str) -> None:
         self._files = RunFiles(folder, run, ".model")
         self._on_disk: Snapshot | None = None
@@ -129,6 +131,26 @@ class HeldModel:
         if len(digest) != DIGEST_BYTES:
             raise PeerError("the message is damaged: it does not name its model")
         return self._files.path(digest.hex())
+
+
+class CheckedModel(HeldModel):
+    """Stands in for the file at a site of a pinned study, whose state holds the model."""
+
+    is_checked = True
+
+    def __init__(self, model: Snapshot) -> None:
+        self._model = model
+
+    def receive(self, digest: bytes, patch: Buffer, node: Node | None = None) -> Snapshot:
+        return self.load(digest)
+
+    def load(self, digest: bytes) -> Snapshot:
+        if digest != self._model.digest:
+            raise LacksModelError
+        return self._model
+
+    def keep(self, model: Snapshot) -> None:
+        """It is stored already."""
 
 
 def _form_of(model: Snapshot) -> list[object]:

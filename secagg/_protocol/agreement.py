@@ -17,6 +17,7 @@ from .._codec import wire
 from .._schemes.jl.modulus import check_modulus
 from .._schemes.registry import SCHEMES
 from .identity import PublicIdentity, check_distinct, check_signing_keys, party_field, read_party
+from .pinned_study import MAX_STUDY_BYTES, Pinnable, PinnedStudy, pinned
 from .roster import Roster
 from .sparse import SparseGraph, fractions_of
 
@@ -26,6 +27,7 @@ OPTIONS = (
     *("scheme", "threshold", "min_nodes", "sparse", "modulus"),
     *("colluders", "groups", "handshake"),
 )
+_WITH_A_STUDY = 2  # in place of the handshake's flag, as a study implies one
 
 
 class Agreement:
@@ -42,8 +44,10 @@ class Agreement:
         colluders: int = 0,
         groups: Iterable[Iterable[str]] | None = None,
         handshake: bool = False,
+        study: Pinnable | None = None,
     ) -> None:
         self._set_roster(nodes, aggregator)
+        self._study = None if study is None else pinned(study)
         self._set_options(
             scheme, threshold, min_nodes, sparse, modulus, colluders, groups, handshake
         )
@@ -131,7 +135,7 @@ class Agreement:
         handshake: bool,
     ) -> None:
         instance("handshake", handshake, bool)
-        self._handshake = handshake
+        self._handshake = handshake or self._study is not None
         self._min_nodes = whole("min_nodes", min_nodes, 2, MAX_NODES)
         if len(self._nodes) < self._min_nodes:
             raise UsageError(
@@ -225,7 +229,9 @@ class Agreement:
             parts += [wire.uint(self._colluders, 4), wire.uint(len(self._groups), 4)]
             if self._groups:
                 parts += [wire.uint(numbers[node.name], 4) for node in listed]
-        if version > 2:
+        if self._study is not None:
+            parts += [wire.uint(_WITH_A_STUDY, 1), wire.text(self._study.text)]
+        elif version > 2:
             parts.append(wire.uint(self._handshake, 1))
         return b"".join(parts)
 
@@ -244,12 +250,15 @@ class Agreement:
         colluders, groups = 0, []
         if reader.version > 1:
             colluders, groups = reader.uint(4), _read_groups(reader, nodes)
-        handshake = reader.version > 2 and bool(reader.uint(1))
+        flag = reader.uint(1) if reader.version > 2 else 0
 
         agreement = cls.__new__(cls)
         agreement._set_roster(nodes, aggregator)
+        agreement._study = None
+        if flag == _WITH_A_STUDY:
+            agreement._study = PinnedStudy(reader.text(MAX_STUDY_BYTES))
         agreement._set_options(
-            scheme, threshold, min_nodes, sparse, modulus, colluders, groups, handshake
+            scheme, threshold, min_nodes, sparse, modulus, colluders, groups, bool(flag)
         )
         if reader.version > 1:
             check_signing_keys((*nodes, aggregator))
@@ -270,9 +279,13 @@ def exact_threshold(agreement: Agreement) -> Fraction | None:
     return agreement._threshold
 
 
+def study_of(agreement: Agreement) -> PinnedStudy | None:
+    return agreement._study
+
+
 def options_of(agreement: Agreement) -> dict[str, Any]:
     """The keyword arguments of `Terms` that give these options."""
-    return {name: getattr(agreement, name) for name in OPTIONS}
+    return {name: getattr(agreement, name) for name in OPTIONS} | {"study": study_of(agreement)}
 
 
 def options_in_words(agreement: Agreement) -> str:
@@ -287,6 +300,8 @@ def differences(offered: Agreement, accepted: Agreement) -> list[str]:
         for name in OPTIONS
         if getattr(offered, name) != getattr(accepted, name)
     ]
+    if study_of(offered) != study_of(accepted):
+        found.append("the study is another" if study_of(offered) else "the study is left out")
     offered_keys = {node.name: node for node in offered.nodes}
     accepted_keys = {node.name: node for node in accepted.nodes}
     if added := sorted(offered_keys.keys() - accepted_keys.keys()):

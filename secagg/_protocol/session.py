@@ -33,6 +33,7 @@ class Session(Agreement, Stored):
         handshake: each run starts with a handshake among the nodes. Recorded uploads then stay
             closed after a theft of keys or against a quantum computer, and nodes can check sums.
             Every party needs release 0.3, and each node `cryptography` 48.
+        study: a `Study`. Sites then compute that and nothing else. It implies a handshake.
 
     Raises:
         UsageError: an option is out of its range, or no cohort of these nodes could meet them all.

@@ -7,24 +7,25 @@ from typing import Any
 
 import numpy as np
 
-from .. import noise_multiplier
 from .._base.errors import UsageError
 from .._base.openssl import new_sha256
+from .._node.accounting import noise_multiplier
+from .._study.tables import run_folder
+from .._study.tables.plans import SiteRows, TablePlan, model_args_for, site_rows, unscored
+from .._study.training.settings import default_metric, strategy_for
 from .._tables.columns import Booleans
 from .._tables.records import Records
 from .._tables.roles import Roles
 from .._tables.scaling import fit_preprocessing
 from .._tables.split import training_rows
 from .._tables.sums import ExactSums, NoisySums
-from ..federation import STRATEGIES, Experiment, ExperimentResult
+from ..federation import Experiment, ExperimentResult
 from ..training import JointPrivacy, TrainingArgs, TrainingPlan
-from . import report, run_folder
+from . import report
 from .plan_file import load_plan
-from .plans import SiteRows, TablePlan, model_args_for, node_name, unscored
-from .settings import OnNote, TableSettings
+from .settings import OnNote, TableSettings, node_name
 
 _NO_TIME_LIMIT = 1e12  # simulated seconds; the default would cut a large table's run short
-_ADAPTIVE_RATE = 0.1  # FedAdam's own suits deep networks and hundreds of rounds
 _MAX_GRAD_NORM = 1.0
 
 
@@ -48,11 +49,8 @@ def run_experiment(
     preprocessing = fit_preprocessing(records, roles, training_sites, training_sums, note)
     if settings.plan:
         preprocessing = replace(preprocessing, plan=plan.__name__)
-    labels = records.labels
-    if not records.classes:
-        labels = (labels - preprocessing.label_mean) / preprocessing.label_scale
     data = [
-        SiteRows(preprocessing.standardised(records.features[own]), labels[own], is_training[own])
+        site_rows(records.features[own], records.labels[own], is_training[own], preprocessing)
         for own in sites
     ]
 
@@ -66,7 +64,7 @@ def run_experiment(
     model.load_shared_parameters(result.parameters)
     figures = report.pooled_figures(model, data, preprocessing, scoring_sums, note)
     if not settings.is_private:  # the rounds of a private run have no scores
-        result = _in_label_units(result, preprocessing.label_scale)
+        result = run_folder.in_label_units(result, preprocessing.label_scale)
         best = {"best_round": result.best_round, f"best_{result.metric}": result.best_score}
         figures = best | figures | {result.metric: result.score}
     report.note_weak_figures(figures, note)
@@ -109,7 +107,7 @@ def _train(
     args = TrainingArgs(
         batch_size=settings.batch_size,
         learning_rate=settings.learning_rate,
-        metrics=["mae" if model_args["classes"] == 1 else "accuracy"],
+        metrics=[default_metric(has_classes=model_args["classes"] > 1)],
     )
     if isinstance(sums, NoisySums):
         privacy = JointPrivacy(
@@ -122,15 +120,12 @@ def _train(
         args = replace(args, privacy=privacy)
     else:
         args = replace(args, epochs=1 if settings.epochs is None else settings.epochs)
-    strategy_options = {}
-    if settings.strategy in ("fedadam", "fedyogi"):
-        strategy_options["learning_rate"] = _ADAPTIVE_RATE
     experiment = Experiment(
         plan,
         {node_name(number): rows for number, rows in enumerate(data)},
         model_args=model_args,
         args=args,
-        strategy=STRATEGIES[settings.strategy](**strategy_options),
+        strategy=strategy_for(settings.strategy, {}, on_tables=True),
         budget=_NO_TIME_LIMIT,
         scheme=settings.scheme,
         bits=settings.bits,
@@ -142,11 +137,3 @@ def _train(
     if not settings.is_private and not math.isfinite(result.score):
         raise UsageError("the model gives no usable outputs; try a smaller --learning-rate")
     return result
-
-
-def _in_label_units(result: ExperimentResult, scale: float) -> ExperimentResult:
-    """The model's errors are those of a standardised label. For classes, `scale` is 1."""
-    table = result.table.copy()
-    table[[result.metric, "best"]] *= scale
-    best_score = result.best_score * scale
-    return replace(result, table=table, score=result.score * scale, best_score=best_score)

@@ -6,8 +6,8 @@ import sys
 
 from .._base.errors import UsageError
 from .._base.files import read_file
+from .._study.tables.plans import with_table_rows
 from ..training import TrainingPlan
-from .plans import SiteRowsPlan
 
 _PLAN_MODULE = "secagg_plan"
 
@@ -40,7 +40,7 @@ def load_plan(place: str) -> tuple[type[TrainingPlan], bytes]:
         if len(own) > 1:
             raise UsageError(f"{path} defines {', '.join(own)}; choose one with {path}:CLASS")
         plan = plans[own[0]]
-    return type(plan.__name__, (plan, SiteRowsPlan), {}), source
+    return with_table_rows(plan), source
 
 
 def _path_and_class(place: str) -> tuple[str, str | None]:

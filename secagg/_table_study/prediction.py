@@ -10,13 +10,13 @@ import numpy as np
 
 from .._base.errors import UsageError
 from .._base.extras import require
+from .._study.tables.run_folder import read_features
 from .._tables.cells import clean, parse_number, quoted
 from .._tables.columns import Floats
 from .._tables.new_rows import encode_rows
 from .._tables.preprocessing import Preprocessing
 from .._tables.reader import FileOptions, read_table
 from .._tables.roles import MissingCode
-from .run_folder import read_features
 from .settings import OnNote
 
 if TYPE_CHECKING:
@@ -86,8 +86,8 @@ def _load_predictor(
     model: Path, preprocessing: Preprocessing, place: str | None, note: OnNote
 ) -> "Predictor":
     require("training", "torch")
+    from .._study.tables.plans import TablePlan, model_args_for, takes_table_rows
     from .plan_file import load_plan
-    from .plans import TablePlan, model_args_for, takes_table_rows
     from .predictor import Predictor
 
     # A run's folder may come from anyone, so it never says which code to run.

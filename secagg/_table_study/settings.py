@@ -17,6 +17,11 @@ OnNote = Callable[[str], None]
 """Is called with each thing that the user should know of: what was skipped, guessed or doubtful."""
 
 
+def node_name(number: int) -> str:
+    """Nodes are numbered, so a site's name reaches no file name and no cell that we write."""
+    return f"site{number + 1}"
+
+
 @dataclass(frozen=True, kw_only=True)
 class TableSettings:
     """With `epsilon` the whole run is differentially private. `plan` is FILE.py[:CLASS].

@@ -18,6 +18,7 @@ _SETTINGS: dict[str, Any] = {
     "limit": int | float | None,
     "private": bool,
     "plan": str | None,
+    "model_args": dict | None,
 }
 
 
@@ -85,6 +86,7 @@ class Preprocessing:
     limit: float | None = None  # of a standardised feature's size
     private: bool = False
     plan: str | None = None  # the name of the user's own
+    model_args: dict[str, Any] | None = None  # a study's own for that plan
 
     @property
     def outputs(self) -> int:
@@ -110,7 +112,7 @@ class Preprocessing:
         codes = {each.column: each.missing_codes for each in self.inputs if each.missing_codes}
         # A reader of an earlier version would get other numbers from these models, and not notice.
         version = 1
-        if as_written or codes:
+        if as_written or codes or self.model_args:
             version = 3
         elif self.private or not self.classes:
             version = 2

@@ -6,8 +6,9 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
-from .. import Noise, simulate
 from .._node.accounting import Cost
+from .._simulate import simulate
+from .._values.noise import Noise
 from .columns import Floats
 
 _ROUNDING = 1 + 1e-9  # of a row's norm, in floating point

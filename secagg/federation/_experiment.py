@@ -9,11 +9,12 @@ from typing import Any
 import torch
 from tqdm.auto import tqdm
 
-from .. import Noise, Terms
 from .._base.checks import instance, json_object, real, text, whole
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path
+from .._protocol.session import Terms
 from .._torch.seeds import derive_seed
+from .._values.noise import Noise
 from ..training import JointPrivacy, MetricsStream, TrainingArgs, TrainingPlan
 from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint

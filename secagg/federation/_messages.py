@@ -6,7 +6,6 @@ from dataclasses import dataclass
 from functools import lru_cache
 from typing import Any
 
-from .. import PublicIdentity, Session
 from .._base.checks import instance, name_list, real, text, whole
 from .._base.errors import PeerError, UsageError
 from .._codec.container import decoding, pack, unpack, unpack_views
@@ -15,6 +14,8 @@ from .._native.base import Buffer
 from .._node.site_runs import is_ticket
 from .._parties.attendance import Member
 from .._parties.steps import NoReply, printable
+from .._protocol.identity import PublicIdentity
+from .._protocol.session import Session
 
 HELLO, WORK, END = "hello", "work", "end"
 
@@ -87,6 +88,10 @@ class NoReplyError(PeerError):
     def __init__(self, reply: NoReply) -> None:
         super().__init__(reply.reason)
         self.reply = reply
+
+
+def is_end(message: bytes) -> bool:
+    return SiteTask.from_bytes(message).step == END
 
 
 def no_reply(error: PeerError) -> NoReply:

@@ -7,13 +7,14 @@ from contextlib import contextmanager
 from dataclasses import dataclass, replace
 from typing import Any, TypeVar
 
-from .. import Aggregator, Session, Terms, drive
-from .._aggregator.driver import Collecting
+from .._aggregator.aggregator import Aggregator
+from .._aggregator.driver import Collecting, drive
 from .._base.errors import DropoutError, PeerError, SecaggError, UsageError
 from .._codec.kinds import Kind, claimed_kind
 from .._parties.attendance import Attendance
 from .._parties.keying import Keying
 from .._parties.steps import SILENT, NoReply
+from .._protocol.session import Session, Terms
 from .._torch.tensors import Tensors
 from ..training import TrainingCollector, TrainingReply, TrainingRequest
 from ..training._api import RECEIVE_MODEL, StudyCollector, StudyFeed
@@ -164,13 +165,11 @@ class Network:
         if self._aggregator is None:  # Plain rounds fail where secure ones do.
             options |= {"threshold": self._terms.threshold, "min_nodes": self._terms.min_nodes}
         else:
-            options["tickets"] = bound_tickets(tickets)
+            options["tickets"] = self._bound(tickets)
         options |= {"cohort": cohort, "state_ids": state_ids}
         with self.aggregating():
             if reads_format_3 and request.parameters:
-                return OpenRequest(
-                    StudyCollector(request, self._aggregator, self._feed, **options), tickets
-                )
+                return OpenRequest(self._collector_by_digest(request, options), tickets)
             return OpenRequest(TrainingCollector(request, self._aggregator, **options), tickets)
 
     def function_name(self, function: NodeFunction, tag: str) -> str:
@@ -228,6 +227,15 @@ class Network:
         except DropoutError:
             self._attendance.check_willing()
             raise
+
+    def _bound(self, tickets: Mapping[str, str]) -> bytes:
+        """What a request binds beyond its own fields."""
+        return bound_tickets(tickets)
+
+    def _collector_by_digest(
+        self, request: TrainingRequest, options: Mapping[str, Any]
+    ) -> TrainingCollector:
+        return StudyCollector(request, self._aggregator, self._feed, **options)
 
     def _cohort(self, selected: Sequence[str]) -> list[str]:
         # If all are there, a cohort that the terms forbid is the selection's mistake, no dropout.
@@ -296,7 +304,7 @@ class Network:
         waiting = {self._attendance.address_of(name): name for name in names}
         tasks = {}
         for address, name in waiting.items():
-            tasks[address] = SiteTask(WORK, self._session, tickets, messages[name]).to_bytes()
+            tasks[address] = self._task(name, messages[name], tickets).to_bytes()
             self.costs.work[name].exchanges += 1
             self.costs.work[name].downloaded += len(tasks[address])
         for address, reply in self._sites.exchange(tasks):
@@ -305,16 +313,18 @@ class Network:
             name = waiting.pop(address)
             outcome: bytes | PeerError
             try:
-                outcome = self._received(name, reply)
+                outcome = self._received(name, *read_work_reply(reply))
             except PeerError as error:
                 outcome = error
             yield name, outcome
         for name in waiting.values():
             yield name, NoReplyError(SILENT)
 
-    def _received(self, name: str, message: object) -> bytes:
-        """Return what a collector takes of a site's message, and note what it cost."""
-        payload, for_good = read_work_reply(message)
+    def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
+        return SiteTask(WORK, self._session, tickets, message)
+
+    def _received(self, name: str, payload: bytes, for_good: bool | None) -> bytes:
+        """Return what a collector takes of a site's reply, and note what it cost."""
         work = self.costs.work[name]
         if claimed_kind(payload) is not Kind.TRAINING_REPLY:
             work.uploaded += len(payload)

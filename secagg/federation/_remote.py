@@ -3,10 +3,11 @@
 from collections.abc import Callable, Hashable, Iterable
 from typing import Any
 
-from .. import Identity, PublicIdentity, Terms
 from .._base.errors import UsageError
 from .._base.files import PathLike
 from .._parties.terms_option import as_terms, check_one_source
+from .._protocol.identity import Identity, PublicIdentity
+from .._protocol.session import Terms
 
 SiteExchange = Callable[[dict[Any, bytes]], Iterable[tuple[Any, bytes | str]]]
 

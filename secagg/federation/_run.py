@@ -11,11 +11,12 @@ from typing import Any
 
 import torch
 
-from .. import Noise, Terms
 from .._base.errors import DropoutError, RangeError, UsageError
 from .._protocol.graph import whole_groups
+from .._protocol.session import Terms
 from .._torch.seeds import derive_seed, seeded
 from .._torch.tensors import detached, layout_mismatch, tensors
+from .._values.noise import Noise
 from ..training import TrainingArgs, TrainingRequest
 from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint
@@ -136,7 +137,7 @@ class RoundLoop:
                 f"round {number} selects {min(split)!r} without the rest of its group; select "
                 "whole groups, as FixedGroups(groups) does"
             )
-        args = scheduled(options.args, options.hyperparameters, context)
+        args = self._args(context)
         steps = SiteSteps(self._network, cohort, state, self._plan, options.bits, options.noise)
         round = self._round(
             context, steps, replace(self._request(number, state), args=args), cohort
@@ -161,6 +162,9 @@ class RoundLoop:
             cohorts={**state.cohorts, number: trained.nodes},
             scales=steps.scales,
         ), {"train_loss": loss}
+
+    def _args(self, context: RoundContext) -> TrainingArgs:
+        return scheduled(self._options.args, self._options.hyperparameters, context)
 
     def _request(self, number: int, state: Checkpoint) -> TrainingRequest:
         return TrainingRequest(

@@ -10,12 +10,12 @@ from typing import Any
 import numpy as np
 import torch
 
-from .. import Terms
 from .._base.errors import DropoutError, PeerError, UsageError
 from .._base.openssl import new_sha256
 from .._codec.kinds import Kind, claimed_kind
 from .._node.site_folder import SiteFolder
 from .._protocol.graph import whole_groups
+from .._protocol.session import Terms
 from .._torch.seeds import derive_seed
 from .._torch.tensors import Tensors
 from ..training import MetricsStream, TrainingPlan

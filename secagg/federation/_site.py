@@ -14,8 +14,8 @@ from .._node.site_folder import SiteFolder
 from .._parties.run_files import run_in
 from .._parties.site_steps import refusal_for
 from .._parties.steps import NEWEST
-from ..training import MetricsSender, TrainingPlan
-from ..training._api import StudyNode
+from ..training import MetricsSender, NodeRecord, TrainingPlan
+from ..training._api import StudyNode, erase_updates
 from ._functions import NodeFunction, functions_by_name
 from ._messages import END, HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
 
@@ -116,32 +116,10 @@ class SiteWorker:
         if task.session is None and not self._plain:
             raise RuleError("this site requires secure aggregation, and the message has no session")
         if task.step == HELLO:
-            return self._hello(task)
+            return greeting(self._folder, task, self._functions)
         if task.step == END:
-            return self._end(task)
+            return end_run(self._folder, task, self._options["state"])
         return self._work(task)
-
-    def _hello(self, task: SiteTask) -> bytes:
-        folder, rules = self._folder, self._folder.rules
-        if task.session is not None:  # Other terms are refused before any round opens.
-            folder.check_session(task.session, is_new=False)
-        return Hello(
-            public=folder.public,
-            ticket=folder.ticket_for(task.tickets.get(folder.name)),
-            newest=NEWEST,
-            functions=tuple(self._functions),
-            sums=None if rules is None else tuple(rules.sums),
-            validation_ratio=None if rules is None else rules.validation_ratio,
-            max_key_days=folder.max_key_days,
-        ).to_bytes()
-
-    def _end(self, task: SiteTask) -> bytes:
-        """No node is opened, since the site may no longer accept the run's terms."""
-        folder, ticket = self._folder, task.tickets.get(self._folder.name, "")
-        if task.session is not None and folder.runs.was_issued(ticket):
-            folder.erase_keys(ticket)
-            self.node.erase_updates(run_in(folder.runs.node_file(ticket), task.session))
-        return work_reply(b"", for_good=False)
 
     def _work(self, task: SiteTask) -> bytes:
         if task.session is None:
@@ -150,10 +128,37 @@ class SiteWorker:
             party = self._folder.node(task.tickets.get(self._folder.name, ""), task.session)
             self.node = self._new_node(secagg=party, tickets=bound_tickets(task.tickets))
         reply = self.node.handle(task.payload, abort=self._abort)
-        record = self.node.last_round
-        if (error := record.error or record.validation_error) is not None:
-            self._folder.keep_private("".join(traceback.format_exception(error)))
-        return work_reply(reply, for_good=record.refused_for_good)
+        keep_failure(self._folder, self.node.last_round)
+        return work_reply(reply, for_good=self.node.last_round.refused_for_good)
 
     def _new_node(self, **options: Any) -> StudyNode:
         return StudyNode(self._folder.name, self._data, **self._options, **options)
+
+
+def greeting(folder: SiteFolder, task: SiteTask, functions: Iterable[str]) -> bytes:
+    rules = folder.rules
+    if task.session is not None:  # Other terms are refused before any round opens.
+        folder.check_session(task.session, is_new=False)
+    return Hello(
+        public=folder.public,
+        ticket=folder.ticket_for(task.tickets.get(folder.name)),
+        newest=NEWEST,
+        functions=tuple(functions),
+        sums=None if rules is None else tuple(rules.sums),
+        validation_ratio=None if rules is None else rules.validation_ratio,
+        max_key_days=folder.max_key_days,
+    ).to_bytes()
+
+
+def end_run(folder: SiteFolder, task: SiteTask, states: Path) -> bytes:
+    """No node is opened, since the site may no longer accept the run's terms."""
+    ticket = task.tickets.get(folder.name, "")
+    if task.session is not None and folder.runs.was_issued(ticket):
+        folder.erase_keys(ticket)
+        erase_updates(states, run_in(folder.runs.node_file(ticket), task.session))
+    return work_reply(b"", for_good=False)
+
+
+def keep_failure(folder: SiteFolder, record: NodeRecord) -> None:
+    if (error := record.error or record.validation_error) is not None:
+        folder.keep_private("".join(traceback.format_exception(error)))

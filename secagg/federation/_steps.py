@@ -6,9 +6,9 @@ from typing import Any
 
 import torch
 
-from .. import Noise
 from .._base.errors import UsageError
 from .._torch.tensors import Tensors, detached, shapes, wide_dtype
+from .._values.noise import Noise
 from ..training import JointPrivacy, TrainingRequest, TrainingResult
 from ..training._api import ServerPlan
 from ._checkpoint import Checkpoint

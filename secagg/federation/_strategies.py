@@ -1,9 +1,15 @@
-"""Ways to make the next global model from sums alone."""
+"""Ways to make the next global model from sums alone.
+
+The sites of a pinned study run the strategies from `FedAvg` to `Scaffold` too, and must get the
+server's bits on any machine. So each operation in those is one that IEEE 754 rounds correctly. Use
+no fused or reducing operation there, and no power.
+"""
 
 import warnings
 from collections.abc import Callable
 from dataclasses import dataclass, field
 
+import numpy as np
 import torch
 
 from .._base.checks import instance, real
@@ -88,10 +94,10 @@ class FedAdam:
         for name in round.trainable:
             moved = trained.change[name].double()
             first = self.beta1 * state.get(f"first/{name}", 0.0) + (1 - self.beta1) * moved
-            second = state.get(f"second/{name}", torch.full_like(moved, self.tau**2))
-            second = second + (1 - self.beta2) * self._pull(second, moved.square())
+            second = state.get(f"second/{name}", torch.full_like(moved, self.tau * self.tau))
+            second = second + (1 - self.beta2) * self._pull(second, moved * moved)
             state[f"first/{name}"], state[f"second/{name}"] = first, second
-            step = self.learning_rate * first / (second.sqrt() + self.tau)
+            step = self.learning_rate * first / (_root(second) + self.tau)
             model[name] = round.previous[name].double() + step
         return round.rounded(model)
 
@@ -121,8 +127,7 @@ class Scaffold:
         real("learning_rate", self.learning_rate, above=True)
 
     def __call__(self, round: Round) -> Tensors:
-        zeros = first_controls(round.previous, round.trainable)
-        controls = {name: round.state.get(name, zero) for name, zero in zeros.items()}
+        controls = controls_in(round.state, round.previous, round.trainable)
         trained = _train_for_optimizer(round, aux=controls)
         for name, moved in trained.aux.items():
             round.state[name] = controls[name] + len(trained.nodes) / len(round.nodes) * moved
@@ -131,6 +136,17 @@ class Scaffold:
             step = self.learning_rate * trained.change[name].double()
             model[name] = round.previous[name].double() + step
         return round.rounded(model)
+
+
+def controls_in(state: Tensors, model: Tensors, trainable: tuple[str, ...]) -> Tensors:
+    """The aux vars that `Scaffold` sends from this state."""
+    zeros = first_controls(model, trainable)
+    return {name: state.get(name, zero) for name, zero in zeros.items()}
+
+
+def _root(values: torch.Tensor) -> torch.Tensor:
+    """Torch may take its roots from a library that is off by a bit now and then."""
+    return torch.as_tensor(np.sqrt(values.numpy()))
 
 
 def _train_for_optimizer(round: Round, aux: Tensors | None = None) -> TrainingResult:

@@ -4,12 +4,13 @@ from collections.abc import Iterable, Mapping, Sequence
 from itertools import count
 from typing import Any
 
-from .. import Identity, PublicIdentity, Terms
 from .._base.checks import quoted
 from .._base.errors import UsageError
 from .._base.files import PathLike
 from .._parties.terms_option import as_terms, check_one_source
 from .._protocol.agreement import options_of
+from .._protocol.identity import Identity, PublicIdentity
+from .._protocol.session import Terms
 from .._schemes.registry import SCHEMES
 from ._remote import RemoteSites
 

@@ -14,7 +14,8 @@ from safetensors.numpy import load_file
 from secagg import Aggregator, Noise, StorageError, simulate
 from secagg._cli import main
 from secagg._node.accounting import Cost, epsilon_of
-from secagg._table_study import experiment, run_folder, study
+from secagg._study.tables import run_folder
+from secagg._table_study import experiment, study
 from secagg._table_study.settings import STRATEGY_NAMES
 from secagg._tables import records, sums
 from secagg._values import advice

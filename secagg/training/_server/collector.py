@@ -6,10 +6,12 @@ from typing import Any
 
 import torch
 
-from ... import Aggregator, Noise, Result
+from ..._aggregator.aggregator import Aggregator
 from ..._base.checks import instance, text
 from ..._base.errors import PeerError, UsageError
 from ..._torch.tensors import Parameters, Tensors, cast_like, tensors, under, wide_dtype
+from ..._values.noise import Noise
+from ..._values.result import Result
 from ..._values.tree import AUX_PREFIX
 from .._scoring.pooling import needs_sums
 from .._site.state import is_common

@@ -1,17 +1,20 @@
 """A study's rounds, in which each node is sent only what it lacks of the model."""
 
+from abc import ABC, abstractmethod
 from collections.abc import Mapping
 from dataclasses import replace
 from functools import partial
 from typing import Any
 
-from ... import Aggregator, Collector, Result
+from ..._aggregator.aggregator import Aggregator
+from ..._aggregator.collector import Collector
 from ..._base.errors import PeerError
 from ..._parties.model_feed import ModelFeed
 from ..._protocol.sum_tags import has_sum_tags
 from ..._torch.tensors import Parameters, Tensors, views_of
 from ..._values.base import Snapshot
 from ..._values.patch import Patch
+from ..._values.result import Result
 from .._wire.messages import TRAIN_TAG, TrainingReply, TrainingRequest, Upload
 from .._wire.origin import SumOrigin
 from .._wire.packing import Mode, Packing
@@ -46,25 +49,23 @@ class StudyFeed(ModelFeed):
         return self._origin if patch and Patch(patch).has_proof else None
 
 
-class StudyCollector(TrainingCollector):
-    """For a cohort that reads format 3. Its requests name the model by its digest."""
+class DigestCollector(TrainingCollector, ABC):
+    """For a cohort that reads format 3. Its requests name the `model` by its digest."""
 
     def __init__(
         self,
         request: TrainingRequest,
         aggregator: Aggregator | None,
-        feed: StudyFeed,
+        model: Snapshot,
         **options: Any,
     ) -> None:
-        self._feed, self._model = feed, feed.publish(request.parameters)
+        self._model = model
         self._has_sum_tags = aggregator is not None and has_sum_tags(aggregator.session)
         super().__init__(request, aggregator, **options)
 
-    def request_for(self, node: str) -> TrainingRequest:
-        request, patch = super().request_for(node), self._feed.patch_for(node)
-        if patch is None:
-            return replace(request, patch=self._feed.whole())
-        return replace(request, patch=patch, origin=self._feed.origin_of(patch))
+    @abstractmethod
+    def _learn(self, collector: Collector, result: Result) -> None:
+        """Called with the round's sum, and with each later one."""
 
     def _completed(self, request: TrainingRequest) -> TrainingRequest:
         return replace(super()._completed(request), model_digest=self._model.digest.hex())
@@ -84,6 +85,26 @@ class StudyCollector(TrainingCollector):
             self._aggregator, round, like, options=options, on_result=self._learn, **details
         )
 
+
+class StudyCollector(DigestCollector):
+    """Each node's request brings what the feed says that it lacks."""
+
+    def __init__(
+        self,
+        request: TrainingRequest,
+        aggregator: Aggregator | None,
+        feed: StudyFeed,
+        **options: Any,
+    ) -> None:
+        self._feed = feed
+        super().__init__(request, aggregator, feed.publish(request.parameters), **options)
+
+    def request_for(self, node: str) -> TrainingRequest:
+        request, patch = super().request_for(node), self._feed.patch_for(node)
+        if patch is None:
+            return replace(request, patch=self._feed.whole())
+        return replace(request, patch=patch, origin=self._feed.origin_of(patch))
+
     def _count(self, reply: TrainingReply) -> str:
         sender = super()._count(reply)
         self._feed.delivered(sender)
@@ -95,6 +116,22 @@ class StudyCollector(TrainingCollector):
         if self._has_sum_tags and result.tag == TRAIN_TAG:
             origin = SumOrigin(self._model.digest.hex(), self._request.packing)
             self._feed.learn_training(collector, origin)
+
+
+class PinnedCollector(DigestCollector):
+    """For sites that work the model and the aux vars out themselves, and are sent neither.
+
+    Attributes:
+        finished: the core's collector and its result, once there is one.
+    """
+
+    finished: tuple[Collector, Result]
+
+    def request_for(self, node: str) -> TrainingRequest:
+        return replace(super().request_for(node), aux={})
+
+    def _learn(self, collector: Collector, result: Result) -> None:
+        self.finished = collector, result
 
 
 def _gives(origin: SumOrigin, patch: Patch, start: Snapshot, model: Snapshot) -> bool:

@@ -6,13 +6,15 @@ from typing import Any, Protocol
 
 import torch
 
-from ... import Aggregator, Collector, Result
+from ..._aggregator.aggregator import Aggregator
+from ..._aggregator.collector import Collector
 from ..._base.checks import fraction, instance, whole
 from ..._base.errors import DropoutError, PeerError, UsageError
 from ..._node.task import bound_after, request_id
 from ..._protocol.graph import quorum
 from ..._schemes.registry import SCHEMES
 from ..._torch.tensors import Tensors, cast_like, layout_mismatch
+from ..._values.result import Result
 from .._wire.messages import Upload
 from .._wire.packing import Mode
 

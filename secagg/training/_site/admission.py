@@ -2,8 +2,8 @@
 
 from collections.abc import Collection
 
-from ... import SecaggRound
 from ..._node.disclosure import MetricsAre, StateIs
+from ..._node.round import SecaggRound
 from ..._node.task import Task
 from ..._values.tree import AUX_PREFIX
 from .._failures import PlanError, RefusalError
@@ -33,6 +33,7 @@ def task_of(request: TrainingRequest, node: str, gate: Gate) -> Task:
         clips_rows=isinstance(privacy, JointPrivacy),
         sample_rate=privacy.sample_rate if isinstance(privacy, JointPrivacy) else 1.0,
         local_noise=isinstance(privacy, DifferentialPrivacy),
+        count_for_study=gate.count_for_study,
     )
 
 

@@ -9,9 +9,9 @@ from typing import Any
 
 import torch
 
-from ... import SecaggRound
 from ..._base.errors import RuleError
 from ..._node.disclosure import FAILED, FailureIs
+from ..._node.round import SecaggRound
 from ..._node.task import Task
 from ..._parties.responder import Answered, Contribution, Step
 from .._failures import AbortError, OneRefusalError, RefusalError, is_for_good, public_reason

@@ -9,28 +9,43 @@ from typing import Any
 import torch
 from torch.utils.data import DataLoader
 
-from ..._torch.seeds import derive_seed, seed_generator, seed_python_and_numpy, seeded
+from ..._torch.seeds import (
+    derive_seed,
+    reseed_generator,
+    reseed_globals,
+    secretly_seeded,
+    seed_generator,
+    seed_python_and_numpy,
+    seeded,
+)
 from .._plans.generators import held_generators
 from .._plans.plan import TrainingPlan
 from .._wire.messages import TrainingRequest
+from .resources import Resources
 
 
 class Draws:
     """The caller's global generators come back when `cleanup` closes."""
 
-    def __init__(
-        self, request: TrainingRequest, node: str, device: torch.device, cleanup: ExitStack
-    ) -> None:
+    def __init__(self, request: TrainingRequest, own: Resources, cleanup: ExitStack) -> None:
         self._is_seeded = request.args.seed is not None
-        self._seed = derive_seed(_base_seed(request), node, request.round)
-        self._device, self._cleanup = device, cleanup
+        self._is_secret = own.draws_in_secret and not self._is_seeded
+        self._seed = derive_seed(_base_seed(request), own.name, request.round)
+        self._device, self._cleanup = own.runner.device, cleanup
 
     def start(self) -> None:
         """Call this before any of the plan's hooks."""
         if self._is_seeded:
             self._cleanup.enter_context(seeded(self._seed, self._device))
+        elif self._is_secret:
+            self._cleanup.enter_context(secretly_seeded(self._device))
 
     def before_training(self, plan: TrainingPlan, loader: DataLoader[Any]) -> None:
+        if self._is_secret:  # A hook may have set a seed that the server knows from the plan.
+            reseed_globals(self._device)
+            for generator in held_generators(plan, loader):
+                reseed_generator(generator)
+            return
         # A script sets its seed once, but a hook that sets one runs in every round. Each round
         # would then shuffle alike, and a short one would always train on the same rows.
         if self._is_seeded and torch.initial_seed() != self._seed:

@@ -1,12 +1,15 @@
 """A training node's own options on what it joins. They are checked beside its party's rules."""
 
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import Any, Literal
 
-from ... import Node, Rules, SecaggRound
 from ..._base.errors import PeerError, RuleError
 from ..._node.disclosure import Disclosure, disclosure_of
 from ..._node.guard import check_plain, check_ranges
+from ..._node.node import Node
+from ..._node.round import SecaggRound
+from ..._node.rules import Rules
 from ..._node.task import Task
 from ..._parties.responder import Answered, Responder, SpentError, Step
 from .._failures import OneRefusalError, RefusalError
@@ -17,7 +20,7 @@ SecaggPolicy = Literal["off", "allowed", "forced"]
 
 @dataclass(frozen=True, kw_only=True)
 class Gate:
-    """The options of `TrainingNode` that have the same names."""
+    """The options of `TrainingNode` that have the same names, and `Task.count_for_study`."""
 
     secagg: Node | None
     policy: SecaggPolicy
@@ -25,6 +28,7 @@ class Gate:
     clip: float | None
     max_weight: int | None
     tickets: bytes
+    count_for_study: Callable[[], None] | None = None
 
     @property
     def rules(self) -> Rules | None:

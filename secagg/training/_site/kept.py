@@ -9,11 +9,11 @@ from typing import Any
 
 import torch
 
-from ... import Node
 from ..._base.errors import StorageError
 from ..._base.files import read_file
 from ..._codec.container import decoding, unpack_file
 from ..._codec.kinds import TELLING_BYTES, Kind, claimed_kind
+from ..._node.node import Node
 from ..._parties.array_file import read_arrays, write_arrays
 from ..._parties.held_model import HeldModel
 from ..._parties.run_files import RunFiles, run_of
@@ -128,6 +128,11 @@ class KeptStore:
         # Release 0.2 named the file after the request alone.
         paths = (self._files.path(request_id), self._files.folder / f"{request_id}.kept")
         return next((path for path in paths if path.exists()), None)
+
+
+def erase_updates(folder: Path, run: str) -> None:
+    """That run has ended. What was kept for its further sums is in the clear."""
+    KeptStore(folder, run, None).clear()
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Tensors, Tensors, Tensors]:

@@ -62,6 +62,7 @@ class NodeSum:
             after=request.after,
             plain_means=(),
             local_noise=kept.is_private,
+            count_for_study=self._own.gate.count_for_study,
         )
         model = request.binding(self._own.gate.tickets)
         base = request.packing.base_in(kept.held, self._model)

@@ -8,9 +8,9 @@ read. The sites of the round have compared its packing in the same way, before t
 
 from typing import NamedTuple
 
-from ... import Node
 from ..._base.checks import quoted
 from ..._base.errors import PeerError
+from ..._node.node import Node
 from ..._parties.checked_mean import CheckedMean, checked_mean, report_other_tensors
 from ..._parties.held_model import HeldModel
 from ..._parties.steps import LacksModelError

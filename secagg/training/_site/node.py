@@ -2,21 +2,21 @@
 
 import logging
 import threading
-from collections.abc import Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import replace
 from pathlib import Path
 from typing import Any, get_args
 
 import torch
 
-from ... import Node
 from ..._base.checks import instance, real, text, whole
 from ..._base.errors import PeerError, UsageError
 from ..._base.files import PathLike, as_path, make_folder
 from ..._codec.kinds import Kind, claimed_kind
 from ..._native.base import Buffer
 from ..._node.disclosure import MetricsAre
-from ..._parties.held_model import HeldModel
+from ..._node.node import Node
+from ..._parties.held_model import CheckedModel, HeldModel
 from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
 from ..._torch.tensors import Tensors, detached, tensors
 from ..._values.base import Snapshot
@@ -113,7 +113,7 @@ class TrainingNode:
         self._max_weight = None if max_weight is None else whole("max_weight", max_weight, 1)
         self._plans = _by_name(plans)
         self._metrics = metrics
-        self._device = _usable(device)
+        self._device = usable_device(device)
         self._tickets = tickets
         self._folder = as_path(state)
         make_folder(self._folder)
@@ -247,7 +247,7 @@ class TrainingNode:
         may_stream = gate.disclosure.metrics is not MetricsAre.WITHHELD
         return Resources(
             name=self.name,
-            data=self.data,
+            read_data=lambda: self.data,
             gate=gate,
             runner=Runner(self._device, self._metrics if may_stream else None, abort),
             plans=self._plans,
@@ -274,15 +274,45 @@ class StudyNode(TrainingNode):
     def hold(self, model: Snapshot) -> None:
         self._held_model().keep(model)
 
-    def erase_updates(self, run: str) -> None:
-        """That run has ended. What was kept for its further sums is in the clear."""
-        KeptStore(self._folder, run, None).clear()
-
     def _held_model(self) -> HeldModel:
         if self._models is not None:
             make_folder(self._models)
             return HeldModel(self._models, run_name(None))
         return HeldModel(self._folder, run_name(self.secagg))
+
+
+class PinnedNode(StudyNode):
+    """A node of a pinned study, whose caller compares each request with that.
+
+    Args:
+        data: a function that reads the rows. It is not called for a request that is refused.
+        model: the checked model. Without one, the node takes the server's, as a `StudyNode` does.
+    """
+
+    def __init__(
+        self, name: str, data: Callable[[], Any], model: Snapshot | None, **options: Any
+    ) -> None:
+        super().__init__(name, data, **options)
+        self._checked = model
+        self._count: Callable[[], None] | None = None
+
+    def handle_checked(
+        self, request: TrainingRequest | Buffer, count: Callable[[], None], abort: threading.Event
+    ) -> bytes:
+        """As `handle`, for a request or later sum that follows from the study."""
+        self._count = count
+        if isinstance(request, TrainingRequest):
+            return self._run(request, abort, is_trial=False)
+        return self.handle(request, abort)
+
+    def _gate(self) -> Gate:
+        return replace(super()._gate(), count_for_study=self._count)
+
+    def _held_model(self) -> HeldModel:
+        return super()._held_model() if self._checked is None else CheckedModel(self._checked)
+
+    def _resources(self, abort: threading.Event | None) -> Resources:
+        return replace(super()._resources(abort), read_data=self.data, draws_in_secret=True)
 
 
 def _by_name(plans: Iterable[type[TrainingPlan]]) -> dict[str, type[TrainingPlan]]:
@@ -295,7 +325,7 @@ def _by_name(plans: Iterable[type[TrainingPlan]]) -> dict[str, type[TrainingPlan
     return named
 
 
-def _usable(device: torch.device | str) -> torch.device:
+def usable_device(device: torch.device | str) -> torch.device:
     try:
         return torch.empty(0, device=device).device
     except Exception as error:

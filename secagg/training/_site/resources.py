@@ -1,6 +1,6 @@
 """All that a node brings to a request."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -18,8 +18,10 @@ from .state import StateStore
 
 @dataclass(frozen=True, kw_only=True, repr=False)
 class Resources:
+    """With `draws_in_secret`, a request without a seed gets its draws from the operating system."""
+
     name: str
-    data: Any
+    read_data: Callable[[], Any]
     gate: Gate
     runner: Runner
     plans: Mapping[str, type[TrainingPlan]]
@@ -30,6 +32,7 @@ class Resources:
     held: HeldModel | None
     kept: KeptStore
     ledger: UnbudgetedLedger
+    draws_in_secret: bool = False
 
     def plan_class(self, request: TrainingRequest) -> type[TrainingPlan]:
         if request.source is None:

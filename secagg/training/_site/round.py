@@ -66,12 +66,12 @@ class NodeRound:
         self._hides_failures = self._disclosure.failure is FailureIs.HIDDEN
         self._privacy = request.args.privacy if request.train else None
         self._report = Report(own, request, self.attempt)
-        self._draws = Draws(request, own.name, own.runner.device, self.attempt.cleanup)
+        self._draws = Draws(request, own, self.attempt.cleanup)
         self._model: Snapshot | None = None  # if the request names it by its digest
         self._model_check: ModelCheck | None = None
-        party = own.gate.secagg
-        if own.held is not None and party is not None and has_sum_tags(party.session):
-            self._model_check = ModelCheck(own.held, party)
+        party, held = own.gate.secagg, own.held
+        if held and not held.is_checked and party and has_sum_tags(party.session):
+            self._model_check = ModelCheck(held, party)
         self._rows = Rows(None, None, {})
         self._scaffold: ScaffoldCorrection | None = None
         self._private: PrivateTraining | None = None
@@ -230,15 +230,16 @@ class NodeRound:
         except (Exception, SystemExit):
             log.exception("%s: the rows cannot be read, so it sends noise alone", own.name)
             counts = own.states.counts(self._request.plan)
-            counts = counts or likely_counts(self._plan, own.data, self._args, own.name)
+            counts = counts or likely_counts(self._plan, own.read_data(), self._args, own.name)
             if counts is None:  # Any count would show the failure, and `max_failures` would not.
                 raise
             self._use(stand_in(counts, self._args))
 
     def _split_data(self) -> None:
         own, is_private, quiet = self._own, self._privacy is not None, self._hides_failures
+        data = own.read_data()
         self._use(
-            read_rows(self._plan, own.data, self._args, own.name, is_private, hides_failures=quiet)
+            read_rows(self._plan, data, self._args, own.name, is_private, hides_failures=quiet)
         )
         if quiet:
             own.states.keep_counts(self._request.plan, self._rows.counts)

@@ -26,6 +26,11 @@ def is_common(state_id: object) -> bool:
     return isinstance(state_id, str) and bool(_COMMON_ID.fullmatch(state_id))
 
 
+def common_id(parent_id: str | None, request_id: str) -> str:
+    """What every node with rules calls the state that it makes under that request."""
+    return f"{(parent_id or request_id)[:16]}-{request_id}"
+
+
 class StateStore:
     def __init__(self, folder: Path) -> None:
         self._folder = folder
@@ -51,8 +56,9 @@ class StateStore:
 
     def new_id(self, parent_id: str | None, request_id: str | None) -> str:
         """Given `request_id`, every node that trains under that request gets the same id."""
-        lineage = (parent_id or request_id or secrets.token_hex(8))[:16]
-        return f"{lineage}-{request_id or secrets.token_hex(8)}"
+        if request_id is not None:
+            return common_id(parent_id, request_id)
+        return f"{(parent_id or secrets.token_hex(8))[:16]}-{secrets.token_hex(8)}"
 
     def save(self, state_id: str, state: Tensors, plan: str) -> None:
         """A file of that id is from a try at the same request that sent nothing."""

@@ -7,7 +7,6 @@ from typing import Any, Literal, get_args
 
 import torch
 
-from ... import Noise
 from ..._base.checks import instance, json_object, real, text, whole
 from ..._base.errors import PeerError, UsageError
 from ..._base.limits import MAX_INTEGER
@@ -16,6 +15,7 @@ from ..._codec.kinds import Kind
 from ..._codec.wire import sha256
 from ..._native.base import Buffer
 from ..._torch.tensors import Tensors, pack_tensors, tensors, unpack_tensors
+from ..._values.noise import Noise
 from .args import JointPrivacy, TrainingArgs, privacy_from_fields
 from .origin import SumOrigin, check_model_digest
 from .packing import Packing

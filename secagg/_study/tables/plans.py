@@ -7,16 +7,11 @@ from numpy.typing import NDArray
 from torch import nn
 from torch.utils.data import TensorDataset
 
-from .._tables.columns import Booleans, Floats
-from .._tables.preprocessing import Preprocessing
-from ..training import TrainingPlan
+from ..._tables.columns import Booleans, Floats
+from ..._tables.preprocessing import Preprocessing
+from ...training import TrainingPlan
 
 _HIDDEN_UNITS = 32
-
-
-def node_name(number: int) -> str:
-    """Nodes are numbered, so a site's name reaches no file name and no cell that we write."""
-    return f"site{number + 1}"
 
 
 class SiteRows(TensorDataset):
@@ -29,6 +24,15 @@ class SiteRows(TensorDataset):
         chosen = torch.tensor(is_training)
         super().__init__(x[chosen], y[chosen])
         self.held_out = TensorDataset(x[~chosen], y[~chosen])
+
+
+def site_rows(
+    features: Floats, labels: NDArray[Any], is_training: Booleans, preprocessing: Preprocessing
+) -> SiteRows:
+    """From features as `feature_matrix` gives them, and labels that are classes or numbers."""
+    if not preprocessing.classes:
+        labels = (labels - preprocessing.label_mean) / preprocessing.label_scale
+    return SiteRows(preprocessing.standardised(features), labels, is_training)
 
 
 class SiteRowsPlan(TrainingPlan):
@@ -91,11 +95,23 @@ class TablePlan(SiteRowsPlan):
         return nn.functional.cross_entropy(self.model(features), labels)
 
 
-def model_args_for(preprocessing: Preprocessing) -> dict[str, Any]:
-    model_args = {"features": len(preprocessing.mean), "classes": preprocessing.outputs}
-    if preprocessing.private:
+def with_table_rows(plan: type[TrainingPlan]) -> type[TrainingPlan]:
+    """A user's plan, with default data hooks."""
+    return type(plan.__name__, (plan, SiteRowsPlan), {})
+
+
+def table_model_args(features: int, classes: int, is_private: bool) -> dict[str, Any]:
+    """Without classes the label is a number, and the model has one output."""
+    model_args = {"features": features, "classes": classes or 1}
+    if is_private:
         model_args["private"] = True
     return model_args
+
+
+def model_args_for(preprocessing: Preprocessing) -> dict[str, Any]:
+    features, classes = len(preprocessing.mean), len(preprocessing.classes)
+    own = preprocessing.model_args or {}
+    return own | table_model_args(features, classes, preprocessing.private)
 
 
 def unscored(plan: type[TrainingPlan]) -> type[TrainingPlan]:

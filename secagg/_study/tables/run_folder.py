@@ -1,4 +1,4 @@
-"""The files that a study on tables keeps beside its experiment's checkpoint and models.
+"""The files that a study on tables keeps beside its models.
 
 A safetensors file has no checksum, so with a flipped bit it would give other predictions and no
 error. features.json therefore holds the SHA-256 of each model's file, and that of its own content.
@@ -7,27 +7,45 @@ none, and its folders are read unchecked.
 """
 
 import json
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
 
-from .._base.errors import StorageError, UsageError
-from .._base.files import read_file, write_file
-from .._base.openssl import new_sha256
-from .._tables.preprocessing import LATEST_VERSION, Preprocessing
+from ..._base.errors import StorageError, UsageError
+from ..._base.files import read_file, write_file
+from ..._base.openssl import new_sha256
+from ..._tables.preprocessing import LATEST_VERSION, Preprocessing
 
 if TYPE_CHECKING:
-    from ..federation import ExperimentResult
+    from ...federation import ExperimentResult
 
 FEATURES_FILE = "features.json"
 LAST_MODEL, BEST_MODEL = "last.safetensors", "best.safetensors"
 _SCORES, _PLOT = "scores.csv", "scores.png"
-_MEND = "copy it again, or have `secagg train --resume` write it again"
+_POWERS = {"mae": 1, "mse": 2}  # of the label's unit, in a built-in metric
+FILES = (FEATURES_FILE, _SCORES, _PLOT)
+_MEND = "copy it again, or have `secagg run` or `secagg train --resume` write it again"
 
 
 def check_unused(folder: Path) -> None:
-    for name in (FEATURES_FILE, _SCORES, _PLOT):
+    for name in FILES:
         if (folder / name).exists():
             raise StorageError(f"{folder / name} exists already; pass --resume, or another --out")
+
+
+def label_factor(metric: str, scale: float) -> float:
+    """The model's errors are those of a standardised label. For classes, `scale` is 1."""
+    return scale ** _POWERS.get(metric, 0)
+
+
+def in_label_units(result: "ExperimentResult", scale: float) -> "ExperimentResult":
+    table = result.table.copy()
+    for name in table.columns.intersection(list(_POWERS)):
+        table[name] *= label_factor(name, scale)
+    factor = label_factor(result.metric, scale)
+    table["best"] *= factor
+    score, best_score = result.score * factor, result.best_score * factor
+    return replace(result, table=table, score=score, best_score=best_score)
 
 
 def write_scores(folder: Path, result: "ExperimentResult") -> None:
@@ -50,7 +68,10 @@ def read_features(folder: Path, model: str) -> Preprocessing:
     """
     path = folder / FEATURES_FILE
     if not path.exists():
-        raise UsageError(f"{folder} has no {FEATURES_FILE}; name the --out of a finished `train`")
+        raise UsageError(
+            f"{folder} has no {FEATURES_FILE}; name the --out of a finished `train`, or of a `run` "
+            "on tables"
+        )
     damaged = StorageError(f"{path} is damaged or was edited; {_MEND}")
     try:
         content = json.loads(read_file(path))

@@ -1,0 +1,162 @@
+"""A pinned study: drafting its file, running it, and serving it at a site."""
+
+import logging
+import math
+import sys
+from argparse import Namespace
+from collections.abc import Iterator
+from contextlib import contextmanager, redirect_stdout
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+from .. import PinnedSite, Study, StudyResult, Terms
+from .._base.checks import real
+from .._base.errors import UsageError
+from .._codec.kinds import Kind
+from .._study.folder import ExchangeFolder
+from .._study.study import run_with
+from .arguments import Commands, add_command
+from .core_warnings import warnings_to
+from .inspection import kind_of
+from .parties import open_site
+from .table_options import add_file_options, file_options, has_file_options
+from .terminal import say, show, warn
+
+_TIMEOUT = 3600  # seconds, where the terms let a study go on without a site
+
+
+def declare_draft(commands: Commands) -> None:
+    parser = add_command(commands, "draft", _draft, "print a first study file, from one table")
+    parser.add_argument("file", metavar="FILE", help="a table; only its common levels are quoted")
+    add_file_options(parser)
+
+
+def _draft(arguments: Namespace) -> None:
+    from .._study.tables.draft import draft
+    from .._tables import read_table
+
+    table = read_table(arguments.file, **file_options(arguments))
+    for note in table.notes:
+        warn(f"note: {note}")
+    text = draft(table)
+    sys.stdout.flush()
+    sys.stdout.buffer.write(text.encode())  # TOML is UTF-8 under any locale.
+
+
+def declare_run(commands: Commands) -> None:
+    parser = add_command(commands, "run", _run, "run a study, or rehearse it on this machine")
+    add = parser.add_argument
+    add("study", metavar="STUDY", help="the terms; for a rehearsal, the study's file")
+    add("data", nargs="*", metavar="DATA", help="for a rehearsal: each site's file or folder")
+    add("--out", "-o", metavar="DIR", help="for models and scores; a run in it is resumed")
+    add("--identity", metavar="FILE", help="the server's private key")
+    add("--folder", metavar="DIR", help="the folder that is shared with the sites")
+    add(
+        "--timeout",
+        type=float,
+        metavar="SECONDS",
+        help=f"the wait for a site (default: no limit, or {_TIMEOUT} if a sum can lack it)",
+    )
+    add_file_options(parser)
+
+
+def _run(arguments: Namespace) -> None:
+    with _progress_shown("secagg.study"):
+        result = _rehearse(arguments) if arguments.data else _run_over_folder(arguments)
+    show(_facts(result))
+    if arguments.out:
+        say(f"wrote the models to {arguments.out}")
+
+
+def _rehearse(arguments: Namespace) -> StudyResult:
+    if arguments.identity or arguments.folder or arguments.timeout is not None:
+        raise UsageError(
+            "a rehearsal takes the sites' data, and no --identity, --folder or --timeout"
+        )
+    paths = [Path(each).absolute() for each in arguments.data]
+    if len({path.resolve() for path in paths}) < len(paths):
+        raise UsageError("a file is given twice; give each once")
+    names = [path.stem for path in paths]
+    if len(set(names)) < len(names):
+        names = [f"site{number}" for number, _ in enumerate(paths, 1)]
+    data = dict(zip(names, arguments.data, strict=True))
+    return run_with(Study.load(arguments.study), data, arguments.out, file_options(arguments))
+
+
+def _run_over_folder(arguments: Namespace) -> StudyResult:
+    if kind_of(arguments.study) is not Kind.TERMS:
+        raise UsageError(
+            "name each site's data after the study's file, for a rehearsal. A real run takes the "
+            "terms, from `secagg terms --study`"
+        )
+    if not (arguments.identity and arguments.folder and arguments.out) or has_file_options(
+        arguments
+    ):
+        raise UsageError("a real run needs --identity, --folder and --out, and reads no table")
+    terms, study = Terms.load(arguments.study), Study.load(arguments.study)
+    from ..federation import RemoteSites
+    from ..federation._messages import is_end
+
+    needs_everyone = terms.min_nodes == len(terms.nodes)
+    timeout = math.inf if needs_everyone else _TIMEOUT
+    if arguments.timeout is not None:
+        timeout = real("--timeout", arguments.timeout, above=True)
+    folder = ExchangeFolder(Path(arguments.folder), terms)
+    exchange = partial(folder.exchange, timeout=timeout, is_last=is_end)
+    result = study.run(
+        RemoteSites(exchange, identity=arguments.identity, terms=terms), out=arguments.out
+    )
+    folder.finish()
+    return result
+
+
+def _facts(result: StudyResult) -> dict[str, Any]:
+    training = result.training
+    facts: dict[str, Any] = {"rounds": int(training.table.index[-1])}
+    if training.epsilon is not None:
+        facts["epsilon"] = f"{training.epsilon:.4g}"
+    if not math.isnan(training.best_score):
+        facts[training.metric] = f"{training.score:.4g}"
+        facts["best"] = f"{training.best_score:.4g}, in round {training.best_round}"
+    return facts
+
+
+def declare_serve(commands: Commands) -> None:
+    parser = add_command(
+        commands, "serve", _serve, "take part in the accepted study, until it ends"
+    )
+    parser.add_argument("site", metavar="SITE", help="your site's configuration")
+    add = parser.add_argument
+    add("--folder", required=True, metavar="DIR", help="the folder that is shared with the server")
+    add("--device", default="cpu", help="where to train, such as cuda (default: cpu)")
+
+
+def _serve(arguments: Namespace) -> None:
+    pinned, site = PinnedSite(arguments.site, device=arguments.device), open_site(arguments.site)
+    terms = site.accepted_terms()
+    assert terms is not None
+    with _progress_shown("secagg.site"):
+        ExchangeFolder(Path(arguments.folder), terms).serve(site.name, pinned.handle)
+    say(f"the study has ended; `secagg audit {arguments.site}` lists what has left this site")
+
+
+class _ToTerminal(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        cause = f": {record.exc_info[1]}" if record.exc_info else ""
+        warn(record.getMessage().removeprefix("secagg: ") + cause)
+
+
+@contextmanager
+def _progress_shown(party: str) -> Iterator[None]:
+    """Show that logger's progress and the library's warnings as they come, on standard error."""
+    library, progress = logging.getLogger("secagg"), logging.getLogger(party)
+    handler, level = _ToTerminal(), progress.level
+    progress.setLevel(logging.INFO)
+    library.addHandler(handler)
+    try:
+        with redirect_stdout(sys.stderr), warnings_to(lambda note: warn(f"note: {note}")):
+            yield
+    finally:
+        library.removeHandler(handler)
+        progress.setLevel(level)

@@ -1,0 +1,83 @@
+"""What the server must send each site, so that it holds the study's current state.
+
+A site that holds the state before it gets the patch of the sum between the two. Any other gets the
+whole, with another site's signature. The server's word counts for nothing at a site, so a state
+that no site has signed is lost once the keys that check its patch are gone.
+"""
+
+from collections.abc import Mapping
+
+from .._base.errors import PeerError
+from .._protocol.identity import has_signed
+from .._protocol.session import Terms
+from .messages import PinnedReply, StateUpdate
+from .state import StudyState, statement
+
+
+class StateFeed:
+    """For one session.
+
+    Attributes:
+        state: the current one, once `publish` has been called.
+    """
+
+    state: StudyState
+
+    def __init__(self, terms: Terms) -> None:
+        self._terms, self._keys = terms, {node.name: node for node in terms.nodes}
+        self._held: dict[str, PinnedReply] = {}  # each site's last word, without its answer
+        self._stored: Mapping[str, bytes] = {}
+        self._patch = StateUpdate()
+        self._needs_signature = True
+        self._whole: bytes | None = None
+
+    def publish(
+        self,
+        state: StudyState,
+        *,
+        needs_signature: bool,
+        patch: StateUpdate | None = None,
+        signatures: Mapping[str, bytes] | None = None,
+    ) -> None:
+        """`patch` leads to it from the last state. `signatures` are those of an earlier session."""
+        self._before = self.state.digest if patch else None
+        self.state, self._needs_signature, self._whole = state, needs_signature, None
+        self._patch, self._stored = patch or StateUpdate(), signatures or {}
+
+    def note(self, name: str, reply: PinnedReply) -> None:
+        said = statement(self._terms, reply.state)
+        if reply.state and not has_signed(self._keys[name], reply.signature, said):
+            raise PeerError("the site has not signed the state that its reply names")
+        self._held[name] = PinnedReply(reply.step, reply.state, reply.signature)
+
+    def holds(self, name: str) -> bool:
+        return name in self._held and self._held[name].state == self.state.digest
+
+    def signatures(self, digest: bytes) -> dict[str, bytes]:
+        """Those of the sites that hold that state, by name."""
+        found = {name: held.signature for name, held in self._held.items() if held.state == digest}
+        return {**self._stored, **found} if digest == self.state.digest else found
+
+    def why_out_of_reach(self, name: str) -> str | None:
+        """A site never goes back, so one that is elsewhere on the chain must wait."""
+        held = self._held.get(name)
+        if held is None or not held.state or self.holds(name) or held.step < self.state.step:
+            return None
+        return (
+            f"it has reached step {held.step} of this study in another run, and the server is at "
+            f"step {self.state.step}. Go on in that run's folder or, to start afresh, agree on new "
+            "terms with another title or seed"
+        )
+
+    def update_for(self, name: str, *, may_patch: bool) -> StateUpdate:
+        """Nothing goes to a site that has yet to say what it holds."""
+        if name not in self._held or self.holds(name):
+            return StateUpdate()
+        if may_patch and self._held[name].state == self._before:
+            return self._patch
+        signatures = self.signatures(self.state.digest)
+        signer = next((other for other in signatures if other != name), "")
+        if self._needs_signature and not signer:
+            return StateUpdate()
+        self._whole = self._whole or self.state.to_bytes()
+        return StateUpdate(whole=self._whole, signer=signer, signature=signatures.get(signer, b""))

@@ -1,0 +1,162 @@
+"""The server's connection to the sites of a pinned study, for one session."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from typing import Any
+
+from ..._aggregator.collector import patch_without_aux
+from ..._base.errors import DropoutError, PeerError
+from ..._codec.kinds import Kind, claimed_kind
+from ..._parties.steps import NoReply
+from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
+from ..._values.result import Result, sums_of
+from ...federation import RemoteSites
+from ...federation._messages import WORK, NoReplyError, SiteTask
+from ...federation._network import Network
+from ...training import TrainingCollector, TrainingRequest
+from ...training._server.study import PinnedCollector
+from ..messages import PinnedReply, PinnedTask, StateUpdate
+from ..state import StudyState
+from ..state_feed import StateFeed
+from .course import MODEL, PREPARE_TAG, Course, bound_to
+
+_REQUESTS = (Kind.REQUEST, Kind.TRAINING_REQUEST, Kind.SUM_REQUEST)
+_LACKS_STATE = NoReply("it lacks the study's state, and no other site has signed that")
+
+
+class PinnedNetwork(Network):
+    """Each request names the study's state, and brings what its site needs to reach that."""
+
+    def __init__(self, sites: RemoteSites, course: Course) -> None:
+        super().__init__(sites, course.terms, course.training.bits)
+        self._course, self._states = course, StateFeed(course.terms)
+        self._is_asking = False  # what the sites hold, with no state named
+        self._may_patch = True
+        self._last_tickets: Mapping[str, str] = {}
+        self._last_training: PinnedCollector
+
+    def publish(
+        self,
+        state: StudyState,
+        *,
+        patch: StateUpdate | None = None,
+        signatures: Mapping[str, bytes] | None = None,
+    ) -> None:
+        shared = self._course.shared(state)
+        needs_signature = self._course.needs_signature(shared)
+        self._states.publish(
+            shared, needs_signature=needs_signature, patch=patch, signatures=signatures
+        )
+
+    def signatures(self, state: StudyState) -> dict[str, bytes]:
+        return self._states.signatures(state.digest)
+
+    def ask_for_states(self) -> None:
+        """Learn what the sites hold, and send them nothing. It starts their runs' files."""
+        self._is_asking = True
+        self._send_states(list(self._attendance.present))
+        self._is_asking = False
+
+    def share(self) -> None:
+        """Bring the state to the sites that lack it, where no request carries it."""
+        present = self._attendance.present
+        self._send_states([name for name in present if not self._states.holds(name)])
+
+    def share_with_all(self, number: int) -> list[str]:
+        """As `share`, to resting sites too. Return those that still lack the state."""
+        self._attendance.end_rests()
+        self.begin_round(number)
+        self.share()
+        return [name for name in self._sites.names if not self._states.holds(name)]
+
+    def check_enough(self) -> None:
+        """Raises `DropoutError`, with the sites' reasons, if too few are left for a sum."""
+        self._attendance.cohort(self._sites.names)
+
+    def round_lost(self, number: int, error: DropoutError) -> None:
+        """A pinned study skips no round."""
+        raise error
+
+    def prepare(self) -> tuple[Result, StateUpdate]:
+        """Run the sum that scales a table's columns. Return it, and its patch."""
+        assert self._aggregator is not None
+        assert self._course.features is not None
+        self._prepare_keys(self._attendance.cohort(self._sites.names))
+        cohort = self._attendance.cohort(self._sites.names)
+        tickets = self._tickets_of(cohort)
+        collector = self._aggregator.open_round(
+            0,
+            like=self._course.features.sums_like(),
+            tag=PREPARE_TAG,
+            cohort=cohort,
+            model=self._bound(tickets),
+        )
+        return self.run(collector, tickets), StateUpdate(patch=collector.patch(), tickets=tickets)
+
+    def last_training(self) -> tuple[Result, StateUpdate]:
+        """The sum of the round that has just trained, and its patch. Models must be checked."""
+        collector, result = self._last_training.finished
+        if self._course.training.strategy_name != "scaffold":
+            return result, StateUpdate(
+                patch=patch_without_aux(collector), tickets=self._last_tickets
+            )
+        if sums_of(result)[0].is_aux_spoiled:
+            raise DropoutError(
+                "a site's loss is NaN or too large, so its variates cannot be checked"
+            )
+        return result, StateUpdate(patch=collector.patch(), tickets=self._last_tickets)
+
+    def _bound(self, tickets: Mapping[str, str]) -> bytes:
+        self._last_tickets = tickets
+        return bound_to(self._states.state, tickets)
+
+    def _collector_by_digest(
+        self, request: TrainingRequest, options: Mapping[str, Any]
+    ) -> TrainingCollector:
+        if not self._course.training.check_model:
+            return super()._collector_by_digest(request, options)
+        model = self._states.state.part(MODEL)
+        self._last_training = PinnedCollector(request, self._aggregator, model, **options)
+        return self._last_training
+
+    def _tickets_of(self, names: Sequence[str]) -> dict[str, str]:
+        return {name: self._attendance.present[name].ticket for name in names}
+
+    def _send_states(self, names: Sequence[str]) -> None:
+        if names:
+            with self.aggregating():
+                list(self._carry(dict.fromkeys(names, b""), self._tickets_of(names)))
+
+    def _exchange_with_models(
+        self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
+    ) -> Iterator[tuple[str, bytes | PeerError]]:
+        """A site that turns out to lack the state is asked once more, with the whole of it."""
+        for may_patch in (True, False):
+            self._may_patch, lacking = may_patch, []
+            for name, reply in super()._exchange_with_models(names, messages, tickets):
+                if isinstance(reply, NoReplyError) and reply.reply is _LACKS_STATE and may_patch:
+                    lacking.append(name)
+                else:
+                    yield name, reply
+            if not (names := lacking):
+                return
+
+    def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
+        kind = claimed_kind(message)
+        if self._is_asking:
+            message = PinnedTask(b"", StateUpdate(), b"").to_bytes()
+        elif not message or kind in _REQUESTS:
+            update = self._states.update_for(name, may_patch=self._may_patch)
+            message = PinnedTask(self._states.state.digest, update, message).to_bytes()
+        # A session holds the whole study, so it goes only with what may start a site's file.
+        may_be_first = kind is None or kind in HANDSHAKE_ASKS
+        return SiteTask(WORK, self._session if may_be_first else None, tickets, message)
+
+    def _received(self, name: str, payload: bytes, for_good: bool | None) -> bytes:
+        if claimed_kind(payload) is Kind.PINNED_REPLY:
+            reply = PinnedReply.from_bytes(payload)
+            self._states.note(name, reply)
+            if not self._is_asking and not self._states.holds(name):
+                reason = self._states.why_out_of_reach(name)
+                raise NoReplyError(NoReply(reason) if reason else _LACKS_STATE)
+            payload = reply.answer
+        return super()._received(name, payload, for_good)

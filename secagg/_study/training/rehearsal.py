@@ -1,0 +1,111 @@
+"""A study on one machine: real sites with throwaway keys, which are called directly."""
+
+import logging
+import os
+import shutil
+from collections.abc import Iterator, Mapping
+from pathlib import Path
+from typing import Any
+
+from ..._base.checks import text
+from ..._base.errors import StorageError, UsageError
+from ..._base.files import make_folder
+from ..._node.site_folder import SiteFolder
+from ..._protocol.agreement import study_of
+from ..._protocol.pinned_study import PinnedStudy
+from ..._protocol.session import Terms
+from ..._tables.reader import FileOptions
+from ...federation import ExperimentResult, RemoteSites
+from ...federation._network import in_words
+from ...federation._terms import throwaway_server
+from ..progress import Progress
+from .consent import Acceptance
+from .course import Course
+from .server import check_unused, run_study
+from .worker import PinnedWorker
+
+log = logging.getLogger("secagg.study")
+
+FOLDER = "rehearsal"  # in the run's folder, until the run has ended, so that it can be resumed
+
+
+def rehearse(
+    study: PinnedStudy,
+    source: bytes | None,
+    data: Mapping[str, Any],
+    file_options: FileOptions,
+    out: Path,
+) -> ExperimentResult:
+    names, folder = sorted(text("a site's name", name) for name in data), out / FOLDER
+    if len(names) < 3:
+        raise UsageError(f"a secure sum needs three sites, and there are {len(names)}; add more")
+    configs = {name: folder / f"site{index}" / "site.json" for index, name in enumerate(names)}
+    terms = _terms(study, configs, out)
+    course, workers = Course(terms, fixes_seeds=True), {}
+    try:
+        for name, config in configs.items():
+            path = _path(course, name, data[name])
+            acceptance = Acceptance(SiteFolder.load(config), course, path, file_options, source)
+            if acceptance.replaces_data:
+                raise StorageError(f"{out} holds a rehearsal on other data; choose another folder")
+            for note in acceptance.notes:
+                log.warning("%s: %s", name, note)
+            acceptance.accept()
+            workers[name] = PinnedWorker(config, "cpu", fixes_seeds=True, data=data[name])
+
+        def exchange(messages: Mapping[str, bytes]) -> Iterator[tuple[str, bytes]]:
+            """A site's failure is the user's own mistake here, so it is raised."""
+            for name, message in messages.items():
+                reply = workers[name].handle(message)
+                if (error := workers[name].last_error) is not None:
+                    raise UsageError(f"site {name!r} failed: {in_words(error)}") from error
+                yield name, reply
+
+        sites = RemoteSites(exchange, identity=folder / "server.key", terms=terms)
+        result = run_study(course, source, sites, out)
+    except UsageError:
+        _discard(out, terms)
+        raise
+    shutil.rmtree(folder)
+    return result
+
+
+def _terms(study: PinnedStudy, configs: Mapping[str, Path], out: Path) -> Terms:
+    """Those of the rehearsal that was cut short in `out`, or new ones."""
+    folder = out / FOLDER
+    path = folder / "rehearsal.terms"
+    if path.exists():
+        terms = Terms.load(path)
+        if study_of(terms) != study or [node.name for node in terms.nodes] != list(configs):
+            raise StorageError(f"{out} holds a part of another rehearsal; choose another folder")
+        return terms
+    check_unused(out)
+    make_folder(out, private=False)
+    sites = []
+    for name, config in configs.items():
+        make_folder(config.parent)
+        sites.append(
+            SiteFolder.load(config) if config.exists() else SiteFolder.create(config, name)
+        )
+    server = throwaway_server(list(configs))
+    server.save(folder / "server.key", overwrite=True)
+    terms = Terms([site.public for site in sites], server.public, min_nodes=len(sites), study=study)
+    terms.save(path)
+    return terms
+
+
+def _path(course: Course, name: str, data: object) -> Path | None:
+    if isinstance(data, str | os.PathLike):
+        return Path(data)
+    if course.features is not None:
+        raise UsageError(f"the study is on tables, so give {name!r} the path of its file")
+    return None
+
+
+def _discard(out: Path, terms: Terms) -> None:
+    """After a mistake the study or its data will change, so the folder must be free for that."""
+    progress = Progress(out, terms)
+    progress.load()
+    if len(progress.notes.get("rows", ())) < 2:
+        progress.remove()
+        shutil.rmtree(out / FOLDER)
