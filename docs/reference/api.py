@@ -18,8 +18,10 @@ MODULES = (
     "secagg.training",
     "secagg.federation",
     "secagg.integrations.flower",
+    "secagg.integrations.flower.pinned",
     "secagg.integrations.flower.study",
     "secagg.integrations.nvflare",
+    "secagg.integrations.nvflare.pinned",
     "secagg.integrations.nvflare.study",
     "secagg.integrations.nvflare.analytics",
 )
@@ -40,7 +42,9 @@ def page() -> str:
             if inspect.ismodule(value):
                 continue
             parts.append(f"### `{name}`\n")
-            if not (inspect.isclass(value) or inspect.isfunction(value)):
+            if not (inspect.isclass(value) or inspect.isfunction(value)) and callable(value):
+                parts.append(f"A `{type(value).__name__}`, ready to run.\n")
+            elif not (inspect.isclass(value) or inspect.isfunction(value)):
                 parts.append(f"A constant{_keys(value)}.\n")
             elif value in shown:
                 parts.append(f"The same as `{shown[value]}`.\n")

@@ -1,5 +1,6 @@
 """The examples on NVFlare from provisioned kits, with the hardened settings of its page."""
 
+import re
 import shutil
 from contextlib import ExitStack
 from pathlib import Path
@@ -10,7 +11,8 @@ pytestmark = pytest.mark.runtime
 pytest.importorskip("nvflare")
 torch = pytest.importorskip("torch")
 
-from integrations import example_study  # noqa: E402
+import pandas as pd  # noqa: E402
+from integrations import example_study, pinned_runs  # noqa: E402
 from integrations.nvflare_deployment import ADMIN, SERVER, Deployment  # noqa: E402
 from integrations.processes import EXAMPLES  # noqa: E402
 from integrations.sites import NAMES, key_holders, make_ruled_sites  # noqa: E402
@@ -81,6 +83,32 @@ def hand_out(federation, keys):
     for party in federation.parties:
         shutil.rmtree(federation.secagg_folder(party))
         shutil.copytree(keys, federation.secagg_folder(party))
+
+
+def test_the_ready_made_job_runs_a_pinned_plan_where_code_is_refused(federation):
+    server = federation.secagg_folder(SERVER)
+    configs = [federation.secagg_folder(site) / f"{site}.json" for site in SITES]
+    pinned_runs.agree_on_a_plan(server, configs)
+
+    def nvflare_job(*arguments):
+        kit = ["--startup-kit", federation.kits / ADMIN]
+        command = federation.python("-m", "nvflare.cli", "job", *arguments, *kit)
+        command.wait()
+        return command.output
+
+    submitted = nvflare_job("submit", "-j", EXAMPLES / "pinned/nvflare")
+    job = re.search(r"[0-9a-f]{8}-[0-9a-f-]{27}", submitted)[0]
+    outcome = nvflare_job("wait", job)
+    log = federation.parties[SERVER].output
+    assert "FINISHED:COMPLETED" in outcome, log
+    assert "round 2 of 2 is done, by 4 of 4 sites" in log
+    pinned_runs.assert_sites_hold_the_last_model(configs, server / "study.terms", server / "run")
+    assert pd.read_csv(server / "run/scores.csv")["accuracy"].iloc[-1] > 0.8
+    assert key_holders(federation.kits) == []
+    # NVFlare can stream its own log to the server.
+    own_log = (configs[0].with_name("north-state") / "site.log").read_text()
+    assert "the model of round 2 is checked" in own_log
+    assert "is checked" not in federation.parties["north"].output
 
 
 def test_the_pages_job_outlives_a_site_and_one_that_brings_code_fails(federation, tmp_path):

@@ -18,8 +18,9 @@ from ..._codec.parcel import checked, field
 from ..._parties.abandoned import unless_abandoned
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import KEY
+from ..._study.site import PinnedSite
 from ...federation import RemoteSites, StudySite
-from .._study import for_study, study_parcel
+from .._study import for_study, study_parcel, wait_for
 from ._carrier import has_expired, send
 from ._mod import config_path
 from ._records import as_reply, from_content, to_content
@@ -73,7 +74,8 @@ class GridSites(RemoteSites):
             for node, message in messages.items()
             if node in self._ever_connected  # Any other address is no node, and gets no reply.
         }
-        return for_study(send(self._grid, contents, _MESSAGE_TYPE, self._timeout))
+        timeout = wait_for(messages, self._timeout)
+        return for_study(send(self._grid, contents, _MESSAGE_TYPE, timeout))
 
 
 class StudyApp(ClientApp):
@@ -85,7 +87,7 @@ class StudyApp(ClientApp):
             every message, so leave reading the data to the plan.
     """
 
-    def __init__(self, open_site: Callable[[Path, Context], StudySite]) -> None:
+    def __init__(self, open_site: Callable[[Path, Context], StudySite | PinnedSite]) -> None:
         super().__init__()
 
         @self.query(KEY)

@@ -21,8 +21,9 @@ from ..._node.site_folder import SiteFolder
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import NoReply
 from ..._parties.terms_option import check_one_source
+from ..._study.site import PinnedSite
 from ...federation import RemoteSites, StudySite
-from .._study import for_study, study_parcel
+from .._study import for_study, study_parcel, wait_for
 from ._carrier import AbortedError, CarryingController
 from ._private_log import private_log
 from ._site_mail import serve
@@ -85,7 +86,7 @@ class StudyController(CarryingController, ABC):
 
     def _carry(self, messages: Mapping[Any, bytes]) -> Iterator[tuple[str, bytes | str]]:
         parcels = {site: study_parcel(message) for site, message in messages.items()}
-        return for_study(self._carrier.exchange(parcels, self._timeout))
+        return for_study(self._carrier.exchange(parcels, wait_for(messages, self._timeout)))
 
 
 class StudyExecutor(Executor, ABC):  # type: ignore[misc]
@@ -95,7 +96,7 @@ class StudyExecutor(Executor, ABC):  # type: ignore[misc]
     """
 
     @abstractmethod
-    def open_site(self, config: Path, fl_ctx: FLContext) -> StudySite:
+    def open_site(self, config: Path, fl_ctx: FLContext) -> StudySite | PinnedSite:
         """Return the site, whose configuration file is `config`. It is called for every message."""
 
     def execute(
@@ -151,7 +152,7 @@ class StudyRecipe(Recipe):  # type: ignore[misc]
         super().__init__(job)
 
 
-def _abort_on(signal: Signal, site: StudySite, done: threading.Event) -> None:
+def _abort_on(signal: Signal, site: StudySite | PinnedSite, done: threading.Event) -> None:
     while not done.wait(0.1):
         if signal.triggered:
             site.abort()
