@@ -10,6 +10,7 @@ import time
 from pathlib import Path
 
 import pytest
+import torch
 from huggingface_hub import hf_hub_download
 from safetensors import numpy as numpy_files
 
@@ -70,6 +71,15 @@ def report():
 def threads(monkeypatch):
     """threads(n) sets how many threads secagg uses."""
     return lambda count: monkeypatch.setenv("SECAGG_THREADS", str(count))
+
+
+@pytest.fixture
+def one_thread(threads):
+    before = torch.get_num_threads()
+    threads(1)
+    torch.set_num_threads(1)
+    yield
+    torch.set_num_threads(before)
 
 
 @pytest.fixture(scope="module")

@@ -8,6 +8,7 @@ that no site has signed is lost once the keys that check its patch are gone.
 from collections.abc import Mapping
 
 from .._base.errors import PeerError
+from .._parties.steps import NoReply
 from .._protocol.identity import has_signed
 from .._protocol.session import Terms
 from .messages import PinnedReply, StateUpdate
@@ -58,20 +59,22 @@ class StateFeed:
         found = {name: held.signature for name, held in self._held.items() if held.state == digest}
         return {**self._stored, **found} if digest == self.state.digest else found
 
-    def why_out_of_reach(self, name: str) -> str | None:
+    def out_of_reach(self, name: str) -> NoReply | None:
         """A site never goes back, so one that is elsewhere on the chain must wait."""
         held = self._held.get(name)
         if held is None or not held.state or self.holds(name) or held.step < self.state.step:
             return None
-        return (
+        reason = (
             f"it has reached step {held.step} of this study in another run, and the server is at "
             f"step {self.state.step}. Go on in that run's folder or, to start afresh, agree on new "
             "terms with another title or seed"
         )
+        # A site that has taken a try which the server gave up is never more than a step ahead.
+        return NoReply(reason, for_good=held.step > self.state.step + 1)
 
     def update_for(self, name: str, *, may_patch: bool) -> StateUpdate:
         """Nothing goes to a site that has yet to say what it holds."""
-        if name not in self._held or self.holds(name):
+        if name not in self._held or self.holds(name) or self.out_of_reach(name):
             return StateUpdate()
         if may_patch and self._held[name].state == self._before:
             return self._patch

@@ -5,10 +5,12 @@ from dataclasses import replace
 
 import pytest
 import torch
+from pinned_sites import Consortium, Killed, on_plan
 from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import DropoutError, UsageError
+from secagg._study.training.server import PinnedLoop
 from secagg._torch.tensors import Parameters
 from secagg.training import TrainingPlan, TrainingReply, zero_controls
 from secagg.training._wire.messages import SumRequest
@@ -259,8 +261,9 @@ def test_a_request_with_other_tickets_is_refused(sites):
     assert federation.reply(federation.request(), tickets=b"one").ok
 
 
-def test_what_rules_leave_open_a_step_count_that_grows_with_the_rows_is_a_second_weight(sites):
-    """The limit that docs/concepts/security.md states. Only noise closes it."""
+def test_a_step_count_that_grows_with_the_rows_gives_a_gradient_away_until_a_study_is_pinned(
+    sites, tmp_path, monkeypatch
+):
     data, rate = rows(a=100, b=100, c=30), 1e-6
     federation = sites(Line, data=data, rules={})
     one_step = federation.round(step(federation, 1)).parameters["weight"]
@@ -268,6 +271,23 @@ def test_what_rules_leave_open_a_step_count_that_grows_with_the_rows_is_a_second
     epoch = federation.round(federation.request(2, parameters=ZERO, args=args)).parameters["weight"]
     found = 230 * (epoch / rate - 10 * one_step) / 210
     torch.testing.assert_close(found, gradient(data["c"]), rtol=2e-3, atol=0)
+
+    # Whichever of the two rounds a study agrees on, its sites refuse the other.
+    rounds = [{"num_updates": 1, "batch_size": 1000}, {"epochs": 1, "batch_size": 10}]
+    for number, (agreed, other) in enumerate([rounds, rounds[::-1]]):
+        listed = ", ".join(f"{name} = {value}" for name, value in agreed.items())
+        pinned = Consortium(tmp_path / f"pinned{number}", on_plan(2, f"args = {{ {listed} }}"))
+        pinned.kill_at("a", "score 1")  # It has the first sum, and the sites still have its model.
+        with pytest.raises(Killed):
+            pinned.run()
+        changes = {"epochs": None, "num_updates": None} | other
+        with monkeypatch.context() as patched:
+            patched.setattr(
+                PinnedLoop, "_args", lambda self, _, to=changes: replace(self._course.args(1), **to)
+            )
+            with pytest.raises(DropoutError, match="and the study has"):
+                pinned.run()
+        assert [pinned.reads(name) for name in "abc"] == [2, 2, 2]
 
 
 def test_weights_on_the_metrics_give_away_the_odd_nodes_loss(sites):

@@ -6,11 +6,11 @@ from typing import Any
 from ..._aggregator.collector import patch_without_aux
 from ..._base.errors import DropoutError, PeerError
 from ..._codec.kinds import Kind, claimed_kind
-from ..._parties.steps import NoReply
+from ..._parties.steps import GONE, SILENT, NoReply
 from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
 from ..._values.result import Result, sums_of
 from ...federation import RemoteSites
-from ...federation._messages import WORK, NoReplyError, SiteTask
+from ...federation._messages import WORK, NoReplyError, SiteTask, no_reply
 from ...federation._network import Network
 from ...training import TrainingCollector, TrainingRequest
 from ...training._server.study import PinnedCollector
@@ -140,6 +140,11 @@ class PinnedNetwork(Network):
             if not (names := lacking):
                 return
 
+    def _failed(self, name: str, error: PeerError) -> None:
+        super()._failed(name, error)
+        if no_reply(error) not in (SILENT, GONE, _LACKS_STATE):
+            self.has_stopped_site = True
+
     def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
         kind = claimed_kind(message)
         if self._is_asking:
@@ -156,7 +161,6 @@ class PinnedNetwork(Network):
             reply = PinnedReply.from_bytes(payload)
             self._states.note(name, reply)
             if not self._is_asking and not self._states.holds(name):
-                reason = self._states.why_out_of_reach(name)
-                raise NoReplyError(NoReply(reason) if reason else _LACKS_STATE)
+                raise NoReplyError(self._states.out_of_reach(name) or _LACKS_STATE)
             payload = reply.answer
         return super()._received(name, payload, for_good)

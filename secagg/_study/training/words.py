@@ -93,7 +93,7 @@ def _scores(course: Course) -> str:
     args = course.training.args
     if course.training.noise is not None:
         return "none, as they would have no noise"
-    rows = f"the {args.validation_ratio:.0%} of its rows that a site holds out"
+    rows = f"the {100 * args.validation_ratio:g}% of its rows that a site holds out"
     if course.training.plan is not None:
         rows += ", or on the plan's own held-out rows"
     return f"{', '.join(args.metrics)}, after each round, on {rows}"

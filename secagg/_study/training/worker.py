@@ -29,7 +29,7 @@ from ...federation._functions import BUILT_IN
 from ...federation._messages import END, HELLO, SiteTask, error_reply, work_reply
 from ...federation._site import end_run, greeting, keep_failure
 from ...training import TrainingReply, TrainingRequest
-from ...training._site.node import PinnedNode, usable_device
+from ...training._site.node import ASKS, PinnedNode, usable_device
 from ...training._wire.messages import SumRequest
 from ..messages import PinnedReply, PinnedTask, StateUpdate
 from ..record import Consent, StudyRecord, TooManyTriesError
@@ -138,7 +138,8 @@ class Visit:
         if kind is Kind.PINNED_TASK:
             return self._pinned(state, PinnedTask.from_bytes(payload), tickets).to_bytes()
         self._what = f"a {kind.label}" if kind else self._what
-        # An ask of a handshake, or a follow-up. The core refuses any request that comes this way.
+        if kind not in ASKS:  # those of a handshake, and follow-ups
+            raise PeerError("under a pinned study, a request must name the study's state")
         node = self._training_node(state, b"")
         return self._noted(node, node.handle(payload))
 

@@ -37,7 +37,7 @@ from .state import StateStore
 
 log = logging.getLogger("secagg.training")
 
-_ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK, *HANDSHAKE_ASKS)
+ASKS = (Kind.SIGNATURE_ASK, Kind.SHARES_ASK, Kind.SECOND_SUM_ASK, *HANDSHAKE_ASKS)
 
 
 class TrainingNode:
@@ -126,11 +126,11 @@ class TrainingNode:
         answered gets the same reply again, until it answers the next request.
         """
         kind = claimed_kind(message)
-        if kind is not Kind.SUM_REQUEST and kind not in _ASKS:
+        if kind is not Kind.SUM_REQUEST and kind not in ASKS:
             return self._run(message, abort, is_trial=False)
-        step = "answer" if kind in _ASKS else "read_request"
+        step = "answer" if kind in ASKS else "read_request"
         try:
-            if kind in _ASKS:
+            if kind in ASKS:
                 reply, ended = self.answer(message), NodeRecord()
             else:
                 later = NodeSum(self._resources(abort), SumRequest.from_bytes(message))
