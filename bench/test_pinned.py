@@ -51,11 +51,11 @@ class Meter:
         return [(b[0] - a[0], b[1] - a[1]) for a, b in pairwise(marks)]
 
 
-def unpinned(folder, strategy, **terms):
-    study, meter = large_study.Study(folder, **terms), Meter()
+def unpinned(folder, strategy):
+    study, meter = large_study.Study(folder), Meter()
     study.exchange = meter.counting(study.exchange)
-    study.run(ROUNDS, meter.mark, strategy=strategy, bits=16, out=folder / "run")
-    return meter.later_rounds()
+    table = study.run(ROUNDS, meter.mark, strategy=strategy, bits=16, out=folder / "run")
+    return meter.later_rounds(), table["upload_bytes"][2:].min() / SITES
 
 
 def pinned(folder, strategy, check_model):
@@ -82,7 +82,7 @@ def pinned(folder, strategy, check_model):
     )
     table = study.run(remote, out=folder / "run").training.table
     assert (table["nodes"][1:] == SITES).all()
-    return meter.later_rounds()
+    return meter.later_rounds(), table["upload_bytes"][2:].min() / SITES
 
 
 @pytest.mark.parametrize("strategy", ["fedavg", "fedadam"])
@@ -93,10 +93,11 @@ def test_a_checked_study(report, tmp_path_factory, strategy):
         "checked": lambda folder: pinned(folder, strategy, True),
         "check_model = false": lambda folder: pinned(folder, strategy, False),
     }
-    rounds = {kind: [] for kind in kinds}
+    rounds, uploads = {kind: [] for kind in kinds}, {}
     for _ in range(2):  # in turns, so that noise hits all alike
         for kind, run in kinds.items():
-            rounds[kind] += run(tmp_path_factory.mktemp("study"))
+            later_rounds, uploads[kind] = run(tmp_path_factory.mktemp("study"))
+            rounds[kind] += later_rounds
     seconds = {kind: statistics.median(s for s, _ in each) for kind, each in rounds.items()}
     sizes = {kind: min(size for _, size in each) / SITES for kind, each in rounds.items()}
     label = f"a checked study, {strategy}"
@@ -106,4 +107,7 @@ def test_a_checked_study(report, tmp_path_factory, strategy):
     for other in "unchecked", "check_model = false":
         report(f"{label}: CPU time / {other}", seconds["checked"] / seconds[other], at_most=1.25)
     report(f"{label}: down plus up", sizes["checked"] / VALUES, "B a value")
-    report(f"{label}: bytes more than unchecked", sizes["checked"] - sizes["unchecked"], "B")
+    tags = uploads["checked"] - uploads["unchecked"]
+    report(f"{label}: the tags in a site's uploads", tags, "B")
+    more = sizes["checked"] - sizes["unchecked"]
+    report(f"{label}: bytes more than unchecked, down plus up", more, "B", at_most=tags)

@@ -14,8 +14,8 @@ from .._native.base import Buffer
 class StateUpdate:
     """How a site is to reach a state: by a `patch`, or as a `whole`. It may hold neither.
 
-    `tickets` are those that the patch's request was bound to. `signer` is a site that holds the
-    whole state, and `signature` its word for that.
+    `tickets` are those that the patch's request was bound to, if the message has others. `signer`
+    is a site that holds the whole state, and `signature` its word for that.
     """
 
     patch: Buffer = b""

@@ -145,10 +145,10 @@ class Round:
 
     def _round_off(self, name: str, wanted: torch.Tensor, before: torch.Tensor) -> torch.Tensor:
         exact = wanted.detach().to("cpu", torch.float64) + self._remainders.get(name, 0.0)
-        # Through float32, as torch does on x86. On Arm it may round just once, to other bits.
-        near: torch.Tensor = exact.to(wide_dtype(before)).to(before.dtype)
         if self._bits:
-            near = rounded({name: exact}, {name: before}, self._bits)[name]
+            near: torch.Tensor = rounded({name: exact}, {name: before}, self._bits)[name]
+        else:  # Through float32, as torch does on x86. On Arm it may round once, to other bits.
+            near = exact.to(wide_dtype(before)).to(before.dtype)
         remainder = (exact - near).nan_to_num(0.0, 0.0, 0.0)  # An infinite entry leaves none.
         self.state[REMAINDER + name] = remainder.to(wide_dtype(before))
         return near

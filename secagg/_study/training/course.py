@@ -177,8 +177,9 @@ class Course(Recipe):
         facts: Mapping[str, Any],
         optimizer: Tensors | None = None,
     ) -> StudyState:
+        """The tensors are not copied, so nobody may write to them afterwards."""
         parts = {STRATEGY: dict(strategy), OPTIMIZER: dict(optimizer or {})}
-        arrays = {MODEL: model} | {name: Snapshot.copy_of(each) for name, each in parts.items()}
+        arrays = {MODEL: model} | {name: model.base_for(each) for name, each in parts.items()}
         return StudyState.of(state.step + 1, {**state.facts, **facts}, arrays)
 
     def shared(self, state: StudyState) -> StudyState:

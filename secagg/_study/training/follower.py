@@ -12,11 +12,12 @@ import torch
 
 from ..._base.checks import quoted
 from ..._base.errors import PeerError
+from ..._native.base import Buffer
 from ..._node.node import Node
 from ..._parties.checked_mean import CheckedMean, checked_mean
 from ..._protocol.proof import claim_of
 from ..._protocol.request import Request
-from ..._torch.tensors import Parameters, Tensors, detached, under, views_of
+from ..._torch.tensors import Parameters, Tensors, under, views_of
 from ..._values import planning, tree
 from ..._values.base import Base, Snapshot
 from ..._values.layout import Layout
@@ -31,7 +32,6 @@ from ...training._wire.layout import OPTIMIZER, upload_like, uploaded_model
 from ...training._wire.messages import TRAIN_TAG, SumRequest, binding, joint_noise
 from ...training._wire.origin import SumOrigin
 from ...training._wire.packing import Packing
-from ..messages import StateUpdate
 from ..state import StudyState
 from .course import MODEL, PREPARE_TAG, STRATEGY, Course, bound_to, counted_after, snapshot_of
 from .settings import CHECKED_STRATEGIES
@@ -86,7 +86,7 @@ class Follower:
         signed = Request.parse(asked.secagg or b"", self._node.session)
         _check_width(signed.layout, bits or self._course.default_bits, None)
 
-    def after(self, state: StudyState, update: StateUpdate) -> StudyState:
+    def after(self, state: StudyState, message: Buffer, tickets: Mapping[str, str]) -> StudyState:
         """The next state, if the patch is the sum of the very request that this one calls for.
 
         Raises:
@@ -94,18 +94,18 @@ class Follower:
         """
         if not self._training.check_model:
             raise PeerError("in this study, no state follows from a patch")
-        patch = Patch(update.patch)
+        patch = Patch(message)
         if not patch.has_proof:
             raise PeerError("the patch is no round's sum, so it cannot be checked")
         signed, _ = claim_of(patch)  # The check of the sum covers this request too.
         if self._course.round_of(state) < 0:
-            self.check_preparation(state, signed, update.tickets)
+            self.check_preparation(state, signed, tickets)
             assert self._course.features is not None
             like = Snapshot.copy_of(self._course.features.sums_like())
             sums = checked_mean(patch, like, self._node).result.sum
             return self._course.after_preparing(state, sums)
         own = self._next_request(state, train=True)
-        self._check_signed(state, own, signed, update.tickets)
+        self._check_signed(state, own, signed, tickets)
         return self._after_training(state, own, patch)
 
     def _next_request(self, state: StudyState, *, train: bool) -> TrainingRequest:
@@ -208,7 +208,7 @@ class Follower:
             own,
             cohort=names,
             trainable=self._trainable,
-            state=detached(views_of(state.part(STRATEGY))),
+            state=views_of(state.part(STRATEGY)),  # These strategies change no tensor in place.
             bits=self._training.bits,
         )
         model = self._training.strategy(round)

@@ -1,6 +1,7 @@
 """The server's connection to the sites of a pinned study, for one session."""
 
 from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 from ..._aggregator.collector import patch_without_aux
@@ -151,6 +152,8 @@ class PinnedNetwork(Network):
             message = PinnedTask(b"", StateUpdate(), b"").to_bytes()
         elif not message or kind in _REQUESTS:
             update = self._states.update_for(name, may_patch=self._may_patch)
+            if update.tickets == tickets:
+                update = replace(update, tickets={})
             message = PinnedTask(self._states.state.digest, update, message).to_bytes()
         # A session holds the whole study, so it goes only with what may start a site's file.
         may_be_first = kind is None or kind in HANDSHAKE_ASKS

@@ -147,7 +147,7 @@ class Visit:
         self, state: StudyState | None, task: PinnedTask, tickets: Mapping[str, str]
     ) -> PinnedReply:
         if state is None or state.digest != task.state:
-            state = self._moved_on(state, task) or state
+            state = self._moved_on(state, task, tickets) or state
         if state is None:
             return PinnedReply()
         answer = b""
@@ -156,7 +156,9 @@ class Visit:
         signature = self._site.sign(statement(self._course.terms, state.digest))
         return PinnedReply(state.step, state.digest, signature, answer)
 
-    def _moved_on(self, state: StudyState | None, task: PinnedTask) -> StudyState | None:
+    def _moved_on(
+        self, state: StudyState | None, task: PinnedTask, tickets: Mapping[str, str]
+    ) -> StudyState | None:
         """None if the site cannot get there with what it was sent, through nobody's fault."""
         update = task.update
         if update.whole:
@@ -165,7 +167,7 @@ class Visit:
         elif update.patch and state is not None:
             self._what = "a patch"
             try:
-                later = self._follower.after(state, update)
+                later = self._follower.after(state, update.patch, update.tickets or tickets)
             except LacksModelError:
                 return None
         else:
