@@ -122,7 +122,7 @@ def _columns(table: object) -> tuple[Column, ...]:
     by_key: dict[str, Column] = {}
     for name, entry in table.items():
         with inside(f"column {name!r}"):
-            column = _column(text("its name", clean(name)), entry)
+            column = _column(_as_cell("its name", name), entry)
             if (first := by_key.setdefault(column_key(name), column)) is not column:
                 raise UsageError(f"a table's header could not tell it from {first.name!r}")
     return tuple(by_key.values())
@@ -151,7 +151,14 @@ def _cells(what: str, listed: object) -> tuple[str, ...]:
     kinds = (str, int, float)  # Exactly these, as a bool is an int too.
     if not isinstance(listed, list) or any(type(each) not in kinds for each in listed):
         raise UsageError(f'{what} must be a list of texts, as in ["a", "b"]')
-    return tuple(text(f"each of {what}", clean(str(each))) for each in listed)
+    return tuple(_as_cell(f"each of {what}", str(each)) for each in listed)
+
+
+def _as_cell(what: str, written: str) -> str:
+    """As the reader of tables gives it. Joiners stay, as Persian words and emoji have them."""
+    if not (cell := clean(written)):
+        raise UsageError(f"{what} must not be empty")
+    return cell
 
 
 def _check_levels(column: Column) -> None:

@@ -76,7 +76,8 @@ class StudyRecord:
         if now.sha256 != consent.digest.sha256:
             raise RuleError(f"this site's data have changed since it accepted; {_ACCEPT_AGAIN}")
         if now != consent.digest:  # The files were copied or touched.
-            self.keep_consent(replace(consent, digest=now))
+            consent = replace(consent, digest=now)
+            self.keep_consent(consent)
         return consent
 
     def plan(self) -> bytes | None:

@@ -101,6 +101,11 @@ def test_a_file_as_windows_saves_it_is_the_same_study(tmp_path):
             Study.load(path)
 
 
+def test_a_level_may_hold_a_joiner(tmp_path):
+    study = load(tmp_path, with_column('{ type = "category", levels = ["a\\u200cb", "ab"] }'))
+    assert Course(terms_for(study)).description.columns[-1].levels == ("a\u200cb", "ab")
+
+
 def test_the_fingerprint_covers_the_file_the_plan_and_the_first_model(tmp_path):
     study = load(tmp_path, on_plan())
     all_terms = [Terms(KEYS[:3], KEYS[3], handshake=True), terms_for(study)]
