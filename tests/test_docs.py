@@ -18,6 +18,9 @@ ROOT = Path(__file__).parent.parent
 README = ROOT / "README.md"
 MANUAL = sorted((ROOT / "docs").rglob("*.md"))
 PAGES = [README, *MANUAL]
+# Its parties run side by side, so tests/integrations/test_tutorial.py follows it.
+TUTORIAL = ROOT / "docs/start/tutorial.md"
+WITH_SNIPPETS = [page for page in PAGES if page != TUTORIAL and runnable_blocks(page)]
 SOURCE_PATH = re.compile(
     r"(?<![\w/.-])(?:\.ci|bench|bindings|csrc|docs|examples|secagg|tests)/[\w*][\w/.*-]*(?<!\.)"
 )
@@ -27,7 +30,7 @@ def name(page):
     return page.name
 
 
-@pytest.mark.parametrize("page", [page for page in PAGES if runnable_blocks(page)], ids=name)
+@pytest.mark.parametrize("page", WITH_SNIPPETS, ids=name)
 def test_snippets_run(page, tmp_path):
     (tmp_path / "examples").symlink_to(ROOT / "examples")
     status, output = run_page(page, tmp_path)
