@@ -107,6 +107,8 @@ def _study_facts(site: SiteFolder) -> dict[str, Any]:
         facts["study"] = study.title
         if (consent := record.consent()) is not None and consent.digest is not None:
             facts |= {"data": consent.data, "data_sha256": consent.digest.sha256}
+            if sheet := consent.file_options.get("sheet"):
+                facts["sheet"] = sheet
         if (state := record.state()) is not None:
             facts["state"] = {"step": state.step, "digest": state.digest.hex()}
     refusals = Refusals(site.state)

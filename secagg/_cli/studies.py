@@ -39,7 +39,7 @@ def _draft(arguments: Namespace) -> None:
     table = read_table(arguments.file, **file_options(arguments))
     for note in table.notes:
         warn(f"note: {note}")
-    text = draft(table)
+    text = draft(table, has_header=not arguments.no_header)
     sys.stdout.flush()
     sys.stdout.buffer.write(text.encode())  # TOML is UTF-8 under any locale.
 

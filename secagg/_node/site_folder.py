@@ -17,13 +17,14 @@ from .._protocol.algorithms import check_round_algorithms
 from .._protocol.identity import Identity, PublicIdentity, check_signing_keys, sign
 from .._protocol.session import Session, Terms
 from . import guard
+from .accounting import Cost
 from .failures import Failures
 from .log import Release
 from .node import Node
 from .node_file import NodeFile
 from .rules import Rules
 from .site_config import POLICY, SiteConfig, as_json, read_settings
-from .site_policy import check_roster, rules_of
+from .site_policy import check_cost, check_roster, rules_of
 from .site_runs import Runs, is_ticket
 
 log = logging.getLogger("secagg.integrations")
@@ -127,6 +128,9 @@ class SiteFolder(Unpicklable):
         guard.check_graph(self.config.disclosure, terms)
         if terms.handshake:
             hybrid.check_available()
+
+    def check_cost(self, cost: Cost) -> None:
+        check_cost(self.config, self._own_file(), cost)
 
     def accept(self, terms: Terms, **rules: Any) -> "SiteFolder":
         """Pin the terms, and set any `rules`. They replace a version 1 file's roster and policy."""

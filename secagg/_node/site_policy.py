@@ -7,6 +7,7 @@ from pathlib import Path
 from .._base.errors import RuleError, StorageError
 from .._base.files import read_file, write_file, write_once
 from .._protocol.session import Session
+from .accounting import Cost
 from .ledger import Budget, ledger_id
 from .rules import Rules
 from .site_config import SiteConfig, as_json, read_settings
@@ -32,6 +33,12 @@ def rules_of(config: SiteConfig, path: Path) -> Rules | None:
         max_key_days=config.max_key_days,
         budget=_budget(config, path) if has_budget else None,
     )
+
+
+def check_cost(config: SiteConfig, path: Path, cost: Cost) -> None:
+    """Raise `PeerError` if the site has a budget that cannot pay for it. It needs no terms."""
+    if config.budget is not None:
+        _budget(config, path).check(cost)
 
 
 def _budget(config: SiteConfig, path: Path) -> Budget:

@@ -7,9 +7,11 @@ from typing import Any
 
 from .._base.errors import UsageError
 from .._base.files import PathLike
+from .._protocol.agreement import MIN_NODES
 from .._protocol.session import Terms
 
 _DEFAULTS = {name: each.default for name, each in inspect.signature(Terms).parameters.items()}
+_DEFAULTS["min_nodes"] = MIN_NODES
 
 
 def as_terms(terms: PathLike | Terms) -> Terms:

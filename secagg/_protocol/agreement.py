@@ -27,6 +27,7 @@ OPTIONS = (
     *("scheme", "threshold", "min_nodes", "sparse", "modulus"),
     *("colluders", "groups", "handshake"),
 )
+MIN_NODES = 3  # by default
 _WITH_A_STUDY = 2  # in place of the handshake's flag, as a study implies one
 
 
@@ -38,7 +39,7 @@ class Agreement:
         *,
         scheme: str = "lom",
         threshold: float | Fraction | None = None,
-        min_nodes: int = 3,
+        min_nodes: int | None = None,
         sparse: SparseGraph | None = None,
         modulus: int | None = None,
         colluders: int = 0,
@@ -48,6 +49,10 @@ class Agreement:
     ) -> None:
         self._set_roster(nodes, aggregator)
         self._study = None if study is None else pinned(study)
+        if min_nodes is None:
+            # A retry without one site would give that site's part away.
+            needs_all = study is not None and all(o is None for o in (threshold, sparse, groups))
+            min_nodes = max(len(self._nodes), MIN_NODES) if needs_all else MIN_NODES
         self._set_options(
             scheme, threshold, min_nodes, sparse, modulus, colluders, groups, handshake
         )

@@ -23,7 +23,8 @@ class Session(Agreement, Stored):
         scheme: "lom", "lattice", or "jl" for Joye-Libert.
         threshold: a fraction from 1/2 up. A round then finishes while more than this share of its
             cohort keeps answering. Without it, every node of the cohort must upload.
-        min_nodes: no sum covers fewer nodes.
+        min_nodes: no sum covers fewer nodes. It is 3 by default, but all of them if there is a
+            `study`, and no `threshold`, `sparse` or `groups`.
         sparse: the graph for large cohorts. It survives dropouts without a threshold too.
         modulus: for Joye-Libert, a number whose factors nobody knows; RSA-2048 by default.
         colluders: how many nodes may be on the aggregator's side. A node restored from a backup

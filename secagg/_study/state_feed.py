@@ -19,7 +19,8 @@ class StateFeed:
     """For one session.
 
     Attributes:
-        state: the current one, once `publish` has been called.
+        has_state: whether `publish` has been called. Until then, sites are only asked for theirs.
+        state: the current one.
     """
 
     state: StudyState
@@ -31,6 +32,8 @@ class StateFeed:
         self._patch = StateUpdate()
         self._needs_signature = True
         self._whole: bytes | None = None
+        self._need_whole: set[str] = set()
+        self.has_state = False
 
     def publish(
         self,
@@ -44,12 +47,15 @@ class StateFeed:
         self._before = self.state.digest if patch else None
         self.state, self._needs_signature, self._whole = state, needs_signature, None
         self._patch, self._stored = patch or StateUpdate(), signatures or {}
+        self.has_state, self._need_whole = True, set()
 
     def note(self, name: str, reply: PinnedReply) -> None:
         said = statement(self._terms, reply.state)
         if reply.state and not has_signed(self._keys[name], reply.signature, said):
             raise PeerError("the site has not signed the state that its reply names")
         self._held[name] = PinnedReply(reply.step, reply.state, reply.signature)
+        if self.has_state and not self.holds(name):  # If it got the patch, it could not use it.
+            self._need_whole.add(name)
 
     def holds(self, name: str) -> bool:
         return name in self._held and self._held[name].state == self.state.digest
@@ -57,7 +63,8 @@ class StateFeed:
     def signatures(self, digest: bytes) -> dict[str, bytes]:
         """Those of the sites that hold that state, by name."""
         found = {name: held.signature for name, held in self._held.items() if held.state == digest}
-        return {**self._stored, **found} if digest == self.state.digest else found
+        is_current = self.has_state and digest == self.state.digest
+        return {**self._stored, **found} if is_current else found
 
     def out_of_reach(self, name: str) -> NoReply | None:
         """A site never goes back, so one that is elsewhere on the chain must wait."""
@@ -72,11 +79,11 @@ class StateFeed:
         # A site that has taken a try which the server gave up is never more than a step ahead.
         return NoReply(reason, for_good=held.step > self.state.step + 1)
 
-    def update_for(self, name: str, *, may_patch: bool) -> StateUpdate:
+    def update_for(self, name: str) -> StateUpdate:
         """Nothing goes to a site that has yet to say what it holds."""
         if name not in self._held or self.holds(name) or self.out_of_reach(name):
             return StateUpdate()
-        if may_patch and self._held[name].state == self._before:
+        if name not in self._need_whole and self._held[name].state == self._before:
             return self._patch
         signatures = self.signatures(self.state.digest)
         signer = next((other for other in signatures if other != name), "")

@@ -97,7 +97,15 @@ def _is_rescaled(values: Floats, mean: float, scale: float) -> bool:
 
 def _column(table: Table, known: Input, notes: list[str]) -> TableColumn:
     if known.is_numeric:
-        return as_numbers([table], known.column)
+        numbers = as_numbers([table], known.column)
+        low, high = known.range or (-np.inf, np.inf)
+        if (outside := np.flatnonzero((numbers.values < low) | (numbers.values > high))).size:
+            notes.append(
+                f"column {quoted(known.column)} is outside the study's range of {low:.10g} to "
+                f"{high:.10g} in {outside.size} rows, the first on line {table.lines[outside[0]]}; "
+                "do not trust their predictions"
+            )
+        return numbers
     column = coded(known.column, table.texts(known.column), as_written=known.as_written)
     name = quoted(known.column)
     found = column.categories or ()

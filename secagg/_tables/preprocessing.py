@@ -29,6 +29,7 @@ class Input:
     Its `categories` are all that may be named. With `has_rare` there were others too, which
     are 0 in every feature. The first release kept no list of them, so it may be unknown.
     `as_written` and `missing_codes` say how its cells are read, in new rows as in training.
+    `range` is the one that a study has declared.
     """
 
     column: str
@@ -37,6 +38,7 @@ class Input:
     has_rare: bool = False
     as_written: bool = False
     missing_codes: Sequence[str] = ()
+    range: tuple[float, float] | None = None
 
     @property
     def is_numeric(self) -> bool:
@@ -124,6 +126,7 @@ class Preprocessing:
             "has_rare": [each.column for each in self.inputs if each.has_rare],
             "as_written": as_written,
             "missing_codes": codes,
+            "ranges": {each.column: each.range for each in self.inputs if each.range},
             **{name: getattr(self, name) for name in _SETTINGS},
         }
 
@@ -161,7 +164,11 @@ def _inputs_from_json(content: dict[str, Any]) -> list[Input]:
             _check_texts(features)
         has_rare = column in content.get("has_rare", ())
         as_written = column in content.get("as_written", ())
-        inputs.append(Input(column, features, categories, has_rare, as_written, codes))
+        range_ = None
+        if column in content.get("ranges", {}):
+            low, high = map(float, content["ranges"][column])
+            range_ = low, high
+        inputs.append(Input(column, features, categories, has_rare, as_written, codes, range_))
     if feature_names(inputs) != names:
         raise ValueError("a column's features do not stand together")
     return inputs

@@ -262,9 +262,8 @@ class Network:
         names = [name for name in messages if name not in skip]
         with self._not_aggregating():
             for name, reply in self._exchange_with_models(names, messages, tickets):
-                if isinstance(reply, StoppedError):
-                    self.has_stopped_site = True
                 if isinstance(reply, PeerError):
+                    self.has_stopped_site |= self._is_a_stop(reply)
                     self._failed(name, reply)
                 with self.aggregating():  # `drive` adds the reply up while this waits.
                     yield name, reply
@@ -339,6 +338,9 @@ class Network:
         if reply.epsilon is not None:  # It is spent even if the round is lost.
             self.costs.epsilons.append(reply.epsilon)
         return payload
+
+    def _is_a_stop(self, error: PeerError) -> bool:
+        return isinstance(error, StoppedError)
 
     def _failed(self, name: str, error: PeerError) -> None:
         self._attendance.failed(name, no_reply(error))

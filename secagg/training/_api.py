@@ -14,6 +14,7 @@ from .._base.checks import instance, quoted
 from .._base.errors import UsageError
 from .._torch.seeds import seeded
 from .._torch.tensors import Parameters, Tensors, detached, difference, wide_dtype
+from ._dpsgd.steps import check_private_model
 from ._fitting.corrections import zero_controls_like
 from ._fitting.optimizer import apply_gradient
 from ._plans.plan import TrainingPlan, build_plan, call_hook, has_hook, shared_trainable
@@ -29,7 +30,7 @@ from ._site.kept import erase_updates as erase_updates
 from ._site.node import StudyNode as StudyNode
 from ._site.round import AGGREGATION_STAGES
 from ._site.round import RECEIVE_MODEL as RECEIVE_MODEL
-from ._wire.args import TrainingArgs
+from ._wire.args import JointPrivacy, TrainingArgs
 
 _REMAINDER = "rounded_off/"  # in the optimizer's state: the float32 parameter less the cast one
 
@@ -62,6 +63,10 @@ class ServerPlan:
     def direction(self, metric: str) -> tuple[bool, bool]:
         """Whether a higher value is better, and whether that is a guess from the name."""
         return metric_direction(self._plan, metric)
+
+    def check_private(self, privacy: JointPrivacy) -> None:
+        """Refuse a model that the sites' DP-SGD would refuse."""
+        check_private_model(self._plan, privacy)
 
     def step(
         self, model: Tensors, gradient: Tensors, args: TrainingArgs, optimizer_state: Tensors

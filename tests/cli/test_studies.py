@@ -3,6 +3,7 @@
 import csv
 import io
 import json
+import os
 import signal
 import subprocess
 import sys
@@ -67,6 +68,14 @@ def test_a_draft_quotes_only_common_levels_and_runs(secagg):
     assert used == {'the "größe", cm', "smoker", "age", "pressure", "sex", "ward"}
 
 
+@pytest.mark.parametrize("first", ["Mary Major,63,female,x", "Mary Major,old,female,x"])
+def test_a_draft_does_not_take_a_patient_for_the_header(secagg, first):
+    rows = [f"P{row},{40 + row},{('female', 'male')[row % 2]},{'yz'[row % 2]}" for row in range(20)]
+    Path("a.csv").write_text("\n".join([first, *rows]))
+    assert "--no-header" in secagg.fails("draft a.csv")
+    assert "Mary" not in secagg.out + secagg.err + secagg("draft a.csv --no-header")
+
+
 def test_a_rehearsal_learns_what_the_same_study_learns_unprotected(secagg):
     data = write_study(Path(), on_tables(8))
     said = secagg(f"run study.toml {TABLES} --out run")
@@ -99,6 +108,9 @@ def test_a_rehearsal_learns_what_the_same_study_learns_unprotected(secagg):
     right = [row["prediction"] == row["ill"] for row in predictions(secagg, "--keep ill")]
     assert np.mean(right) > 0.85
     assert "exists already" in secagg.fails(f"run study.toml {TABLES} --out run")
+    Path("new.csv").write_text("age,pressure,sex,ward\n50,120,male,a\n50,16,male,a\n")
+    secagg("predict run new.csv")
+    assert "range of 60 to 260 in 1 rows, the first on line 3" in secagg.err
 
 
 def test_a_number_is_predicted_and_scored_in_its_own_unit(secagg):
@@ -140,6 +152,7 @@ class Net(TrainingPlan):
 
 def test_a_rehearsal_resumes_on_the_same_data_only(secagg, monkeypatch):
     write_study(Path(), on_tables(3))
+    assert "cannot read" in secagg.fails("run study.toml a.csv b.csv typo.csv --out whole")
     secagg(f"run study.toml {TABLES} --out whole")
     train = server.PinnedLoop._train
 
@@ -208,6 +221,44 @@ def test_accept_shows_the_study_and_the_sites_own_figures_and_sets_its_rules(sec
     assert (config["validation_ratio"], config["sums"]) == (0.25, ["scaffold", "pooled_roc_auc"])
     assert "other data" not in secagg(f"{accept} --data a.csv")
     assert "accepted these terms with other data" in secagg(f"{accept} --data b.csv")
+    with pd.ExcelWriter("a.xlsx") as book:
+        pd.read_csv("b.csv").to_excel(book, sheet_name="all", index=False)
+        pd.read_csv("b.csv")[1:].to_excel(book, sheet_name="less", index=False)
+    secagg(f"{accept} --data a.xlsx --sheet all")
+    assert "with other data" in secagg(f"{accept} --data a.xlsx --sheet less")
+    assert "sheet: less" in secagg("audit a.json")
+
+
+@pytest.mark.parametrize(
+    ("column", "more", "scale", "said"),
+    [
+        ('{ type = "number" }', "", 1e-9, "too narrow to be scaled"),
+        ('{ type = "number" }', "", 1e12, "It needs a range"),
+        ('{ type = "number", range = [0, 1e6] }', "noise = { epsilon = 3 }", 1, "learn little"),
+        (
+            '{ type = "number", range = [0, 99] }',
+            "noise = { epsilon = 3, max_rows = 9 }",
+            1,
+            "higher max_rows",
+        ),
+    ],
+)
+def test_accept_says_when_a_column_does_not_suit_its_study(secagg, column, more, scale, said):
+    text = on_tables(more=f"check_model = false\n{more}")
+    accept = set_up(secagg, text.replace("[training]", f"x = {column}\n[training]"))
+    pd.read_csv("a.csv").assign(x=lambda table: table["age"] * scale).to_csv("a.csv", index=False)
+    status = secagg.run(f"{accept} --data a.csv")
+    assert said in (secagg.err if status else secagg.out)
+    assert status == (said != "learn little")
+
+
+@pytest.mark.parametrize(
+    ("rules", "error"),
+    [("--epsilon 2", "past its budget of 2"), ("--epsilon 9 --unit site", "protects rows only")],
+)
+def test_a_site_accepts_no_study_that_its_budget_cannot_pay_for(secagg, rules, error):
+    accept = set_up(secagg, on_tables(more="check_model = false\nnoise = { epsilon = 3 }"), rules)
+    assert error in secagg.fails(f"{accept} --data a.csv")
 
 
 @pytest.mark.parametrize(
@@ -255,8 +306,14 @@ def test_a_folder_of_data_is_covered_file_by_file(secagg):
     (folder / "more" / "one").write_bytes(b"1")
     digests = [digest_data(folder)]
     time.sleep(0.02)
+    written = (folder / "more" / "one").stat().st_mtime_ns
+
+    def rewrite_with_the_old_time():
+        (folder / "more" / "one").write_bytes(b"2")
+        os.utime(folder / "more" / "one", ns=(written, written))
+
     for change in (
-        lambda: (folder / "more" / "one").write_bytes(b"2"),
+        rewrite_with_the_old_time,
         lambda: (folder / "more" / "one").rename(folder / "one"),
         lambda: (folder / "two").touch(),
     ):

@@ -138,6 +138,7 @@ def test_a_first_model_has_the_same_tensors_signs_and_integers(given):
     [
         (55, 9, (18, 110)),
         (55, 9, None),
+        (500, 100, (0, 1e10)),
         (1e-3, 1e-4, None),
         (4e-12, 1e-12, (0, 1e-10)),
         (1.7e12, 1e9, (1e12, 2e12)),
@@ -155,5 +156,5 @@ def test_the_scaling_is_the_pooled_mean_and_deviation(centre, spread, range_):
     matrix = np.column_stack([values, np.full(300, 3.3), np.full(300, np.nan)])
     totals = simulate([features.sums(rows, None) for rows in np.split(matrix, 3)]).sum
     scaling = features.scaling_from_sums(totals)
-    assert scaling["mean"] == pytest.approx([np.nanmean(values), 3.3, 5], rel=1e-7, abs=0)
+    assert scaling["mean"] == pytest.approx([np.nanmean(values), 3.3, 0], rel=1e-7, abs=0)
     assert scaling["scale"] == pytest.approx([np.nanstd(values), 1, 1], rel=1e-4, abs=0)

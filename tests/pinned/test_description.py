@@ -101,6 +101,21 @@ def test_a_file_as_windows_saves_it_is_the_same_study(tmp_path):
             Study.load(path)
 
 
+def test_by_default_every_sum_of_a_study_needs_every_site(tmp_path):
+    study, four = load(tmp_path, on_plan()), [*KEYS[:3], Identity.generate("d").public]
+    assert Terms(four, KEYS[3], study=study).min_nodes == 4
+    assert Terms(four, KEYS[3], study=study, threshold=2 / 3).min_nodes == 3
+    assert Terms(four, KEYS[3], study=study, min_nodes=3).min_nodes == 3
+    assert Terms(four, KEYS[3]).min_nodes == 3
+
+
+def test_a_model_that_dp_sgd_cannot_train_is_not_pinned(tmp_path):
+    more = "check_model = false\nnoise = { epsilon = 3 }"
+    write_study(tmp_path, on_plan(more=more), PLAN.replace("nn.ReLU()", "nn.BatchNorm1d(16)"), ())
+    with pytest.raises(UsageError, match="BatchNorm"):
+        terms_for(Study.load(tmp_path / "study.toml"))
+
+
 def test_a_level_may_hold_a_joiner(tmp_path):
     study = load(tmp_path, with_column('{ type = "category", levels = ["a\\u200cb", "ab"] }'))
     assert Course(terms_for(study)).description.columns[-1].levels == ("a\u200cb", "ab")
@@ -167,7 +182,7 @@ def test_a_bad_plan_shows_when_the_study_is_pinned(tmp_path, plan, error):
             "args = { learning_rate = 0.5 }\nrate_decay = 0.9",
             "rate of 0.5, which is multiplied by 0.9",
         ),
-        ('args = { metrics = ["pooled_roc_auc"] }', "the sums of pooled_roc_auc"),
+        ('args = { metrics = ["pooled_roc_auc"] }', "each held-out row's score and label"),
         ("args = { validation_ratio = 0.001 }", "the 0.1% of its rows"),
         ('plan = "plan.py:Other"\nmodel_args = { width = 3 }', '{"width": 3}'),
         ("check_model = false\nnoise = { epsilon = 3 }", "every retry it would be 6."),

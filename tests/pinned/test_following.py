@@ -8,7 +8,7 @@ import pytest
 import torch
 from pinned_sites import NAMES, PLAN, Consortium, Killed, on_plan, on_tables, pinned_task
 
-from secagg import DropoutError, PeerError, StorageError, Study, Terms, UsageError
+from secagg import DropoutError, PeerError, PinnedSite, StorageError, Study, Terms, UsageError
 from secagg._node.site_folder import SiteFolder
 from secagg._study.training import server
 from secagg._study.training.course import Course
@@ -152,6 +152,44 @@ def test_a_killed_server_goes_on(tmp_path, at, trained_again):
     ]
     assert uploads == sorted([1, 2, *([trained_again] if trained_again else [])])
     assert sites.refusals("a") == []
+
+
+def test_a_pending_state_outlasts_a_restart_in_which_its_holder_is_silent(tmp_path):
+    sites = Consortium(tmp_path)
+    sites.kill_at("b", "score 1")
+    with pytest.raises(Killed):
+        sites.run()
+    sites.tamper = lambda name, step, message: None if (name, step) == ("a", "state") else message
+    with pytest.raises(DropoutError):
+        sites.run()
+    sites.tamper = lambda name, step, message: message
+    sites.assert_all_hold(sites.run().parameters)
+    assert sites.seen.count(("b", "train 1")) == 1
+
+
+def test_the_server_may_keep_an_earlier_try(tmp_path):
+    sites, held_back = Consortium(tmp_path, on_plan(3, 'strategy = "scaffold"')), {}
+
+    def hold_back(name, step, message):
+        if step == "score 2":
+            held_back[name] = message
+            if name == "c":
+                raise Killed
+        return None if step == "score 2" else message
+
+    sites.tamper = hold_back
+    with pytest.raises(Killed):
+        sites.run()
+    shutil.copytree(sites.out, tmp_path / "first try")
+    sites.kill_at("a", "score 2")
+    with pytest.raises(Killed):
+        sites.run()
+    for name, message in held_back.items():
+        PinnedSite(sites.config(name)).handle(message)
+    sites.out = tmp_path / "first try"
+    sites.assert_all_hold(sites.run().parameters)
+    assert (sites.seen.count(("a", "train 2")), sites.refusals("a")) == (2, [])
+    assert len(list((tmp_path / "a-state" / "training").glob("*.state"))) == 2
 
 
 def test_a_round_is_saved_before_its_patch_is_sent(tmp_path):
@@ -304,9 +342,23 @@ def test_data_that_change_while_they_are_read_are_not_sent(tmp_path):
         "        rows = torch.load(path)\n",
         "        rows = torch.load(path)\n        torch.save(rows[:-1], path)\n",
     )
-    sites = Consortium(tmp_path, plan=changing)
-    with pytest.raises(PeerError, match="data have changed"):
+    sites, messages = Consortium(tmp_path, plan=changing), {}
+    accepted = sites.data["a"].read_bytes()
+
+    def keep_and_die(name, step, message):
+        if (name, step) == ("b", "score 0"):
+            raise Killed
+        messages[name] = message
+        return message
+
+    sites.tamper = keep_and_die
+    with pytest.raises(Killed):
         sites.run()
+    sites.data["a"].write_bytes(accepted)
+    PinnedSite(sites.config("a")).handle(messages["a"])
+    changed, repeated = (each["reason"] for each in sites.refusals("a"))
+    assert "data have changed" in changed
+    assert "never sends a second" in repeated
     assert sites.reads("a") == 1
     assert sites.refusals("a")[0]["request"] == "scoring in round 0"
 
@@ -327,9 +379,9 @@ def test_a_site_runs_the_plan_that_it_accepted(tmp_path):
 
 def test_a_finished_study_gives_its_result_again_and_no_new_run(tmp_path):
     sites = Consortium(tmp_path)
-    first = sites.run()
+    first, sent = sites.run(), len(sites.seen)
     assert sites.run().table.equals(first.table)
-    assert sites.reads("a") == 7
+    assert len(sites.seen) == sent
     sites.out = tmp_path / "another"
     with pytest.raises(DropoutError, match="reached step 3 of this study in another run"):
         sites.run()
@@ -390,8 +442,19 @@ def test_noise_spends_its_epsilon_and_a_budget_of_that_much_suffices(tmp_path, u
     assert 2.9 < result.epsilon <= 3
     assert math.isnan(result.score)
     site = SiteFolder.load(sites.config("a"))
-    assert site.rules.budget.spent == pytest.approx(result.epsilon)
+    assert site.rules.budget.spent == pytest.approx(result.epsilon, rel=1e-3)
     assert {(each.tag, each.epsilon is not None) for each in site.log()} == {("train", True)}
+
+
+@pytest.mark.parametrize("delta", [1e-3, 1e-9])
+def test_the_reported_epsilon_is_the_studys_own_with_its_retries(tmp_path, delta):
+    text = on_plan(2, f'noise = {{ epsilon = 3, delta = {delta}, unit = "site" }}')
+    assert 2.9 < Consortium(tmp_path / "whole", text).run().epsilon <= 3
+    sites = Consortium(tmp_path / "retried", text)
+    sites.kill_at("c", "train 2")
+    with pytest.raises(Killed):
+        sites.run()
+    assert 3.5 < sites.run().epsilon < 4
 
 
 def test_a_budget_stops_a_server_that_would_spend_more_by_retries(tmp_path):

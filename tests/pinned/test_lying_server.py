@@ -4,7 +4,9 @@ The server here has its real key, so its requests are signed and bound as an hon
 """
 
 import json
+import threading
 from dataclasses import replace
+from functools import partial
 
 import numpy as np
 import pytest
@@ -27,15 +29,16 @@ from secagg._node.site_folder import SiteFolder
 from secagg._protocol.agreement import study_of
 from secagg._protocol.identity import Identity, sign
 from secagg._protocol.pinned_study import PinnedStudy
-from secagg._study.messages import StateUpdate
+from secagg._study.messages import PinnedReply, StateUpdate
 from secagg._study.state import StudyState, statement
+from secagg._study.state_feed import StateFeed
 from secagg._study.training import network, server, worker
 from secagg._study.training.course import Course, snapshot_of
 from secagg._study.training.plan_source import plan_class
 from secagg._values.base import Snapshot
 from secagg._values.patch import Patch
 from secagg.federation import Experiment, FedAvgM, RemoteSites, StudySite
-from secagg.federation._messages import SiteTask
+from secagg.federation._messages import SiteTask, bound_tickets
 from secagg.federation._steps import SiteSteps
 from secagg.training import TrainingRequest
 
@@ -227,6 +230,123 @@ def test_another_scaling_after_a_true_sum(tmp_path, monkeypatch):
     assert len(reads) == len(NAMES)  # for the true sum alone
 
 
+@pytest.mark.parametrize(
+    ("options", "reason"),
+    [
+        ({"tag": "other"}, "'other' in round 0"),
+        ({"bits": 16}, "bits=16"),
+        ({"clip": 1e6, "max_weight": 1}, "limits the sites' weights"),
+        ({"like": {"0": np.zeros(3)}}, "another range, shape"),
+        ({"model": b"other"}, "not bound to the study's state"),
+    ],
+)
+def test_another_request_for_the_scaling(tmp_path, monkeypatch, options, reason):
+    sites = Consortium(tmp_path, on_tables())
+    opening_sums_with(monkeypatch, "prepare", lambda given: given | options)
+    monkeypatch.setattr(worker, "extract_for", pytest.fail)
+    assert_refused(sites, reason, reads=0)
+
+
+def opening_sums_with(monkeypatch, tag, change):
+    """The server changes the options of the core's request."""
+    honest = secagg.Aggregator.open_round
+
+    def lying(self, round, **options):
+        return honest(self, round, **change(options) if options["tag"] == tag else options)
+
+    monkeypatch.setattr(secagg.Aggregator, "open_round", lying)
+
+
+def test_another_base(sites, monkeypatch):
+    opening_sums_with(monkeypatch, "train", lambda given: given | {"base": None})
+    assert_refused(sites, "base is not the model", reads=1)
+
+
+def test_a_tie_between_tensors_that_are_equal(tmp_path, monkeypatch):
+    """One would take the other's mean. The server also sends them tied in the first model."""
+    twins = PLAN.replace(
+        "return nn.Sequential(nn.Linear(20, 16), nn.ReLU(), nn.Linear(16, 2))",
+        """model = nn.Sequential(nn.Linear(20, 2), nn.Linear(2, 2))
+        nn.init.zeros_(model[0].bias), nn.init.zeros_(model[1].bias)
+        return model""",
+    )
+    sites = Consortium(tmp_path, plan=twins)
+
+    def tied(given):
+        return given | {"like": given["like"] | {"1.bias": given["like"]["0.bias"]}}
+
+    def first_state(self, model):
+        arrays = model.leaves(copy=False)
+        return Course.first_state(self, model.base_for(arrays | {"1.bias": arrays["0.bias"]}))
+
+    course = Course(sites.terms)
+    course.first_state = partial(first_state, course)
+    opening_sums_with(monkeypatch, "train", tied)
+    assert_refused(sites, "'1.bias' another range, shape, weighting or tie", reads=1, course=course)
+
+
+def test_other_words_for_a_later_sum(tmp_path, monkeypatch):
+    sites = Consortium(tmp_path, on_plan(1, 'check_model = false\nstrategy = "clipped"'))
+    opening_sums_with(monkeypatch, "sum/clipped/powers", lambda given: given | {"bits": 8})
+    assert_refused(sites, "bits=8", reads=2)
+
+
+def test_model_args_that_only_compare_as_equal(tmp_path, monkeypatch):
+    sites = Consortium(tmp_path, on_plan(1, "check_model = false\nmodel_args = { n = 1 }"))
+    opening_with(monkeypatch, "train 1", request=partial(replace, model_args={"n": True}))
+    assert_refused(sites, "model_args", reads=1)
+
+
+@pytest.mark.parametrize(
+    ("facts", "parts"),
+    [
+        ({"scales": {"": {"0.weight": 1e-9}}}, {}),
+        ({"counted": {"a": f"{'0' * 16}-{'0' * 64}"}}, {}),
+        ({}, {"strategy": Snapshot.copy_of({"0.bias": torch.ones(16)})}),
+    ],
+)
+def test_a_first_state_with_more_than_the_first_model(sites, facts, parts):
+    course = Course(sites.terms)
+    course.first_state = lambda model: StudyState.of(
+        0, Course.first_state(course, model).facts | facts, {"model": model, **parts}
+    )
+    assert_refused(sites, "not the one that the terms name", reads=0, course=course)
+
+
+@pytest.mark.parametrize(
+    ("step", "facts", "reason"),
+    [
+        (0, {"scaling": None}, "must be scaled first"),
+        (0, {"scaling": None, "more": 1}, "none of this study's"),
+        (2, {"scaling": {"mean": [0] * 6, "scale": [1] * 6}}, "none of this study's"),
+        (1, {"scaling": {"mean": [0] * 6, "scale": [0] * 6}}, "does not fit"),
+        (1, {"scaling": {"mean": [0], "scale": [1]}}, "does not fit"),
+        (1, {}, "damaged"),
+    ],
+)
+def test_another_state_in_an_unchecked_study(tmp_path, monkeypatch, step, facts, reason):
+    sites = Consortium(tmp_path, on_tables(more="check_model = false"))
+    course = Course(sites.terms)
+    course.preparations, course.shared = 0, lambda state: StudyState.of(step, facts, {})
+    monkeypatch.setattr(worker, "extract_for", pytest.fail)
+    assert_refused(sites, reason, reads=0, course=course)
+
+
+def test_a_sum_that_is_bound_to_no_state(sites, monkeypatch):
+    """Sites with other moments or another scaling could then be summed together."""
+    monkeypatch.setattr(network.PinnedNetwork, "_bound", lambda self, given: bound_tickets(given))
+    assert_refused(sites, "not bound to the study's state", reads=0)
+
+
+def test_the_server_keeps_no_false_signature(sites):
+    feed, key = StateFeed(sites.terms), Identity.load(sites.folder / "a.key")
+    reply = PinnedReply(1, bytes(32), sign(key, statement(sites.terms, bytes(32))))
+    feed.note("a", reply)
+    with pytest.raises(PeerError, match="has not signed"):
+        feed.note("b", reply)
+    assert list(feed.signatures(bytes(32))) == ["a"]
+
+
 def test_the_scaling_sum_a_second_time(tmp_path, monkeypatch):
     sites = Consortium(tmp_path, on_tables())
     monkeypatch.setattr(server.PinnedLoop, "_train", lambda self, number: self._pinned.prepare())
@@ -400,7 +520,30 @@ def test_one_scoring_too_many(tmp_path, monkeypatch):
     for _ in range(2):
         with pytest.raises(Killed):
             sites.run()
-    assert_refused(sites, "2 requests to validate in round 0", reads=2)
+    monkeypatch.undo()
+    assert sites.run().table["scored_nodes"].tolist() == [0, 3]
+    assert "2 requests to validate in round 0" in sites.refusals("a")[0]["reason"]
+    assert sites.reads("a") == 4
+
+
+def test_one_scaling_too_many(tmp_path):
+    sites = Consortium(tmp_path, on_tables(more="retries = 0"))
+    sites.kill_at("a", "score 0")
+    with pytest.raises(Killed):
+        sites.run()
+    assert_refused(sites, "1 requests to prepare in round 0", reads=0)
+
+
+def test_two_sessions_cannot_use_one_state_at_once(sites):
+    replies, site = [], secagg.PinnedSite(sites.config("a"))
+    hello = SiteTask("hello", sites.terms.new_session(), {}).to_bytes()
+    other = threading.Thread(target=lambda: replies.append(site.handle(hello)))
+    with sites.record("a").locked():
+        other.start()
+        other.join(1)
+        assert replies == []
+    other.join(60)
+    assert len(replies) == 1
 
 
 def test_a_repeated_message_is_no_retry(tmp_path):
@@ -473,19 +616,38 @@ def test_no_other_kind_of_site_serves_terms_with_a_study(sites):
         nodes["a"].join(aggregator.open_round(1, like=np.zeros(3)).request)
 
 
-def test_a_server_cannot_know_a_sites_draws(tmp_path):
-    """Even where the plan sets a seed, two runs from the same model give other updates."""
-    seeding = PLAN.replace(
-        "        rows = torch.load", "        torch.manual_seed(0)\n        rows = torch.load"
-    )
-    more = "args = { num_updates = 1, batch_size = 1 }"
-    models = []
-    for run in range(3):
+DRAWING = """
+import torch
+from secagg.training import TrainingPlan
+
+
+class Net(TrainingPlan):
+    def init_model(self):
+        self.draws = {"start": torch.randint(2**60, ()).item()}
+        return torch.nn.Linear(1, 1)
+
+    def init_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+    def training_data(self, path):
         torch.manual_seed(0)
-        models.append(
-            Consortium(tmp_path / str(run), on_plan(1, more), plan=seeding).run().parameters
-        )
-    # One of 32 * 40 * 48 choices of rows each time.
-    assert not all(
-        torch.allclose(each["2.bias"], models[0]["2.bias"], atol=1e-6) for each in models
-    )
+        self.path, self.own = path, torch.Generator().manual_seed(0)
+        return torch.utils.data.TensorDataset(torch.ones(5, 1), torch.zeros(5).long())
+
+    def training_step(self, batch):
+        self.draws["global"] = torch.randint(2**60, ()).item()
+        self.draws["own"] = torch.randint(2**60, (), generator=self.own).item()
+        torch.save(self.draws, self.path.with_suffix(".draws"))
+        return self.model(batch[0]).mean()
+"""
+
+
+def test_a_server_cannot_know_a_sites_draws(tmp_path):
+    """Even though the process and the plan both set a seed."""
+    draws = []
+    for run in "one", "two":
+        sites = Consortium(tmp_path / run, on_plan(1), plan=DRAWING)
+        sites.tamper = lambda name, step, message: torch.manual_seed(0) and message
+        sites.run()
+        draws.append(torch.load(tmp_path / run / "a.draws"))
+    assert [draws[0][name] != draws[1][name] for name in ("start", "global", "own")] == [True] * 3

@@ -6,6 +6,7 @@ from collections.abc import Sequence
 from typing import NamedTuple
 
 from ..._base.errors import UsageError
+from ..._tables.cells import parse_number
 from ..._tables.columns import TableColumn, as_categories
 from ..._tables.names import column_key
 from ..._tables.screening import is_code, names_people
@@ -35,8 +36,10 @@ class _Entry(NamedTuple):
     is_declared: bool = True
 
 
-def draft(table: Table) -> str:
-    """Raises `UsageError` if the table has too few usable columns for a study."""
+def draft(table: Table, *, has_header: bool) -> str:
+    """Raises `UsageError` if the table has too few usable columns, or seems to lack its header."""
+    if has_header:
+        _check_header(table)
     keys = [column_key(name) for name in table.names]
     entries = {}
     for name, key in zip(table.names, keys, strict=True):
@@ -52,6 +55,16 @@ def draft(table: Table) -> str:
         )
     lines = "".join(f"{entry.line}\n" for entry in entries.values())
     return _HEAD + lines + _TRAINING.format(label=_string(declared[-1]))
+
+
+def _check_header(table: Table) -> None:
+    """Without one, the first patient's values would be printed as the columns' names."""
+    for number, (name, cells) in enumerate(zip(table.names, table.columns, strict=True), 1):
+        if parse_number(name) or (name and name in cells):
+            raise UsageError(
+                f"{table.source} seems to have no header, as the name of column {number} is a "
+                "number, or is among its values; add a header, rename it, or pass --no-header"
+            )
 
 
 def _entry(table: Table, name: str) -> _Entry:

@@ -66,10 +66,10 @@ def _numbers(table: Table, column: Column) -> Floats:
     low, high = column.bounds
     outside = np.flatnonzero((values < low) | (values > high))
     if outside.size:
-        row = int(outside[0])
+        row, advice = int(outside[0]), "Check the unit" if column.range else "It needs a range"
         problem = (
             f"{values[row]:.10g} is not {column.in_words()} ({outside.size} of {len(values)} rows "
-            f"are not). Check the unit; {_IF_MISSING}"
+            f"are not). {advice}; {_IF_MISSING}"
         )
         raise table.error(row, column.name, problem)
     return values

@@ -2,7 +2,7 @@
 
 from pathlib import Path
 
-from ..._base.errors import UsageError
+from ..._base.errors import PeerError, UsageError
 from ..._node.disclosure import UpdateLeaves
 from ..._node.site_folder import SiteFolder
 from ..._tables.reader import FileOptions
@@ -35,13 +35,16 @@ class Acceptance:
     ) -> None:
         self._site, self._course, self._options, self._plan = site, course, file_options, plan
         site.check_acceptable(course.terms)
-        _check_noise(site, course)
+        earlier = StudyRecord(site.state, course.terms.fingerprint).consent()
+        _check_noise(site, course, is_new=earlier is None)
         self._data = None if data is None else data.absolute()
         # Before the rows are read, so that a change in between stops the site.
         self._digest = None if data is None else digest_data(data)
-        earlier = StudyRecord(site.state, course.terms.fingerprint).consent()
-        digests = [each.sha256 for each in (earlier and earlier.digest, self._digest) if each]
-        self.replaces_data = len(set(digests)) > 1
+        self.replaces_data = False
+        if earlier is not None and earlier.digest is not None and self._digest is not None:
+            # Another sheet of the same file is other data too.
+            before = earlier.digest.sha256, earlier.file_options
+            self.replaces_data = before != (self._digest.sha256, file_options)
         self.notes: list[str] = []
         self.findings = [] if data is None else self._look_at(data)
 
@@ -82,11 +85,11 @@ class Acceptance:
         rows, noise = len(extract.columns[course.features.label.name].values), course.training.noise
         if noise is not None and course.training.is_joint and rows > noise.max_rows:
             raise UsageError(f"{data} has {rows:,} rows; the study's noise needs a higher max_rows")
-        self.notes = extract.notes
+        self.notes = extract.notes + course.features.check_spreads(extract, by_sums=noise is None)
         return [*found, f"rows: {rows:,}", *extract.in_words()]
 
 
-def _check_noise(site: SiteFolder, course: Course) -> None:
+def _check_noise(site: SiteFolder, course: Course, *, is_new: bool) -> None:
     noise = course.training.noise
     if noise is None:
         if site.config.disclosure.update is UpdateLeaves.WITH_NOISE:
@@ -94,5 +97,11 @@ def _check_noise(site: SiteFolder, course: Course) -> None:
                 "this site has a privacy budget, and so joins no study without noise; have "
                 "noise = { epsilon = ... } added under [training]"
             )
-    elif not noise.epsilon_after(course.multiplier, course.training.rounds) <= noise.epsilon:
+        return
+    if not noise.epsilon_after(course.multiplier, course.training.rounds) <= noise.epsilon:
         raise UsageError("the noise in these terms is too little for the epsilon that they state")
+    if is_new:  # Otherwise the ledger may hold a part of this study already.
+        try:
+            site.check_cost(noise.cost(course.multiplier, course.training.rounds))
+        except PeerError as error:
+            raise UsageError(f"this site cannot pay for the whole study: {error}") from None

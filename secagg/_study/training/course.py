@@ -35,7 +35,7 @@ from ..._torch.tensors import Parameters, Tensors
 from ..._values.base import Snapshot
 from ..._values.noise import Noise
 from ...federation._messages import bound_tickets
-from ...training import JointPrivacy, TrainingArgs, TrainingPlan
+from ...training import TrainingArgs, TrainingPlan
 from ...training._api import POOLED_AUC, ServerPlan, needs_sums
 from ...training._site.state import common_id
 from ..description import Description
@@ -46,6 +46,7 @@ from .plan_source import plan_class, plan_digest
 from .settings import MEAN_STRATEGIES, Training
 
 PREPARE_TAG = "prepare"
+NO_MORE_SCORES = "the study can go on without this score"  # ends the reason of such a refusal
 MODEL, STRATEGY, OPTIMIZER = "model", "strategy", "optimizer"
 _SMALLEST_RATE = 1e-300
 
@@ -68,15 +69,18 @@ class Recipe:
     def pin(self, source: bytes | None) -> PinnedStudy:
         """Add to the file what another machine might work out differently."""
         training, first_model = self.training, None
+        multiplier = training.noise and training.noise.multiplier(training.rounds)
         with plan_class(training, source) as kind:
             built = self.build(kind)  # Even if it is not pinned, so that a bad plan shows now.
+            if training.noise and multiplier and training.is_joint:
+                built.check_private(training.noise.joint(multiplier))
         if training.check_model:
             first_model = snapshot_of(built.first_model).digest.hex()
         pins = {
             "file": self.description.values,
             "plan_sha256": None if source is None else plan_digest(source),
             "first_model": first_model,
-            "noise_multiplier": training.noise and training.noise.multiplier(training.rounds),
+            "noise_multiplier": multiplier,
         }
         return PinnedStudy(json.dumps(pins))
 
@@ -143,14 +147,7 @@ class Course(Recipe):
         training, noise = self.training, self.training.noise
         args = replace(training.args, seed=training.seed if self._fixes_seeds else None)
         if noise is not None and training.is_joint:
-            privacy = JointPrivacy(
-                noise_multiplier=self.multiplier,
-                max_grad_norm=noise.clip_norm,
-                delta=noise.delta,
-                max_rows=noise.max_rows,
-                sample_rate=noise.sample_rate,
-            )
-            return replace(args, privacy=privacy)
+            return replace(args, privacy=noise.joint(self.multiplier))
         if round is None or args.learning_rate is None:
             return args
         # One product after another, since a power has other bits on other machines.

@@ -12,13 +12,13 @@ from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
 from ..._values.result import Result, sums_of
 from ...federation import RemoteSites
 from ...federation._messages import WORK, NoReplyError, SiteTask, no_reply
-from ...federation._network import Network
+from ...federation._network import Network, OpenRequest
 from ...training import TrainingCollector, TrainingRequest
 from ...training._server.study import PinnedCollector
 from ..messages import PinnedReply, PinnedTask, StateUpdate
 from ..state import StudyState
 from ..state_feed import StateFeed
-from .course import MODEL, PREPARE_TAG, Course, bound_to
+from .course import MODEL, NO_MORE_SCORES, PREPARE_TAG, Course, bound_to
 
 _REQUESTS = (Kind.REQUEST, Kind.TRAINING_REQUEST, Kind.SUM_REQUEST)
 _LACKS_STATE = NoReply("it lacks the study's state, and no other site has signed that")
@@ -30,10 +30,7 @@ class PinnedNetwork(Network):
     def __init__(self, sites: RemoteSites, course: Course) -> None:
         super().__init__(sites, course.terms, course.training.bits)
         self._course, self._states = course, StateFeed(course.terms)
-        self._is_asking = False  # what the sites hold, with no state named
-        self._may_patch = True
-        self._last_tickets: Mapping[str, str] = {}
-        self._last_training: PinnedCollector
+        self._last_opened: OpenRequest
 
     def publish(
         self,
@@ -52,10 +49,8 @@ class PinnedNetwork(Network):
         return self._states.signatures(state.digest)
 
     def ask_for_states(self) -> None:
-        """Learn what the sites hold, and send them nothing. It starts their runs' files."""
-        self._is_asking = True
+        """Before the first `publish`: learn what the sites hold."""
         self._send_states(list(self._attendance.present))
-        self._is_asking = False
 
     def share(self) -> None:
         """Bring the state to the sites that lack it, where no request carries it."""
@@ -72,6 +67,10 @@ class PinnedNetwork(Network):
     def check_enough(self) -> None:
         """Raises `DropoutError`, with the sites' reasons, if too few are left for a sum."""
         self._attendance.cohort(self._sites.names)
+
+    def begin_round(self, number: int) -> None:
+        self.has_stopped_site = False
+        super().begin_round(number)
 
     def round_lost(self, number: int, error: DropoutError) -> None:
         """A pinned study skips no round."""
@@ -93,21 +92,29 @@ class PinnedNetwork(Network):
         )
         return self.run(collector, tickets), StateUpdate(patch=collector.patch(), tickets=tickets)
 
+    def open(
+        self,
+        request: TrainingRequest,
+        selected: Sequence[str],
+        state_ids: Mapping[str, str],
+        **options: Any,
+    ) -> OpenRequest:
+        self._last_opened = super().open(request, selected, state_ids, **options)
+        return self._last_opened
+
     def last_training(self) -> tuple[Result, StateUpdate]:
         """The sum of the round that has just trained, and its patch. Models must be checked."""
-        collector, result = self._last_training.finished
-        if self._course.training.strategy_name != "scaffold":
-            return result, StateUpdate(
-                patch=patch_without_aux(collector), tickets=self._last_tickets
-            )
-        if sums_of(result)[0].is_aux_spoiled:
-            raise DropoutError(
-                "a site's loss is NaN or too large, so its variates cannot be checked"
-            )
-        return result, StateUpdate(patch=collector.patch(), tickets=self._last_tickets)
+        opened = self._last_opened
+        assert isinstance(opened.collector, PinnedCollector)
+        collector, result = opened.collector.finished
+        needs_aux = self._course.training.strategy_name == "scaffold"
+        if needs_aux and sums_of(result)[0].is_aux_spoiled:
+            self.has_stopped_site = True
+            raise DropoutError("a site's loss is NaN or too large, so no variates can be checked")
+        patch = collector.patch() if needs_aux else patch_without_aux(collector)
+        return result, StateUpdate(patch=patch, tickets=opened.tickets)
 
     def _bound(self, tickets: Mapping[str, str]) -> bytes:
-        self._last_tickets = tickets
         return bound_to(self._states.state, tickets)
 
     def _collector_by_digest(
@@ -116,8 +123,7 @@ class PinnedNetwork(Network):
         if not self._course.training.check_model:
             return super()._collector_by_digest(request, options)
         model = self._states.state.part(MODEL)
-        self._last_training = PinnedCollector(request, self._aggregator, model, **options)
-        return self._last_training
+        return PinnedCollector(request, self._aggregator, model, **options)
 
     def _tickets_of(self, names: Sequence[str]) -> dict[str, str]:
         return {name: self._attendance.present[name].ticket for name in names}
@@ -131,27 +137,26 @@ class PinnedNetwork(Network):
         self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
     ) -> Iterator[tuple[str, bytes | PeerError]]:
         """A site that turns out to lack the state is asked once more, with the whole of it."""
-        for may_patch in (True, False):
-            self._may_patch, lacking = may_patch, []
-            for name, reply in super()._exchange_with_models(names, messages, tickets):
-                if isinstance(reply, NoReplyError) and reply.reply is _LACKS_STATE and may_patch:
-                    lacking.append(name)
-                else:
-                    yield name, reply
-            if not (names := lacking):
-                return
+        lacking = []
+        for name, reply in super()._exchange_with_models(names, messages, tickets):
+            if isinstance(reply, NoReplyError) and reply.reply is _LACKS_STATE:
+                lacking.append(name)
+            else:
+                yield name, reply
+        if lacking:
+            yield from super()._exchange_with_models(lacking, messages, tickets)
 
-    def _failed(self, name: str, error: PeerError) -> None:
-        super()._failed(name, error)
-        if no_reply(error) not in (SILENT, GONE, _LACKS_STATE):
-            self.has_stopped_site = True
+    def _is_a_stop(self, error: PeerError) -> bool:
+        """Whether only the site's operator can mend it."""
+        reply = no_reply(error)
+        return reply not in (SILENT, GONE, _LACKS_STATE) and NO_MORE_SCORES not in reply.reason
 
     def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
         kind = claimed_kind(message)
-        if self._is_asking:
+        if not self._states.has_state:
             message = PinnedTask(b"", StateUpdate(), b"").to_bytes()
         elif not message or kind in _REQUESTS:
-            update = self._states.update_for(name, may_patch=self._may_patch)
+            update = self._states.update_for(name)
             if update.tickets == tickets:
                 update = replace(update, tickets={})
             message = PinnedTask(self._states.state.digest, update, message).to_bytes()
@@ -163,7 +168,7 @@ class PinnedNetwork(Network):
         if claimed_kind(payload) is Kind.PINNED_REPLY:
             reply = PinnedReply.from_bytes(payload)
             self._states.note(name, reply)
-            if not self._is_asking and not self._states.holds(name):
+            if self._states.has_state and not self._states.holds(name):
                 raise NoReplyError(self._states.out_of_reach(name) or _LACKS_STATE)
             payload = reply.answer
         return super()._received(name, payload, for_good)

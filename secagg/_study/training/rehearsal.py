@@ -8,7 +8,7 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.checks import text
-from ..._base.errors import StorageError, UsageError
+from ..._base.errors import SecaggError, StorageError, UsageError
 from ..._base.files import make_folder
 from ..._node.site_folder import SiteFolder
 from ..._protocol.agreement import study_of
@@ -18,7 +18,7 @@ from ..._tables.reader import FileOptions
 from ...federation import ExperimentResult, RemoteSites
 from ...federation._network import in_words
 from ...federation._terms import throwaway_server
-from ..progress import Progress
+from .. import progress
 from .consent import Acceptance
 from .course import Course
 from .server import check_unused, run_study
@@ -63,7 +63,7 @@ def rehearse(
 
         sites = RemoteSites(exchange, identity=folder / "server.key", terms=terms)
         result = run_study(course, source, sites, out)
-    except UsageError:
+    except SecaggError:
         _discard(out, terms)
         raise
     shutil.rmtree(folder)
@@ -80,6 +80,8 @@ def _terms(study: PinnedStudy, configs: Mapping[str, Path], out: Path) -> Terms:
             raise StorageError(f"{out} holds a part of another rehearsal; choose another folder")
         return terms
     check_unused(out)
+    if (out / progress.FOLDER).exists():
+        raise StorageError(f"{out} holds a part of another run; choose another folder")
     make_folder(out, private=False)
     sites = []
     for name, config in configs.items():
@@ -89,7 +91,7 @@ def _terms(study: PinnedStudy, configs: Mapping[str, Path], out: Path) -> Terms:
         )
     server = throwaway_server(list(configs))
     server.save(folder / "server.key", overwrite=True)
-    terms = Terms([site.public for site in sites], server.public, min_nodes=len(sites), study=study)
+    terms = Terms([site.public for site in sites], server.public, study=study)
     terms.save(path)
     return terms
 
@@ -104,8 +106,8 @@ def _path(course: Course, name: str, data: object) -> Path | None:
 
 def _discard(out: Path, terms: Terms) -> None:
     """After a mistake the study or its data will change, so the folder must be free for that."""
-    progress = Progress(out, terms)
-    progress.load()
-    if len(progress.notes.get("rows", ())) < 2:
-        progress.remove()
+    saved = progress.Progress(out, terms)
+    saved.load()
+    if len(saved.notes.get("rows", ())) < 2:  # No round has trained.
+        saved.remove()
         shutil.rmtree(out / FOLDER)

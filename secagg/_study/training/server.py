@@ -16,7 +16,7 @@ from ...federation._checkpoint import BEST, CHECKPOINT, LAST, Checkpoint
 from ...federation._clock import WEEK
 from ...federation._history import RunHistory
 from ...federation._network import Network
-from ...federation._result import build_result
+from ...federation._result import EPSILON, build_result
 from ...federation._run import RoundLoop, RunOptions
 from ...federation._scoring import Scorer
 from ...training import TrainingArgs, TrainingRequest
@@ -75,24 +75,25 @@ class PinnedServer:
                     "the terms on this machine. Its init_model must give the same model each time"
                 )
             state = course.first_state(first)
-            progress.save({SIGNED: state, BEST_STATE: state}, rows=[], best_round=0, signatures={})
+            notes = {"rows": [], "best_round": 0, "signatures": {}, "tries": 0, "is_over": False}
+            progress.save({SIGNED: state, BEST_STATE: state}, **notes)
 
     def run(self) -> None:
         """A node answers each round once a session, so another try takes a new session."""
         lost_at = None
-        while True:
+        while not self._progress.notes["is_over"]:
             network = PinnedNetwork(self._sites, self._course)
-            with network:
-                try:
+            try:
+                with network:
                     self._run_session(network)
-                    return
-                except DropoutError as error:
-                    # Tries are few. None is spent on what only an operator can mend.
-                    rounds = len(self._progress.notes["rows"])
-                    if network.has_stopped_site or lost_at == rounds:
-                        raise
-                    lost_at = rounds
-                    log.warning("round %d is tried again: %s", rounds, error)
+                self._progress.save({}, is_over=True)
+            except DropoutError as error:
+                # Tries are few. None is spent on what only an operator can mend.
+                rounds = len(self._progress.notes["rows"])
+                if network.has_stopped_site or lost_at == rounds:
+                    raise
+                lost_at = rounds
+                log.warning("round %d is tried again: %s", rounds, error)
 
     def write_results(self, out: Path) -> ExperimentResult:
         course, training = self._course, self._training
@@ -129,29 +130,27 @@ class PinnedServer:
             self._options(), self._plan, self._scorer, run, network, course, progress, state
         )
         for number in range(first, rounds + 1):
-            network.has_stopped_site = False
             loop.step(number)
             self._confirm(network, loop.current, run)
             log.info("%s", self._in_words(run, loop.current))
         if lacking := network.share_with_all(rounds + 1):
-            log.warning(
-                "%s did not get the last state; run the study again to send it", quoted(lacking)
-            )
+            log.warning("%s did not get the last model", quoted(lacking))
 
     def _resume(self, network: PinnedNetwork, number: int) -> StudyState:
-        """Go on from the pending state if a site has taken it, and else from the signed one."""
-        state, pending = self._saved(SIGNED), self._progress.state(PENDING)
-        stored = {
-            name: bytes.fromhex(each) for name, each in self._progress.notes["signatures"].items()
-        }
-        network.publish(state, signatures=stored)
+        """Go on from the pending state if a site has taken it, and else from the signed one.
+
+        The pending one stays on disk until a new try replaces it, as a silent site may hold it.
+        """
         network.connect(number)
         network.ask_for_states()
-        if pending is not None and (network.signatures(pending) or not self._training.check_model):
-            state = pending
+        state = self._progress.state(PENDING)
+        if state is not None and (network.signatures(state) or not self._training.check_model):
             network.publish(state)
-        elif pending is not None:
-            self._progress.save({PENDING: None})
+        else:
+            state, stored = self._saved(SIGNED), self._progress.notes["signatures"]
+            network.publish(
+                state, signatures={n: bytes.fromhex(each) for n, each in stored.items()}
+            )
         network.share()
         network.check_enough()
         return state
@@ -217,9 +216,10 @@ class PinnedServer:
         if row["nodes"]:
             words += f", by {row['nodes']} of {len(self._sites.names)} sites"
         scale = self._course.preprocessing(state).label_scale if self._course.features else 1.0
-        for name in (metric, "epsilon"):
-            if name in row:
-                words += f"; {name} {row[name] * run_folder.label_factor(name, scale):.4g}"
+        if metric in row:
+            words += f"; {metric} {row[metric] * run_folder.label_factor(metric, scale):.4g}"
+        if EPSILON in row and self._training.noise is not None:
+            words += f"; epsilon {row[EPSILON]:.4g} at delta {self._training.noise.delta:g}"
         return words
 
 
@@ -247,11 +247,20 @@ class PinnedLoop(RoundLoop):
     def _args(self, context: RoundContext) -> TrainingArgs:
         return self._course.args(context.round)
 
+    def _spent(self) -> dict[str, float]:
+        """This study's own epsilon. A site tells its total over all studies, at its own delta."""
+        noise, tries = self._course.training.noise, self._progress.notes["tries"]
+        if noise is None or not tries:
+            return {}
+        return {EPSILON: noise.epsilon_after(self._course.multiplier, tries)}
+
     def _train(self, number: int) -> tuple[Checkpoint, dict[str, float]]:
         course, progress = self._course, self._progress
         if course.round_of(self.current) == number:  # It trained before the server was restarted.
             cohort, row = progress.notes["trained"]
             return replace(self._state, cohorts={number: tuple(cohort)}), row
+        if course.training.noise is not None:  # A try that is lost spends privacy too.
+            progress.save({}, tries=progress.notes["tries"] + 1)
         after, row = super()._train(number)
         patch = None
         if course.training.check_model:

@@ -12,7 +12,7 @@ from ..._values.sizes import checked_bits
 from ...federation import STRATEGIES
 from ...federation._result import COLUMNS, EPSILON
 from ...federation._strategies import Strategy
-from ...training import TrainingArgs
+from ...training import JointPrivacy, TrainingArgs
 from ..description import Column, Description, check_keys, inside
 
 MEAN_STRATEGIES = ("fedavg", "fedavgm", "fedadam", "fedyogi")  # They need no other sum.
@@ -63,9 +63,20 @@ class StudyNoise:
             epsilon=self.epsilon, delta=self.delta, rounds=rounds, sample_rate=self.sample_rate
         )
 
+    def joint(self, multiplier: float) -> JointPrivacy:
+        return JointPrivacy(
+            noise_multiplier=multiplier,
+            max_grad_norm=self.clip_norm,
+            delta=self.delta,
+            max_rows=self.max_rows,
+            sample_rate=self.sample_rate,
+        )
+
+    def cost(self, multiplier: float, sums: int) -> Cost:
+        return Cost("joint" if self.unit == "row" else "update", multiplier, sums, self.sample_rate)
+
     def epsilon_after(self, multiplier: float, sums: int) -> float:
-        form = "joint" if self.unit == "row" else "update"
-        return epsilon_of([Cost(form, multiplier, sums, self.sample_rate)], self.delta, self.unit)  # type: ignore[arg-type]
+        return epsilon_of([self.cost(multiplier, sums)], self.delta, self.unit)
 
 
 @dataclass(frozen=True, kw_only=True)

@@ -5,6 +5,7 @@ from dataclasses import asdict
 from typing import Any
 
 from ...training import TrainingArgs
+from ...training._api import POOLED_AUC
 from .course import Course
 
 
@@ -53,7 +54,8 @@ def _model(course: Course) -> str:
 def _round(course: Course) -> str:
     training, args = course.training, course.training.args
     if training.noise is not None and training.is_joint:
-        parts = [f"one step on a secret sample of {training.noise.sample_rate:.4g} of the rows"]
+        rate = training.noise.sample_rate
+        parts = [f"one step on a secret {100 * rate:g}% of the rows" if rate < 1 else "one step"]
     else:
         parts = _steps(args)
     if args.learning_rate is not None:
@@ -119,4 +121,7 @@ def _revealed(course: Course) -> str:
     revealed = ["each round's mean model", "the number of rows", "the loss", "the scores"]
     if course.preparations:
         revealed.insert(0, "each column's counts, mean and deviation")
-    return ", ".join([*revealed, *(f"the sums of {name}" for name in sums)])
+    revealed += [f"the sums of {name}" for name in sums if name != POOLED_AUC]
+    if POOLED_AUC in sums:
+        revealed.append("each held-out row's score and label, but not whose they are")
+    return ", ".join(revealed)

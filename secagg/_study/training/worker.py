@@ -14,12 +14,14 @@ from typing import Any
 
 import torch
 
-from ..._base.errors import PeerError, RuleError, UsageError
+from ..._base.errors import PeerError, RuleError, SecaggError, UsageError
 from ..._codec.kinds import Kind, claimed_kind
 from ..._native.base import Buffer
 from ..._node.site_folder import SiteFolder
 from ..._node.task import Task
+from ..._parties.outbox import Outbox
 from ..._parties.responder import Answered, Contribution, Responder
+from ..._parties.run_files import run_of
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import LacksModelError
 from ..._protocol.agreement import study_of
@@ -29,13 +31,15 @@ from ...federation._functions import BUILT_IN
 from ...federation._messages import END, HELLO, SiteTask, error_reply, work_reply
 from ...federation._site import end_run, greeting, keep_failure
 from ...training import TrainingReply, TrainingRequest
+from ...training._api import erase_updates
 from ...training._site.node import ASKS, PinnedNode, usable_device
+from ...training._site.state import StateStore
 from ...training._wire.messages import SumRequest
 from ..messages import PinnedReply, PinnedTask, StateUpdate
 from ..record import Consent, StudyRecord, TooManyTriesError
 from ..refusals import Refusals
 from ..state import StudyState, statement
-from .course import MODEL, Course, bound_to, snapshot_of
+from .course import MODEL, NO_MORE_SCORES, Course, bound_to, snapshot_of
 from .first_model import check_first_model
 from .follower import SCORE_TAG, Follower
 from .plan_source import plan_class
@@ -75,7 +79,7 @@ class PinnedWorker:
             try:
                 visit = Visit(self, SiteFolder.load(self.config))
                 return visit.reply_to(message)
-            except Exception as error:  # No row was read: the node catches what comes after.
+            except Exception as error:  # The node catches all that the plan's code raises.
                 self.last_error, refusal = error, refusal_for(error)
                 if visit is not None:
                     visit.note_refusal(refusal.reason)
@@ -130,8 +134,17 @@ class Visit:
             self._node = site.node(task.tickets.get(site.name, ""), task.session)
             self._follower = Follower(self._course, self._consent.roles, self._node)
             payload = self._work(task.payload, task.tickets)
-            self._record.checked_consent()  # The data may have changed while they were read.
+            self._check_data_again()
         return work_reply(payload, for_good=self._is_for_good)
+
+    def _check_data_again(self) -> None:
+        """If they have changed while they were read, nothing that was made of them may leave."""
+        try:
+            self._record.checked_consent()
+        except SecaggError:
+            Outbox(self._node).replies.keep_only(())
+            erase_updates(self._states(), run_of(self._node))
+            raise
 
     def _work(self, payload: Buffer, tickets: Mapping[str, str]) -> bytes:
         state, kind = self._record.state(), claimed_kind(payload)
@@ -175,10 +188,18 @@ class Visit:
         if later.digest != task.state:
             raise PeerError("the server's state is not the one that follows from what it has sent")
         self._record.keep_state(later)
+        before, after = self._own_id(state), self._own_id(later)
+        if after is not None and after != before:  # Only now is it known which try has counted.
+            StateStore(self._states()).drop_others(after, before)
         if self._course.needs_signature(later) and (done := self._course.round_of(later)) > 0:
             how = f"signed by {update.signer!r}" if update.whole else "checked"
             log.info("the model of round %d is %s", done, how)
         return later
+
+    def _own_id(self, state: StudyState | None) -> str | None:
+        """That of the layers, moments and variates which the site has in that state."""
+        counted: dict[str, str] = {} if state is None else state.facts.get("counted", {})
+        return counted.get(self._site.name)
 
     def _checked_whole(self, state: StudyState | None, update: StateUpdate) -> StudyState:
         course, later = self._course, StudyState.from_bytes(update.whole)
@@ -235,9 +256,9 @@ class Visit:
             try:
                 self._record.count(signed.round, signed.tag, signed.digest.hex(), training.retries)
             except TooManyTriesError as error:
-                if signed.tag != SCORE_TAG:  # A study can go on without one score.
-                    raise RuleError(f"{error}; to go on, all sites must accept new terms") from None
-                raise
+                if signed.tag == SCORE_TAG:
+                    raise PeerError(f"{error}; {NO_MORE_SCORES}") from None
+                raise RuleError(f"{error}; to go on, all sites must accept new terms") from None
             log.info("%s", f"{self._what} of {training.rounds}" if signed.round else self._what)
 
         return count

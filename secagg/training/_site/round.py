@@ -392,7 +392,8 @@ class NodeRound:
         if not request.train or state_id is None:
             return
         own.states.save(state_id, self._state.tensors, request.plan)
-        if not is_late:
+        # A pinned study may yet keep an earlier try of this round, so its site does this later.
+        if not is_late and not (own.held and own.held.is_checked):
             own.states.drop_others(state_id, request.state_id)
         is_sized = step is not None and step.joined.bits is not None
         if is_noised(request) or not (own.sums or is_sized):
