@@ -52,6 +52,7 @@ def test_a_draft_quotes_only_common_levels_and_runs(secagg):
         table.insert(1, "remark", [f"seen by Dr Secret{row}" for row in range(60)])
         table.insert(2, 'the "größe", cm', 150.25 + table.index)
         table.insert(3, "smoker", table.index % 2)
+        table.insert(4, "pain", table.index % 4)
         table.to_csv(f"{name}.csv", index=False)
     table.loc[:3, "ward"] = "leprosy"
     table.to_csv("rare.csv", index=False)
@@ -60,12 +61,13 @@ def test_a_draft_quotes_only_common_levels_and_runs(secagg):
         assert private not in text
     assert 'levels = ["a", "b", "c"] }  # it has rarer levels too' in text
     assert '# "patient id" is left out' in text
+    assert [line.split()[0] for line in text.splitlines() if "are codes" in line] == ["pain"]
     Path("study.toml").write_text(text.replace("rounds = 20", "rounds = 1"))
     assert "accuracy" in secagg(f"run study.toml {TABLES} --out run")
     used = {
         each["column"] for each in json.loads(Path("run/features.json").read_text())["features"]
     }
-    assert used == {'the "größe", cm', "smoker", "age", "pressure", "sex", "ward"}
+    assert used == {'the "größe", cm', "smoker", "pain", "age", "pressure", "sex", "ward"}
 
 
 @pytest.mark.parametrize("first", ["Mary Major,63,female,x", "Mary Major,old,female,x"])

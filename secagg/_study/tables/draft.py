@@ -14,6 +14,7 @@ from ..._tables.table import Table
 
 _COMMON_ROWS = 5  # a level with fewer could point to a patient
 _MOST_LEVELS = 30
+_MOST_CODES = 9  # numbers with more different values are rarely a list of codes
 
 _HEAD = """\
 title = "Untitled study"
@@ -79,7 +80,10 @@ def _entry(table: Table, name: str) -> _Entry:
     if is_code(name) or names_people(TableColumn(name, column.values) if is_numeric else column):
         return _left_out(name, "it may name people")
     if is_numeric and not len(common) == len(levels) == 2:
-        return _Entry(f'{_key(name)} = {{ type = "number" }}')
+        line = f'{_key(name)} = {{ type = "number" }}'
+        if len(levels) <= _MOST_CODES:
+            line += "  # it has few different values: if they are codes, make it a category"
+        return _Entry(line)
     if len(levels) > _MOST_LEVELS or len(common) < 2:
         return _left_out(name, "it has many different texts, or no two that are common")
     line = f'{_key(name)} = {{ type = "category", levels = {_list(common)} }}'

@@ -19,7 +19,7 @@ def study_in_words(course: Course) -> list[str]:
         lines += [f"  {column.name}: {column.in_words()}" for column in description.columns]
     lines += [
         f"model: {_model(course)}",
-        f"training: {training.rounds} rounds, each of {_round(course)}",
+        f"rounds of training: {training.rounds}, each of {_round(course)}",
         f"next model: {_strategy(course)}",
         f"scores: {_scores(course)}",
         f"noise: {_noise(course)}",
