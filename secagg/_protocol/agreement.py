@@ -49,9 +49,11 @@ class Agreement:
     ) -> None:
         self._set_roster(nodes, aggregator)
         self._study = None if study is None else pinned(study)
+        if isinstance(groups, Iterable):
+            groups = list(groups)  # An empty one means no groups.
         if min_nodes is None:
             # A retry without one site would give that site's part away.
-            needs_all = study is not None and all(o is None for o in (threshold, sparse, groups))
+            needs_all = study is not None and threshold is None and sparse is None and not groups
             min_nodes = max(len(self._nodes), MIN_NODES) if needs_all else MIN_NODES
         self._set_options(
             scheme, threshold, min_nodes, sparse, modulus, colluders, groups, handshake

@@ -90,6 +90,10 @@ class NoReplyError(PeerError):
         self.reply = reply
 
 
+class NoWordError(NoReplyError):
+    """Nothing came from the site itself. Any reason is its runtime's, in that runtime's words."""
+
+
 def is_end(message: bytes) -> bool:
     return SiteTask.from_bytes(message).step == END
 
@@ -126,7 +130,7 @@ def read_work_reply(reply: object) -> tuple[bytes, bool | None]:
 
 def _opened(reply: object) -> tuple[dict[str, Any], bytes]:
     if isinstance(reply, str | PeerError):
-        raise NoReplyError(NoReply.from_text(str(reply)))
+        raise NoWordError(NoReply.from_text(str(reply)))
     with decoding("the site's reply", PeerError):
         fields, (payload,) = unpack(Kind.STUDY_REPLY, reply)  # type: ignore[arg-type]
         instance("its fields", fields, dict)

@@ -26,6 +26,7 @@ from ._messages import (
     WORK,
     Hello,
     NoReplyError,
+    NoWordError,
     SiteTask,
     bound_tickets,
     no_reply,
@@ -317,7 +318,7 @@ class Network:
                 outcome = error
             yield name, outcome
         for name in waiting.values():
-            yield name, NoReplyError(SILENT)
+            yield name, NoWordError(SILENT)
 
     def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
         return SiteTask(WORK, self._session, tickets, message)

@@ -103,7 +103,8 @@ def test_a_file_as_windows_saves_it_is_the_same_study(tmp_path):
 
 def test_by_default_every_sum_of_a_study_needs_every_site(tmp_path):
     study, four = load(tmp_path, on_plan()), [*KEYS[:3], Identity.generate("d").public]
-    assert Terms(four, KEYS[3], study=study).min_nodes == 4
+    for no_groups in None, [], iter(()):
+        assert Terms(four, KEYS[3], study=study, groups=no_groups).min_nodes == 4
     assert Terms(four, KEYS[3], study=study, threshold=2 / 3).min_nodes == 3
     assert Terms(four, KEYS[3], study=study, min_nodes=3).min_nodes == 3
     assert Terms(four, KEYS[3]).min_nodes == 3

@@ -302,6 +302,20 @@ def test_a_round_that_is_lost_to_silence_is_tried_once_more(tmp_path):
     sites.assert_all_hold(sites.run().parameters)
 
 
+def test_silence_that_a_runtime_reports_in_its_own_words_is_tried_again_too(tmp_path):
+    sites = Consortium(tmp_path)
+    deliver = sites.exchange
+
+    def exchange(messages):
+        for name, reply in deliver(messages):
+            is_lost = sites.seen[-1] == ("c", "train 2") and sites.seen.count(sites.seen[-1]) == 1
+            yield name, "Error: Node Unavailable" if is_lost else reply
+
+    sites.exchange = exchange
+    sites.assert_all_hold(sites.run().parameters)
+    assert sites.seen.count(("a", "train 2")) == 2
+
+
 def test_a_failure_stops_the_server_at_once_and_is_no_refusal(tmp_path):
     failing = PLAN.replace(
         "        return nn.functional",
@@ -311,6 +325,7 @@ def test_a_failure_stops_the_server_at_once_and_is_no_refusal(tmp_path):
     with pytest.raises(DropoutError, match="b: it stopped: the site failed") as caught:
         sites.run()
     assert "private" not in str(caught.value)
+    assert str(caught.value).endswith("Mend that, and run the study again")
     assert "private" in (tmp_path / "b-state" / "last-failure.txt").read_text()
     assert sites.seen.count(("a", "train 1")) == 1
     assert sites.refusals("b") == []
@@ -455,6 +470,20 @@ def test_the_reported_epsilon_is_the_studys_own_with_its_retries(tmp_path, delta
     with pytest.raises(Killed):
         sites.run()
     assert 3.5 < sites.run().epsilon < 4
+
+
+def test_a_try_that_is_lost_before_any_site_is_asked_to_train_spends_nothing(tmp_path):
+    sites, lost = Consortium(tmp_path, on_plan(2, 'noise = { epsilon = 3, unit = "site" }')), []
+
+    def lose_one_handshake(name, step, message):
+        if name != "c" or step in ("hello", "state") or lost:
+            return message
+        lost.append(step)
+        return None
+
+    sites.tamper = lose_one_handshake
+    assert 2.9 < sites.run().epsilon <= 3
+    assert "offer" in lost[0]
 
 
 def test_a_budget_stops_a_server_that_would_spend_more_by_retries(tmp_path):

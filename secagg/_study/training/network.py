@@ -1,17 +1,18 @@
 """The server's connection to the sites of a pinned study, for one session."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import replace
-from typing import Any
+from typing import Any, TypeVar
 
 from ..._aggregator.collector import patch_without_aux
+from ..._aggregator.driver import Collecting
 from ..._base.errors import DropoutError, PeerError
 from ..._codec.kinds import Kind, claimed_kind
-from ..._parties.steps import GONE, SILENT, NoReply
+from ..._parties.steps import NoReply
 from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
 from ..._values.result import Result, sums_of
 from ...federation import RemoteSites
-from ...federation._messages import WORK, NoReplyError, SiteTask, no_reply
+from ...federation._messages import WORK, NoReplyError, NoWordError, SiteTask, no_reply
 from ...federation._network import Network, OpenRequest
 from ...training import TrainingCollector, TrainingRequest
 from ...training._server.study import PinnedCollector
@@ -20,17 +21,24 @@ from ..state import StudyState
 from ..state_feed import StateFeed
 from .course import MODEL, NO_MORE_SCORES, PREPARE_TAG, Course, bound_to
 
+R = TypeVar("R")
+
 _REQUESTS = (Kind.REQUEST, Kind.TRAINING_REQUEST, Kind.SUM_REQUEST)
 _LACKS_STATE = NoReply("it lacks the study's state, and no other site has signed that")
 
 
 class PinnedNetwork(Network):
-    """Each request names the study's state, and brings what its site needs to reach that."""
+    """Each request names the study's state, and brings what its site needs to reach that.
 
-    def __init__(self, sites: RemoteSites, course: Course) -> None:
+    `count_try` is called for each request to train, just before any site can get it.
+    """
+
+    def __init__(self, sites: RemoteSites, course: Course, count_try: Callable[[], None]) -> None:
         super().__init__(sites, course.terms, course.training.bits)
         self._course, self._states = course, StateFeed(course.terms)
+        self._count_try = count_try
         self._last_opened: OpenRequest
+        self._reasons: dict[str, str] = {}  # why sites are missing from the running sum
 
     def publish(
         self,
@@ -100,7 +108,25 @@ class PinnedNetwork(Network):
         **options: Any,
     ) -> OpenRequest:
         self._last_opened = super().open(request, selected, state_ids, **options)
+        if request.train:
+            self._count_try()
         return self._last_opened
+
+    def run(
+        self,
+        collector: Collecting[R],
+        tickets: Mapping[str, str],
+        skip: frozenset[str] = frozenset(),
+    ) -> R:
+        """The core's advice on a lost sum is for its own callers, so only the reasons stay."""
+        self._reasons = {}
+        try:
+            return super().run(collector, tickets, skip)
+        except DropoutError as error:
+            if not self._reasons:
+                raise
+            reasons = "; ".join(f"{name}: {reason}" for name, reason in self._reasons.items())
+            raise DropoutError(f"too few sites completed a sum: {reasons}", error.pending) from None
 
     def last_training(self) -> tuple[Result, StateUpdate]:
         """The sum of the round that has just trained, and its patch. Models must be checked."""
@@ -148,8 +174,14 @@ class PinnedNetwork(Network):
 
     def _is_a_stop(self, error: PeerError) -> bool:
         """Whether only the site's operator can mend it."""
+        if isinstance(error, NoWordError):
+            return False
         reply = no_reply(error)
-        return reply not in (SILENT, GONE, _LACKS_STATE) and NO_MORE_SCORES not in reply.reason
+        return reply is not _LACKS_STATE and NO_MORE_SCORES not in reply.reason
+
+    def _failed(self, name: str, error: PeerError) -> None:
+        self._reasons[name] = str(error)
+        super()._failed(name, error)
 
     def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
         kind = claimed_kind(message)

@@ -82,7 +82,7 @@ class PinnedServer:
         """A node answers each round once a session, so another try takes a new session."""
         lost_at = None
         while not self._progress.notes["is_over"]:
-            network = PinnedNetwork(self._sites, self._course)
+            network = PinnedNetwork(self._sites, self._course, self._count_try)
             try:
                 with network:
                     self._run_session(network)
@@ -91,7 +91,8 @@ class PinnedServer:
                 # Tries are few. None is spent on what only an operator can mend.
                 rounds = len(self._progress.notes["rows"])
                 if network.has_stopped_site or lost_at == rounds:
-                    raise
+                    advice = "Mend that, and run the study again"
+                    raise DropoutError(f"{error}. {advice}", error.pending) from None
                 lost_at = rounds
                 log.warning("round %d is tried again: %s", rounds, error)
 
@@ -114,6 +115,11 @@ class PinnedServer:
         if not is_private:
             run_folder.write_scores(out, result)
         return result
+
+    def _count_try(self) -> None:
+        """A try that is lost spends privacy too."""
+        if self._training.noise is not None:
+            self._progress.save({}, tries=self._progress.notes["tries"] + 1)
 
     def _run_session(self, network: PinnedNetwork) -> None:
         course, progress = self._course, self._progress
@@ -259,8 +265,6 @@ class PinnedLoop(RoundLoop):
         if course.round_of(self.current) == number:  # It trained before the server was restarted.
             cohort, row = progress.notes["trained"]
             return replace(self._state, cohorts={number: tuple(cohort)}), row
-        if course.training.noise is not None:  # A try that is lost spends privacy too.
-            progress.save({}, tries=progress.notes["tries"] + 1)
         after, row = super()._train(number)
         patch = None
         if course.training.check_model:
