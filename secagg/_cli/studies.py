@@ -15,6 +15,7 @@ from .._base.checks import real
 from .._base.errors import UsageError
 from .._codec.kinds import Kind
 from .._study.folder import ExchangeFolder
+from .._study.logs import progress_to
 from .._study.study import run_with
 from .arguments import Commands, add_command
 from .core_warnings import warnings_to
@@ -150,13 +151,6 @@ class _ToTerminal(logging.Handler):
 @contextmanager
 def _progress_shown(party: str) -> Iterator[None]:
     """Show that logger's progress and the library's warnings as they come, on standard error."""
-    library, progress = logging.getLogger("secagg"), logging.getLogger(party)
-    handler, level = _ToTerminal(), progress.level
-    progress.setLevel(logging.INFO)
-    library.addHandler(handler)
-    try:
-        with redirect_stdout(sys.stderr), warnings_to(lambda note: warn(f"note: {note}")):
-            yield
-    finally:
-        library.removeHandler(handler)
-        progress.setLevel(level)
+    notes = warnings_to(lambda note: warn(f"note: {note}"))
+    with progress_to(_ToTerminal(), party), redirect_stdout(sys.stderr), notes:
+        yield

@@ -11,7 +11,9 @@ Without torch:
 - `record` is what a site keeps of a study, and `data_digest` notices that its data have changed.
 - `site` is the public `PinnedSite`, and `state_feed` knows what the server must send to each.
 - `progress` is what the server keeps, and `folder` carries messages as files.
+- `refusals` is a site's list for its audit, and `logs` shows either party's progress.
 - `tables/` checks a site's table against the declared columns, and makes a model's inputs of it.
 
-`training/` has all that needs torch. Start there with `course`, which both sides follow.
+Torch is needed by `tables/plans`, the built-in model, and by `training/`. Start there with
+`course`, which both sides follow.
 """

@@ -37,8 +37,9 @@ from .course import MODEL, PREPARE_TAG, STRATEGY, Course, bound_to, counted_afte
 from .settings import CHECKED_STRATEGIES
 
 SCORE_TAG = "validate"
-# With `check_model = false` the server fills these in. In any study, these are not settings.
+# With `check_model = false`, the server fills in these fields of a request.
 _UNCHECKED_FIELDS = ("model_digest", "packing", "state_id", "states")
+# These carry the model and the sum, and so are not compared as settings.
 _CARRIED_FIELDS = ("parameters", "aux", "secagg", "patch", "origin")
 _WEIGHTED_SUMS = ("clipped/mean",)  # of the built-in strategies' later sums
 

@@ -118,7 +118,7 @@ class PinnedNetwork(Network):
         tickets: Mapping[str, str],
         skip: frozenset[str] = frozenset(),
     ) -> R:
-        """The core's advice on a lost sum is for its own callers, so only the reasons stay."""
+        """A lost sum's error gives only the sites' reasons. The core's advice fits no study."""
         self._reasons = {}
         try:
             return super().run(collector, tickets, skip)

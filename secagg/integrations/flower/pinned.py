@@ -7,7 +7,6 @@ The run's configuration gives `server` the absolute paths `terms`, `identity` an
 
 import logging
 from collections.abc import Iterator
-from contextlib import contextmanager
 from pathlib import Path
 
 from flwr.app import Context
@@ -16,6 +15,7 @@ from flwr.serverapp import Grid, ServerApp
 
 from ..._base.checks import real
 from ..._base.errors import UsageError
+from ..._study.logs import progress_to
 from ..._study.site import PinnedSite
 from ..._study.study import Study
 from .study import GridSites, StudyApp
@@ -33,7 +33,7 @@ server = ServerApp()
 
 @client.lifespan()
 def _show_site_progress(context: Context) -> Iterator[None]:
-    with _progress_shown("secagg.site"):
+    with progress_to(_ToFlower(), "secagg.site"):
         yield
 
 
@@ -42,7 +42,7 @@ def _run_study(grid: Grid, context: Context) -> None:
     terms, identity, out = (_path(context, name) for name in ("terms", "identity", "out"))
     timeout = real("timeout", context.run_config.get("timeout", 3600), above=True)
     study = Study.load(terms)
-    with _progress_shown("secagg.study"):
+    with progress_to(_ToFlower(), "secagg.study"):
         study.run(GridSites(grid, identity=identity, terms=terms, timeout=timeout), out=out)
     log(logging.INFO, "secagg: the study has ended, and its models are in %s", out)
 
@@ -60,17 +60,3 @@ def _path(context: Context, name: str) -> Path:
 class _ToFlower(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         log(record.levelno, "secagg: %s", self.format(record).removeprefix("secagg: "))
-
-
-@contextmanager
-def _progress_shown(party: str) -> Iterator[None]:
-    """Put that logger's progress, and the library's warnings, in Flower's log."""
-    library, progress = logging.getLogger("secagg"), logging.getLogger(party)
-    handler, level = _ToFlower(), progress.level
-    progress.setLevel(logging.INFO)
-    library.addHandler(handler)
-    try:
-        yield
-    finally:
-        library.removeHandler(handler)
-        progress.setLevel(level)
