@@ -6,6 +6,7 @@ from ._aggregator.collector import Collector
 from ._aggregator.driver import drive
 from ._aggregator.handshake import Handshake
 from ._base.errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
+from ._link.remote import RemoteSites
 from ._node.accounting import noise_multiplier
 from ._node.ledger import Budget
 from ._node.log import Release
@@ -42,6 +43,7 @@ __all__ = [
     "PublicIdentity",
     "RangeError",
     "Release",
+    "RemoteSites",
     "Result",
     "Rules",
     "SecaggError",

@@ -7,6 +7,7 @@ import torch
 
 from secagg import Identity, PinnedSite, Study, Terms
 from secagg._codec.kinds import Kind, claimed_kind
+from secagg._link.messages import SiteTask
 from secagg._node.site_folder import SiteFolder
 from secagg._study.messages import PinnedTask
 from secagg._study.record import StudyRecord
@@ -14,7 +15,6 @@ from secagg._study.refusals import Refusals
 from secagg._study.training.consent import Acceptance
 from secagg._study.training.course import Course
 from secagg.federation import RemoteSites
-from secagg.federation._messages import SiteTask
 from secagg.training import TrainingRequest
 
 # Its first layer is large enough for sized words. Each reading of the rows leaves a mark.

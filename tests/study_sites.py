@@ -6,8 +6,8 @@ from digits_plan import Digits, Personal, digits
 
 from secagg import Identity, Terms
 from secagg._codec.kinds import Kind, identify
+from secagg._link.messages import SiteTask
 from secagg.federation import RemoteSites, StudySite
-from secagg.federation._messages import SiteTask
 from secagg.training import TrainingRequest
 
 DATA = digits({"a": 60, "b": 30, "c": 45, "d": 50})

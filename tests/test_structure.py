@@ -15,6 +15,7 @@ ROWS = [
     ["_protocol"],
     ["_node", "_aggregator"],
     ["_parties"],
+    ["_link"],
 ]
 ROW_OF = {room: row for row, rooms in enumerate(ROWS) for room in rooms} | {"_libsecagg": 0}
 ABOVE = {"training": 1, "federation": 2, "_study": 3, "__init__": 4, "_table_study": 4}

@@ -33,3 +33,7 @@ class DropoutError(SecaggError):
 
 class StorageError(SecaggError):
     """A file is missing, in the way, damaged or cannot be written."""
+
+
+def in_words(error: BaseException) -> str:
+    return str(error) if isinstance(error, SecaggError) else f"{type(error).__name__}: {error}"

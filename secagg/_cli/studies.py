@@ -10,7 +10,7 @@ from functools import partial
 from pathlib import Path
 from typing import Any
 
-from .. import PinnedSite, Study, StudyResult, Terms
+from .. import PinnedSite, RemoteSites, Study, StudyResult, Terms
 from .._base.checks import real
 from .._base.errors import UsageError
 from .._codec.kinds import Kind
@@ -96,15 +96,12 @@ def _run_over_folder(arguments: Namespace) -> StudyResult:
     ):
         raise UsageError("a real run needs --identity, --folder and --out, and reads no table")
     terms, study = Terms.load(arguments.study), Study.load(arguments.study)
-    from ..federation import RemoteSites
-    from ..federation._messages import is_end
-
     needs_everyone = terms.min_nodes == len(terms.nodes)
     timeout = math.inf if needs_everyone else _TIMEOUT
     if arguments.timeout is not None:
         timeout = real("--timeout", arguments.timeout, above=True)
     folder = ExchangeFolder(Path(arguments.folder), terms)
-    exchange = partial(folder.exchange, timeout=timeout, is_last=is_end)
+    exchange = partial(folder.exchange, timeout=timeout)
     result = study.run(
         RemoteSites(exchange, identity=arguments.identity, terms=terms), out=arguments.out
     )

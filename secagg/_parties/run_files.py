@@ -13,6 +13,8 @@ from .._protocol.session import Session
 # A site is not always told of a run's end, so its last files are removed when they are this old.
 KEEP_SECONDS = 7 * 24 * 3600
 
+KEPT = ".kept"  # ends the name of an update that a training node keeps for further sums
+REQUEST_ID = re.compile(r"[0-9a-f]{64}")
 _NAME = re.compile(r"(?P<run>[0-9a-f]{32})-(?P<request>[0-9a-f]{64})(-[0-9a-f]+)?")
 
 
@@ -48,6 +50,15 @@ class RunFiles:
                     is_over = time.time() - path.stat().st_mtime > KEEP_SECONDS
                 if is_over:
                     path.unlink()
+
+
+def erase_updates(folder: Path, run: str) -> None:
+    """That run has ended. What was kept for its further sums is in the clear."""
+    RunFiles(folder, run, KEPT).keep_only(())
+    for path in list(folder.glob(f"*{KEPT}")):
+        if REQUEST_ID.fullmatch(path.stem):  # Release 0.2 named it after the request alone.
+            with suppress(OSError):
+                path.unlink()
 
 
 def run_of(node: Node) -> str:

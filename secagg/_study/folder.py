@@ -22,8 +22,8 @@ from .._base.errors import PeerError, StorageError
 from .._base.files import make_folder, remove_file
 from .._codec import wire
 from .._codec.kinds import Kind
+from .._link.messages import wait_for
 from .._parties.abandoned import unless_abandoned
-from .._parties.steps import END_SECONDS
 from .._protocol.session import Terms
 
 server_log, site_log = logging.getLogger("secagg.study"), logging.getLogger("secagg.site")
@@ -47,14 +47,13 @@ class ExchangeFolder:
         _write(self._finished, b"")
 
     def exchange(
-        self, messages: Mapping[str, bytes], timeout: float, is_last: Callable[[bytes], bool]
+        self, messages: Mapping[str, bytes], timeout: float
     ) -> Iterator[tuple[str, bytes]]:
-        """For the server: yield the replies that come in time. It waits only briefly for a last."""
+        """For the server: yield the replies that come in time."""
         for pattern in (f"{self._prefix}-*.message*", f"{self._prefix}.finished*"):
             for path in list(self._folder.glob(pattern)):  # An earlier server has left it.
                 remove_file(path)
-        if any(map(is_last, messages.values())):
-            timeout = min(timeout, END_SECONDS)
+        timeout = wait_for(messages, timeout)
         # The time keeps a site's messages in order, and the rest keeps a stale reply from fitting.
         label = f"{time.time_ns():020}{secrets.token_hex(8)}"
         waiting = {name: self._folder / f"{self._stems[name]}-{label}.message" for name in messages}

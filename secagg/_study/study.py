@@ -110,8 +110,8 @@ def run_with(
     file_options: "FileOptions",
 ) -> StudyResult:
     """As `Study.run`. `file_options` say how a rehearsal's tables are read."""
+    from .._base.scratch import scratch_folder
     from ..federation import RemoteSites
-    from ..federation._scratch import scratch_folder
     from .training.course import Course
     from .training.rehearsal import rehearse
     from .training.server import run_study

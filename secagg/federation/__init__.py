@@ -5,6 +5,7 @@ from .._base.extras import require
 require("federation", "pandas", "matplotlib")
 
 # ruff: noqa: E402
+from .._link.remote import RemoteSites
 from ..training import NodeUpdate
 from ._checkpoint import ResumeError
 from ._clock import NodeProfile
@@ -14,7 +15,6 @@ from ._history import Entry, History
 from ._hyperparameters import Constant, Decaying, FixedBatches, Hyperparameters
 from ._partitions import Partition, read_partitions
 from ._predictions import write_predictions, write_subject_predictions
-from ._remote import RemoteSites
 from ._result import ExperimentResult
 from ._round import Round
 from ._selection import Everyone, Fastest, FixedGroups, SlidingWindow

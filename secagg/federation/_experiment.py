@@ -12,6 +12,7 @@ from tqdm.auto import tqdm
 from .._base.checks import instance, json_object, real, text, whole
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path
+from .._link.remote import RemoteSites
 from .._protocol.session import Terms
 from .._torch.seeds import derive_seed
 from .._values.noise import Noise
@@ -23,7 +24,6 @@ from ._history import RunHistory
 from ._hyperparameters import Schedule
 from ._network import Network
 from ._preflight import check_functions, check_metrics, validation_ratio
-from ._remote import RemoteSites
 from ._result import COLUMNS, EPSILON, ExperimentResult, build_result
 from ._run import RoundLoop, RunOptions
 from ._scoring import Scorer

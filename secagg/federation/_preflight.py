@@ -4,8 +4,8 @@ import logging
 from collections.abc import Mapping, Sequence
 
 from .._base.errors import RuleError, UsageError
+from .._link.messages import Hello
 from ..training._api import POOLED_AUC, needs_sums
-from ._messages import Hello
 
 log = logging.getLogger("secagg.federation")
 

@@ -5,10 +5,10 @@ import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
-from .._base.errors import DropoutError, RangeError, UsageError
+from .._base.errors import DropoutError, RangeError, UsageError, in_words
 from ..training import TrainingRequest, TrainingResult
 from ..training._api import ServerPlan
-from ._network import Network, in_words
+from ._network import Network
 
 log = logging.getLogger("secagg.federation")
 

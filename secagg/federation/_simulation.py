@@ -10,9 +10,11 @@ from typing import Any
 import numpy as np
 import torch
 
-from .._base.errors import DropoutError, PeerError, UsageError
+from .._base.errors import DropoutError, PeerError, UsageError, in_words
 from .._base.openssl import new_sha256
+from .._base.scratch import scratch_folder
 from .._codec.kinds import Kind, claimed_kind
+from .._link.remote import RemoteSites, throwaway_server
 from .._node.site_folder import SiteFolder
 from .._protocol.graph import whole_groups
 from .._protocol.session import Terms
@@ -22,11 +24,9 @@ from ..training import MetricsStream, TrainingPlan
 from ..training._api import aggregation_seconds
 from ._clock import VALIDATION_COST, NodeProfile, Timing
 from ._functions import BUILT_IN, NodeFunction
-from ._network import Network, StoppedError, in_words
-from ._remote import RemoteSites
-from ._scratch import scratch_folder
+from ._network import Network, StoppedError
 from ._site import SiteWorker
-from ._terms import throwaway_server, with_keys
+from ._terms import with_keys
 
 log = logging.getLogger("secagg.federation")
 

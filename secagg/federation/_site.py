@@ -10,14 +10,13 @@ import torch
 
 from .._base.errors import PeerError, RuleError
 from .._base.files import PathLike
+from .._link.messages import END, HELLO, SiteTask, bound_tickets, error_reply, work_reply
+from .._link.site_ends import end_run, greeting
 from .._node.site_folder import SiteFolder
-from .._parties.run_files import run_in
 from .._parties.site_steps import refusal_for
-from .._parties.steps import NEWEST
 from ..training import MetricsSender, NodeRecord, TrainingPlan
-from ..training._api import StudyNode, erase_updates
+from ..training._api import StudyNode
 from ._functions import NodeFunction, functions_by_name
-from ._messages import END, HELLO, Hello, SiteTask, bound_tickets, error_reply, work_reply
 
 
 class StudySite:
@@ -133,30 +132,6 @@ class SiteWorker:
 
     def _new_node(self, **options: Any) -> StudyNode:
         return StudyNode(self._folder.name, self._data, **self._options, **options)
-
-
-def greeting(folder: SiteFolder, task: SiteTask, functions: Iterable[str]) -> bytes:
-    rules = folder.rules
-    if task.session is not None:  # Other terms are refused before any round opens.
-        folder.check_session(task.session, is_new=False)
-    return Hello(
-        public=folder.public,
-        ticket=folder.ticket_for(task.tickets.get(folder.name)),
-        newest=NEWEST,
-        functions=tuple(functions),
-        sums=None if rules is None else tuple(rules.sums),
-        validation_ratio=None if rules is None else rules.validation_ratio,
-        max_key_days=folder.max_key_days,
-    ).to_bytes()
-
-
-def end_run(folder: SiteFolder, task: SiteTask, states: Path) -> bytes:
-    """No node is opened, since the site may no longer accept the run's terms."""
-    ticket = task.tickets.get(folder.name, "")
-    if task.session is not None and folder.runs.was_issued(ticket):
-        folder.erase_keys(ticket)
-        erase_updates(states, run_in(folder.runs.node_file(ticket), task.session))
-    return work_reply(b"", for_good=False)
 
 
 def keep_failure(folder: SiteFolder, record: NodeRecord) -> None:

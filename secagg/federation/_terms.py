@@ -1,18 +1,17 @@
 """An experiment's terms: the agreed ones, or those that its options describe."""
 
 from collections.abc import Iterable, Mapping, Sequence
-from itertools import count
 from typing import Any
 
 from .._base.checks import quoted
 from .._base.errors import UsageError
 from .._base.files import PathLike
+from .._link.remote import RemoteSites, throwaway_server
 from .._parties.terms_option import as_terms, check_one_source
 from .._protocol.agreement import options_of
 from .._protocol.identity import Identity, PublicIdentity
 from .._protocol.session import Terms
 from .._schemes.registry import SCHEMES
-from ._remote import RemoteSites
 
 PLAIN = "plain"  # as a scheme: the same run without protection
 
@@ -47,11 +46,6 @@ def terms_of(
 def with_keys(terms: Terms, nodes: Iterable[PublicIdentity], server: PublicIdentity) -> Terms:
     """The same options, for the same names with other keys."""
     return Terms(nodes, server, **options_of(terms))
-
-
-def throwaway_server(site_names: Sequence[str]) -> Identity:
-    names = (f"hub{number}" for number in count())
-    return Identity.generate(next(name for name in names if name not in site_names))
 
 
 def _check_roster(sites: RemoteSites | Sequence[str], terms: Terms) -> None:

@@ -26,7 +26,6 @@ from ._server.study import StudyCollector as StudyCollector
 from ._server.study import StudyFeed as StudyFeed
 from ._site.attempt import NodeRecord
 from ._site.kept import NodeFunction as NodeFunction
-from ._site.kept import erase_updates as erase_updates
 from ._site.node import StudyNode as StudyNode
 from ._site.round import AGGREGATION_STAGES
 from ._site.round import RECEIVE_MODEL as RECEIVE_MODEL

@@ -8,9 +8,9 @@ from digits_plan import Digits, same
 from study_sites import DATA, Sites, step_of
 from torch import nn
 
+from secagg._link.messages import Hello, SiteTask, payload_of
 from secagg._values import base
 from secagg.federation import STRATEGIES, Experiment, SlidingWindow
-from secagg.federation._messages import Hello, SiteTask, payload_of
 from secagg.training import TrainingNode, TrainingReply, TrainingRequest
 
 WIDTH = 1000

@@ -15,6 +15,7 @@ import torch
 from digits_plan import Digits, Personal, digits, same
 
 from secagg import StorageError, UsageError
+from secagg._base import scratch
 from secagg._node.sender import Sender
 from secagg.federation import (
     STRATEGIES,
@@ -23,7 +24,6 @@ from secagg.federation import (
     NodeProfile,
     ResumeError,
     SlidingWindow,
-    _scratch,
     read_partitions,
     write_predictions,
 )
@@ -80,9 +80,10 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, strategy):
 KILLED_RUN = """
 import os, signal, sys
 from digits_plan import Personal, digits
-from secagg.federation import Experiment, Scaffold, _scratch
+from secagg._base import scratch
+from secagg.federation import Experiment, Scaffold
 
-_scratch.MEMORY_FOLDER = os.getcwd()
+scratch.MEMORY_FOLDER = os.getcwd()
 
 def strategy(round):
     model = Scaffold()(round)
@@ -103,7 +104,7 @@ def test_a_killed_run_resumes_to_the_same_model_and_leaves_no_keys(tmp_path, mon
     command = [sys.executable, "-c", KILLED_RUN, tmp_path / "run"]
     assert subprocess.run(command, env=environment, cwd=tmp_path).returncode == -signal.SIGKILL
     assert list(tmp_path.glob("secagg-*"))
-    monkeypatch.setattr(_scratch, "MEMORY_FOLDER", tmp_path)
+    monkeypatch.setattr(scratch, "MEMORY_FOLDER", tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     rounds, data = [], digits(dict.fromkeys("abc", 50))
     Experiment(Personal, data, strategy=strategy, out=tmp_path / "run").run(4, resume=True)
@@ -115,7 +116,7 @@ def test_a_killed_run_resumes_to_the_same_model_and_leaves_no_keys(tmp_path, mon
 
 def test_a_scratch_folder_in_use_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
-    with _scratch.scratch_folder() as one, _scratch.scratch_folder() as other:
+    with scratch.scratch_folder() as one, scratch.scratch_folder() as other:
         assert set(tmp_path.iterdir()) == {one, other}
     assert not list(tmp_path.iterdir())
 

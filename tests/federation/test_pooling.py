@@ -11,8 +11,8 @@ from torch import nn
 from torch.utils.data import TensorDataset
 
 from secagg import UsageError
+from secagg._link.messages import Hello
 from secagg.federation import Experiment
-from secagg.federation._messages import Hello
 from secagg.training import TrainingArgs, TrainingPlan
 
 ALLOWING = RULES | {"sums": ["pooled_roc_auc"]}

@@ -16,8 +16,8 @@ from hypothesis import strategies as st
 from study_sites import DATA, RULES, Sites, step_of
 
 from secagg import DropoutError, Identity, PeerError, UsageError
+from secagg._link.messages import HELLO, WORK, Hello, SiteTask, payload_of
 from secagg.federation import STRATEGIES, Experiment, Fastest, FixedGroups, RemoteSites, StudySite
-from secagg.federation._messages import HELLO, WORK, Hello, SiteTask, payload_of
 from secagg.training import TrainingArgs, TrainingReply
 
 EXAMPLE = Path(__file__).parents[2] / "examples/study"

@@ -8,6 +8,7 @@ import time
 import pytest
 
 from secagg import Identity, PeerError, Terms
+from secagg._link import messages
 from secagg._parties.abandoned import check_not_abandoned
 from secagg._study import folder as module
 from secagg._study.folder import ExchangeFolder
@@ -27,7 +28,7 @@ def folder(tmp_path):
 
 
 def send(folder, messages, timeout=math.inf):
-    return dict(folder.exchange(messages, timeout, lambda message: message == b"last"))
+    return dict(folder.exchange(messages, timeout))
 
 
 def serving(folder, name, handle):
@@ -65,8 +66,8 @@ def test_the_server_says_whom_it_waits_for_and_gives_up_in_time(
 
 
 def test_the_last_message_is_not_waited_for_without_end(folder, monkeypatch):
-    monkeypatch.setattr(module, "END_SECONDS", 0.1)
-    assert send(folder, {"east": b"last"}) == {}
+    monkeypatch.setattr(messages, "END_SECONDS", 0.1)
+    assert send(folder, {"east": messages.SiteTask(messages.END, None, {}).to_bytes()}) == {}
 
 
 def test_a_file_that_has_arrived_in_part_is_passed_over_until_it_is_whole(folder, tmp_path):

@@ -25,6 +25,7 @@ from pinned_sites import (
 
 import secagg
 from secagg import DropoutError, Node, Noise, PeerError, Terms
+from secagg._link.messages import SiteTask, bound_tickets
 from secagg._node.site_folder import SiteFolder
 from secagg._protocol.agreement import study_of
 from secagg._protocol.identity import Identity, sign
@@ -38,7 +39,6 @@ from secagg._study.training.plan_source import plan_class
 from secagg._values.base import Snapshot
 from secagg._values.patch import Patch
 from secagg.federation import Experiment, FedAvgM, RemoteSites, StudySite
-from secagg.federation._messages import SiteTask, bound_tickets
 from secagg.federation._steps import SiteSteps
 from secagg.training import TrainingRequest
 

@@ -24,6 +24,7 @@ from typing import Any
 from ..._base.checks import real
 from ..._base.errors import PeerError, UsageError
 from ..._codec.container import decoding
+from ..._link.messages import bound_tickets
 from ..._protocol.agreement import study_of
 from ..._protocol.pinned_study import PinnedStudy
 from ..._protocol.session import Terms
@@ -34,7 +35,6 @@ from ..._torch.seeds import derive_seed
 from ..._torch.tensors import Parameters, Tensors
 from ..._values.base import Snapshot
 from ..._values.noise import Noise
-from ...federation._messages import bound_tickets
 from ...training import TrainingArgs, TrainingPlan
 from ...training._api import POOLED_AUC, ServerPlan, needs_sums
 from ...training._site.state import common_id

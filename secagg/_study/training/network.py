@@ -8,11 +8,11 @@ from ..._aggregator.collector import patch_without_aux
 from ..._aggregator.driver import Collecting
 from ..._base.errors import DropoutError, PeerError
 from ..._codec.kinds import Kind, claimed_kind
+from ..._link.messages import WORK, NoReplyError, NoWordError, SiteTask, no_reply
 from ..._parties.steps import NoReply
 from ..._protocol.handshake import REPLY_TO as HANDSHAKE_ASKS
 from ..._values.result import Result, sums_of
 from ...federation import RemoteSites
-from ...federation._messages import WORK, NoReplyError, NoWordError, SiteTask, no_reply
 from ...federation._network import Network, OpenRequest
 from ...training import TrainingCollector, TrainingRequest
 from ...training._server.study import PinnedCollector
@@ -151,26 +151,23 @@ class PinnedNetwork(Network):
         model = self._states.state.part(MODEL)
         return PinnedCollector(request, self._aggregator, model, **options)
 
-    def _tickets_of(self, names: Sequence[str]) -> dict[str, str]:
-        return {name: self._attendance.present[name].ticket for name in names}
-
     def _send_states(self, names: Sequence[str]) -> None:
         if names:
             with self.aggregating():
                 list(self._carry(dict.fromkeys(names, b""), self._tickets_of(names)))
 
-    def _exchange_with_models(
+    def _ask(
         self, names: Sequence[str], messages: Mapping[str, bytes], tickets: Mapping[str, str]
     ) -> Iterator[tuple[str, bytes | PeerError]]:
         """A site that turns out to lack the state is asked once more, with the whole of it."""
         lacking = []
-        for name, reply in super()._exchange_with_models(names, messages, tickets):
+        for name, reply in super()._ask(names, messages, tickets):
             if isinstance(reply, NoReplyError) and reply.reply is _LACKS_STATE:
                 lacking.append(name)
             else:
                 yield name, reply
         if lacking:
-            yield from super()._exchange_with_models(lacking, messages, tickets)
+            yield from super()._ask(lacking, messages, tickets)
 
     def _is_a_stop(self, error: PeerError) -> bool:
         """Whether only the site's operator can mend it."""

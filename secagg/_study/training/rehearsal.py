@@ -8,16 +8,15 @@ from pathlib import Path
 from typing import Any
 
 from ..._base.checks import text
-from ..._base.errors import SecaggError, StorageError, UsageError
+from ..._base.errors import SecaggError, StorageError, UsageError, in_words
 from ..._base.files import make_folder
+from ..._link.remote import throwaway_server
 from ..._node.site_folder import SiteFolder
 from ..._protocol.agreement import study_of
 from ..._protocol.pinned_study import PinnedStudy
 from ..._protocol.session import Terms
 from ..._tables.reader import FileOptions
 from ...federation import ExperimentResult, RemoteSites
-from ...federation._network import in_words
-from ...federation._terms import throwaway_server
 from .. import progress
 from .consent import Acceptance
 from .course import Course

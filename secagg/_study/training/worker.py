@@ -16,22 +16,22 @@ import torch
 
 from ..._base.errors import PeerError, RuleError, SecaggError, UsageError
 from ..._codec.kinds import Kind, claimed_kind
+from ..._link.messages import END, HELLO, SiteTask, error_reply, work_reply
+from ..._link.site_ends import end_run, greeting
 from ..._native.base import Buffer
 from ..._node.site_folder import SiteFolder
 from ..._node.task import Task
 from ..._parties.outbox import Outbox
 from ..._parties.responder import Answered, Contribution, Responder
-from ..._parties.run_files import run_of
+from ..._parties.run_files import erase_updates, run_of
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import LacksModelError
 from ..._protocol.agreement import study_of
 from ..._protocol.identity import has_signed
 from ..._protocol.request import Request
 from ...federation._functions import BUILT_IN
-from ...federation._messages import END, HELLO, SiteTask, error_reply, work_reply
-from ...federation._site import end_run, greeting, keep_failure
+from ...federation._site import keep_failure
 from ...training import TrainingReply, TrainingRequest
-from ...training._api import erase_updates
 from ...training._site.node import ASKS, PinnedNode, usable_device
 from ...training._site.state import StateStore
 from ...training._wire.messages import SumRequest

@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import partial
 from logging import WARNING
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from flwr.app import Context, Message, MessageType
 from flwr.clientapp import ClientApp
@@ -15,15 +15,19 @@ from flwr.serverapp import Grid
 from ..._base.checks import real
 from ..._base.files import PathLike
 from ..._codec.parcel import checked, field
+from ..._link.messages import wait_for
+from ..._link.remote import RemoteSites
 from ..._parties.abandoned import unless_abandoned
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import KEY
 from ..._study.site import PinnedSite
-from ...federation import RemoteSites, StudySite
-from .._study import for_study, study_parcel, wait_for
+from .._study import for_study, study_parcel
 from ._carrier import has_expired, send
 from ._mod import config_path
 from ._records import as_reply, from_content, to_content
+
+if TYPE_CHECKING:  # It needs torch, and a study of statistics does not.
+    from ...federation import StudySite
 
 __all__ = ["GridSites", "StudyApp"]
 
@@ -87,7 +91,7 @@ class StudyApp(ClientApp):
             every message, so leave reading the data to the plan.
     """
 
-    def __init__(self, open_site: Callable[[Path, Context], StudySite | PinnedSite]) -> None:
+    def __init__(self, open_site: Callable[[Path, Context], "StudySite | PinnedSite"]) -> None:
         super().__init__()
 
         @self.query(KEY)

@@ -5,9 +5,9 @@ from pathlib import Path
 from nvflare.apis.fl_context import FLContext
 
 from ..._base.files import read_file
+from ..._link.remote import RemoteSites
 from ..._study.site import PinnedSite
 from ..._study.study import Study
-from ...federation import RemoteSites
 from .study import StudyController, StudyExecutor
 
 __all__ = ["PinnedController", "PinnedExecutor"]

@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Iterator, Mapping, Sequence
 from contextlib import suppress
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 from nvflare.apis.executor import Executor
 from nvflare.apis.fl_context import FLContext
@@ -17,18 +17,22 @@ from nvflare.recipe.spec import Recipe
 from ..._base.checks import instance, name_list, real
 from ..._base.errors import UsageError
 from ..._codec.parcel import Parcel, field
+from ..._link.messages import wait_for
+from ..._link.remote import RemoteSites
 from ..._node.site_folder import SiteFolder
 from ..._parties.site_steps import refusal_for
 from ..._parties.steps import NoReply
 from ..._parties.terms_option import check_one_source
 from ..._study.site import PinnedSite
-from ...federation import RemoteSites, StudySite
-from .._study import for_study, study_parcel, wait_for
+from .._study import for_study, study_parcel
 from ._carrier import AbortedError, CarryingController
 from ._private_log import private_log
 from ._site_mail import serve
 from ._site_parts import config_path
 from ._tasks import STEP_TASK, own_folder
+
+if TYPE_CHECKING:  # It needs torch, and a study of statistics does not.
+    from ...federation import StudySite
 
 __all__ = ["StudyController", "StudyExecutor", "StudyRecipe"]
 
@@ -96,7 +100,7 @@ class StudyExecutor(Executor, ABC):  # type: ignore[misc]
     """
 
     @abstractmethod
-    def open_site(self, config: Path, fl_ctx: FLContext) -> StudySite | PinnedSite:
+    def open_site(self, config: Path, fl_ctx: FLContext) -> "StudySite | PinnedSite":
         """Return the site, whose configuration file is `config`. It is called for every message."""
 
     def execute(
@@ -152,7 +156,7 @@ class StudyRecipe(Recipe):  # type: ignore[misc]
         super().__init__(job)
 
 
-def _abort_on(signal: Signal, site: StudySite | PinnedSite, done: threading.Event) -> None:
+def _abort_on(signal: Signal, site: "StudySite | PinnedSite", done: threading.Event) -> None:
     while not done.wait(0.1):
         if signal.triggered:
             site.abort()

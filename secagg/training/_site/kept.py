@@ -1,8 +1,6 @@
 """What a node keeps of a round until it ends, so that any process can answer a later message."""
 
-import re
 from collections.abc import Callable, Mapping, Sequence
-from contextlib import suppress
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 from typing import Any
@@ -16,13 +14,12 @@ from ..._codec.kinds import TELLING_BYTES, Kind, claimed_kind
 from ..._node.node import Node
 from ..._parties.array_file import read_arrays, write_arrays
 from ..._parties.held_model import HeldModel
-from ..._parties.run_files import RunFiles, run_of
+from ..._parties.run_files import KEPT, REQUEST_ID, RunFiles, erase_updates, run_of
 from ..._torch.tensors import Tensors, on_cpu, prefixed, under, unpack_tensors, views_of
 from ..._values.base import Snapshot
 from .._failures import OneRefusalError
 from .._wire.packing import Packing
 
-_REQUEST_ID = re.compile(r"[0-9a-f]{64}")
 _TENSORS = ("values", "model", "aux", "held")
 
 
@@ -78,8 +75,8 @@ class KeptStore:
     """One run's kept updates, in one file for each request."""
 
     def __init__(self, folder: Path, run: str, held: HeldModel | None) -> None:
-        self._held = held
-        self._files = RunFiles(folder, run, ".kept")
+        self._held, self._run = held, run
+        self._files = RunFiles(folder, run, KEPT)
 
     def save(self, request_id: str, kept: Kept) -> None:
         fields = {name: each for name, each in vars(kept).items() if name not in _TENSORS}
@@ -116,23 +113,14 @@ class KeptStore:
             return Kept(**fields, values={**model, **changed}, model=model, aux=aux)
 
     def clear(self) -> None:
-        self._files.keep_only(())
-        for path in list(self._files.folder.glob("*.kept")):
-            if _REQUEST_ID.fullmatch(path.stem):
-                with suppress(OSError):
-                    path.unlink()
+        erase_updates(self._files.folder, self._run)
 
     def _find(self, request_id: str) -> Path | None:
-        if not _REQUEST_ID.fullmatch(request_id):  # The server's text never becomes a path.
+        if not REQUEST_ID.fullmatch(request_id):  # The server's text never becomes a path.
             return None
         # Release 0.2 named the file after the request alone.
-        paths = (self._files.path(request_id), self._files.folder / f"{request_id}.kept")
+        paths = (self._files.path(request_id), self._files.folder / f"{request_id}{KEPT}")
         return next((path for path in paths if path.exists()), None)
-
-
-def erase_updates(folder: Path, run: str) -> None:
-    """That run has ended. What was kept for its further sums is in the clear."""
-    KeptStore(folder, run, None).clear()
 
 
 def _read(path: Path) -> tuple[dict[str, Any], Tensors, Tensors, Tensors]:

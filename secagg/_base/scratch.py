@@ -8,7 +8,7 @@ from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
-from .._base.errors import StorageError
+from .errors import StorageError
 
 MEMORY_FOLDER = "/dev/shm"
 IN_USE = ".secagg-scratch"

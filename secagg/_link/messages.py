@@ -13,7 +13,7 @@ from .._codec.kinds import Kind
 from .._native.base import Buffer
 from .._node.site_runs import is_ticket
 from .._parties.attendance import Member
-from .._parties.steps import NoReply, printable
+from .._parties.steps import END_SECONDS, NoReply, printable
 from .._protocol.identity import PublicIdentity
 from .._protocol.session import Session
 
@@ -94,8 +94,13 @@ class NoWordError(NoReplyError):
     """Nothing came from the site itself. Any reason is its runtime's, in that runtime's words."""
 
 
-def is_end(message: bytes) -> bool:
-    return SiteTask.from_bytes(message).step == END
+def wait_for(messages: Mapping[Any, bytes], timeout: float) -> float:
+    """The wait for one exchange. A silent site must not hold up a run that is over."""
+    try:
+        ends_run = any(SiteTask.from_bytes(each).step == END for each in messages.values())
+    except PeerError:  # A caller may send bytes of its own.
+        return timeout
+    return min(timeout, END_SECONDS) if ends_run else timeout
 
 
 def no_reply(error: PeerError) -> NoReply:

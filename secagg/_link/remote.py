@@ -1,6 +1,7 @@
 """Where a study's sites are."""
 
-from collections.abc import Callable, Hashable, Iterable
+from collections.abc import Callable, Hashable, Iterable, Sequence
+from itertools import count
 from typing import Any
 
 from .._base.errors import UsageError
@@ -13,7 +14,9 @@ SiteExchange = Callable[[dict[Any, bytes]], Iterable[tuple[Any, bytes | str]]]
 
 
 class RemoteSites:
-    """Sites on other machines, each a `StudySite`. Give it to `Experiment` in place of the data.
+    """Sites on other machines. Give it to `Study.run` or `Experiment` in place of the data.
+
+    For the first each site is a `PinnedSite`, and for the second a `StudySite`.
 
     Args:
         exchange: sends `{address: message}`, and yields `(address, reply)` for each site that
@@ -59,3 +62,8 @@ class RemoteSites:
         self.roster = tuple(sorted(publics, key=lambda public: public.name))
         self.names = tuple(public.name for public in self.roster)
         self.addresses = addresses or (lambda: self.names)
+
+
+def throwaway_server(site_names: Sequence[str]) -> Identity:
+    names = (f"hub{number}" for number in count())
+    return Identity.generate(next(name for name in names if name not in site_names))
