@@ -10,8 +10,8 @@ from large_study import SITES, TRAINING, VALUES
 
 from secagg import Identity, PinnedSite, Study, Terms
 from secagg._node.site_folder import SiteFolder
-from secagg._study.training.consent import Acceptance
-from secagg._study.training.course import Course
+from secagg._study.agreed import AgreedStudy
+from secagg._study.consent import Acceptance
 from secagg.federation import RemoteSites
 
 pytestmark = pytest.mark.usefixtures("one_thread")
@@ -67,7 +67,7 @@ def pinned(folder, strategy, check_model):
     study = Study.load(folder / "study.toml")
     terms = Terms([site.public for site in sites], server.public, study=study)
     for site in sites:
-        Acceptance(site, Course(terms), folder / "plan.py", {}, PLAN).accept()
+        Acceptance(site, AgreedStudy(terms), folder / "plan.py", {}, PLAN).accept()
 
     def exchange(messages):
         for name, message in messages.items():

@@ -19,8 +19,9 @@ from ._protocol.identity import Identity, PublicIdentity
 from ._protocol.session import Session, Terms
 from ._protocol.sparse import SparseGraph
 from ._simulate import simulate
+from ._study.result import StudyResult
 from ._study.site import PinnedSite
-from ._study.study import Study, StudyResult
+from ._study.study import Study
 from ._values.encoding import TensorEncoding
 from ._values.noise import Noise
 from ._values.patch import apply_patch

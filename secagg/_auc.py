@@ -29,6 +29,11 @@ def histograms(log_odds: NDArray[Any], is_member: NDArray[Any], edges: NDArray[A
     return np.array([np.bincount(side, minlength=len(edges) + 1) for side in sides], np.float64)
 
 
+def shares_below(counts: Counts) -> Counts:
+    """For each bin, the share of the rows that are in lower ones, with half of its own."""
+    return np.asarray((counts.cumsum() - counts / 2) / counts.sum())
+
+
 def area(others: Counts, members: Counts, noise: float = 0.0) -> tuple[float, float] | None:
     """The chance that a member outranks another row, and its deviation under the counts' noise.
 
@@ -36,7 +41,7 @@ def area(others: Counts, members: Counts, noise: float = 0.0) -> tuple[float, fl
     """
     if min(others.sum(), members.sum()) <= 3 * noise * math.sqrt(len(others)):
         return None
-    below, above = ((each.cumsum() - each / 2) / each.sum() for each in (others, members))
+    below, above = shares_below(others), shares_below(members)
     chance = float(members @ below / members.sum())
     slopes = np.concatenate([(below - chance) / members.sum(), (1 - above - chance) / others.sum()])
     return chance, noise * float(np.linalg.norm(slopes))

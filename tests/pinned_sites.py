@@ -9,11 +9,11 @@ from secagg import Identity, PinnedSite, Study, Terms
 from secagg._codec.kinds import Kind, claimed_kind
 from secagg._link.messages import SiteTask
 from secagg._node.site_folder import SiteFolder
+from secagg._study.agreed import AgreedStudy
+from secagg._study.consent import Acceptance
 from secagg._study.messages import PinnedTask
 from secagg._study.record import StudyRecord
 from secagg._study.refusals import Refusals
-from secagg._study.training.consent import Acceptance
-from secagg._study.training.course import Course
 from secagg.federation import RemoteSites
 from secagg.training import TrainingRequest
 
@@ -98,11 +98,14 @@ def write_study(folder, text, plan=PLAN, names=NAMES):
 
 
 def step_of(message):
-    """As in "hello", "state", "prepare", "train 2", "score 0", "sum" or "second sum ask"."""
+    """As in "hello", "state", "prepare", "train 2", "score 0", "analyses" or "second sum ask"."""
     task = SiteTask.from_bytes(message)
     if claimed_kind(task.payload) is not Kind.PINNED_TASK:
         return claimed_kind(task.payload).label if task.payload else task.step
-    request = PinnedTask.from_bytes(task.payload).request
+    pinned = PinnedTask.from_bytes(task.payload)
+    request = pinned.request
+    if request and pinned.part != "training":
+        return pinned.part
     if claimed_kind(request) is Kind.TRAINING_REQUEST:
         asked = TrainingRequest.from_bytes(request)
         return f"{'train' if asked.train else 'score'} {asked.round}"
@@ -124,9 +127,13 @@ class Consortium:
     `seen` lists each `(name, step)` that was sent.
     """
 
-    def __init__(self, folder, text=None, *, plan=PLAN, names=NAMES, rules=None, **terms):
+    def __init__(
+        self, folder, text=None, *, plan=PLAN, names=NAMES, rules=None, lines=None, **terms
+    ):
         self.folder, self.names, self.out = folder, names, folder / "run"
         self.data = write_study(folder, text or on_plan(), plan, names)
+        for name, own in (lines or {}).items():
+            self.data[name].write_text("\n".join(own) + "\n")
         self.study = Study.load(folder / "study.toml")
         self.source = plan.encode() if "plan.py" in (text or on_plan()) else None
         self.server = Identity.generate("server")
@@ -142,7 +149,7 @@ class Consortium:
 
     def accept(self, name):
         site = SiteFolder.load(self.config(name))
-        Acceptance(site, Course(self.terms), self.data[name], {}, self.source).accept()
+        Acceptance(site, AgreedStudy(self.terms), self.data[name], {}, self.source).accept()
 
     def config(self, name):
         return self.folder / f"{name}.json"
@@ -165,7 +172,10 @@ class Consortium:
         return RemoteSites(self.exchange, identity=self.server, terms=self.terms)
 
     def run(self):
-        return self.study.run(self.remote(), out=self.out).training
+        return self.result().training
+
+    def result(self):
+        return self.study.run(self.remote(), out=self.out)
 
     def kill_at(self, *at):
         """The server dies as it is about to send that `(name, step)`."""
@@ -181,6 +191,9 @@ class Consortium:
     def record(self, name):
         return StudyRecord(self.folder / f"{name}-state", self.terms.fingerprint)
 
+    def state(self, name, part="training"):
+        return self.record(name).state(part)
+
     def refusals(self, name):
         return Refusals(self.folder / f"{name}-state").all()
 
@@ -189,10 +202,10 @@ class Consortium:
         return len(marks.read_text()) if marks.exists() else 0
 
     def model_at(self, name):
-        return self.record(name).state().part("model").leaves(copy=True, library="torch:cpu")
+        return self.state(name).part("model").leaves(copy=True, library="torch:cpu")
 
     def assert_all_hold(self, model):
-        assert len({self.record(name).state().digest for name in self.names}) == 1
+        assert len({self.state(name).digest for name in self.names}) == 1
         held = self.model_at(self.names[0])
         assert held.keys() == model.keys()
         for name, tensor in model.items():

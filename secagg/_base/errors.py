@@ -15,6 +15,10 @@ class RangeError(UsageError):
     """A value or weight is NaN, infinite, or outside the range that the round can sum."""
 
 
+class AnalysisError(UsageError):
+    """An analysis has no result on these data. Its reason follows from the checked sums."""
+
+
 class PeerError(SecaggError):
     """Another party's message is damaged, forged, stale or against the protocol."""
 

@@ -18,6 +18,7 @@ from .._node.site_folder import SiteFolder
 from .._node.site_runs import Runs
 from .._protocol.agreement import study_of
 from .._study.refusals import Refusals
+from .._study.state import PARTS
 from .arguments import Commands, add_command
 from .inspection import kind_of
 from .parties import open_site
@@ -109,8 +110,9 @@ def _study_facts(site: SiteFolder) -> dict[str, Any]:
             facts |= {"data": consent.data, "data_sha256": consent.digest.sha256}
             if sheet := consent.file_options.get("sheet"):
                 facts["sheet"] = sheet
-        if (state := record.state()) is not None:
-            facts["state"] = {"step": state.step, "digest": state.digest.hex()}
+        for part in PARTS:
+            if (state := record.state(part)) is not None:
+                facts[part] = {"step": state.step, "digest": state.digest.hex()}
     refusals = Refusals(site.state)
     if refusals.is_full:
         warn("note: the list of refusals is full, so later ones are missing from it")

@@ -19,7 +19,7 @@ from .table_options import add_file_options, file_options, has_file_options
 from .terminal import say, show
 
 if TYPE_CHECKING:
-    from .._study.training.consent import Acceptance
+    from .._study.consent import Acceptance
 
 _RULES = (
     "validation_ratio",
@@ -148,31 +148,29 @@ def _acceptance(arguments: Namespace, terms: Terms, site: SiteFolder) -> "Accept
                 f"{arguments.terms} holds no study, so leave out the data and the plan"
             )
         return None
-    from .._study.training.consent import Acceptance
-    from .._study.training.course import Course
+    from .._study.agreed import AgreedStudy
+    from .._study.consent import Acceptance
 
-    course = Course(terms)
+    study = AgreedStudy(terms)
     if not arguments.data:
         raise UsageError("these terms hold a study; name your data for it with --data")
-    if course.training.plan is None and arguments.plan:
-        raise UsageError("the study has the built-in model, so leave --plan out")
+    if study.plan_file is None and arguments.plan:
+        raise UsageError("the study has no plan of its own, so leave --plan out")
     # The terms come from another party, so they never say which file to run.
-    if course.training.plan is not None and not arguments.plan:
-        raise UsageError(
-            f"the study runs {course.training.plan[0]}; read it, and pass it as --plan"
-        )
+    if study.plan_file is not None and not arguments.plan:
+        raise UsageError(f"the study runs {study.plan_file}; read it, and pass it as --plan")
     plan = read_file(arguments.plan) if arguments.plan else None
-    course.check_plan(plan, arguments.plan)
-    return Acceptance(site, course, Path(arguments.data), file_options(arguments), plan)
+    study.check_plan(plan, arguments.plan)
+    return Acceptance(site, study, Path(arguments.data), file_options(arguments), plan)
 
 
 def _study_in_words(terms: Terms) -> list[str]:
     if study_of(terms) is None:
         return []
-    from .._study.training.course import Course
-    from .._study.training.words import study_in_words
+    from .._study.agreed import AgreedStudy
+    from .._study.words import study_in_words
 
-    return study_in_words(Course(terms))
+    return study_in_words(AgreedStudy(terms))
 
 
 def _is_confirmed() -> bool:

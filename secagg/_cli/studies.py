@@ -12,17 +12,18 @@ from typing import Any
 
 from .. import PinnedSite, RemoteSites, Study, StudyResult, Terms
 from .._base.checks import real
-from .._base.errors import UsageError
+from .._base.errors import AnalysisError, UsageError
 from .._codec.kinds import Kind
 from .._study.folder import ExchangeFolder
 from .._study.logs import progress_to
+from .._study.report.files import REPORT
 from .._study.study import run_with
 from .arguments import Commands, add_command
 from .core_warnings import warnings_to
 from .inspection import kind_of
 from .parties import open_site
 from .table_options import add_file_options, file_options, has_file_options
-from .terminal import say, show, warn
+from .terminal import say, show, table, warn
 
 _TIMEOUT = 3600  # seconds, where the terms let a study go on without a site
 
@@ -50,7 +51,7 @@ def declare_run(commands: Commands) -> None:
     add = parser.add_argument
     add("study", metavar="STUDY", help="the terms; for a rehearsal, the study's file")
     add("data", nargs="*", metavar="DATA", help="for a rehearsal: each site's file or folder")
-    add("--out", "-o", metavar="DIR", help="for models and scores; a run in it is resumed")
+    add("--out", "-o", metavar="DIR", help="for all results; a run in it is resumed")
     add("--identity", metavar="FILE", help="the server's private key")
     add("--folder", metavar="DIR", help="the folder that is shared with the sites")
     add(
@@ -67,7 +68,18 @@ def _run(arguments: Namespace) -> None:
         result = _rehearse(arguments) if arguments.data else _run_over_folder(arguments)
     show(_facts(result))
     if arguments.out:
-        say(f"wrote the models to {arguments.out}")
+        say(f"wrote the results to {arguments.out}; open {Path(arguments.out, REPORT)}")
+    else:
+        _print_tables(result)
+
+
+def _print_tables(result: StudyResult) -> None:
+    for name in result:
+        say(f"{name}:")
+        show({str(fact): _in_a_cell(each) for fact, each in result[name].attrs.items()})
+        lines = result[name].to_dict("records")
+        table([{str(head): _in_a_cell(cell) for head, cell in line.items()} for line in lines])
+        say("")
 
 
 def _rehearse(arguments: Namespace) -> StudyResult:
@@ -102,21 +114,37 @@ def _run_over_folder(arguments: Namespace) -> StudyResult:
         timeout = real("--timeout", arguments.timeout, above=True)
     folder = ExchangeFolder(Path(arguments.folder), terms)
     exchange = partial(folder.exchange, timeout=timeout)
-    result = study.run(
-        RemoteSites(exchange, identity=arguments.identity, terms=terms), out=arguments.out
-    )
+    sites = RemoteSites(exchange, identity=arguments.identity, terms=terms)
+    try:
+        result = study.run(sites, out=arguments.out)
+    except AnalysisError:  # Running it again would change nothing, so the sites need not wait.
+        folder.finish()
+        raise
     folder.finish()
     return result
 
 
+def _in_a_cell(value: object) -> object:
+    if not isinstance(value, float):
+        return value
+    return "" if math.isnan(value) else f"{value:.4g}"
+
+
 def _facts(result: StudyResult) -> dict[str, Any]:
     training = result.training
+    if training is None:
+        return {}
     facts: dict[str, Any] = {"rounds": int(training.table.index[-1])}
     if training.epsilon is not None:
         facts["epsilon"] = f"{training.epsilon:.4g}"
     if not math.isnan(training.best_score):
         facts[training.metric] = f"{training.score:.4g}"
         facts["best"] = f"{training.best_score:.4g}, in round {training.best_round}"
+    if result.calibration is not None:
+        for line in result.calibration.drop_duplicates("class").dropna().to_dict("records"):
+            facts[f"AUC for {line['class']}"] = (
+                "{auc:.3f}, from {auc_lower:.3f} to {auc_upper:.3f}".format_map(line)
+            )
     return facts
 
 

@@ -235,12 +235,14 @@ class Permit(Journal):
         )
 
     def _record(self) -> SpentRound:
-        request = self._request
+        request, cohort = self._request, wire.bitmap(self._request.cohort)
         return SpentRound(
             request.round,
             request.tag,
             request.digest,
-            wire.bitmap(request.cohort),
+            cohort,
+            # A node signs one list of survivors only, so this commits it to the full one.
+            survivors=cohort if self._task.needs_whole_cohort else None,
             plan=self._task.plan,
             later_sum=self._task.later_sum,
             earlier=self._earlier.digest if self._earlier else None,

@@ -28,6 +28,7 @@ class Task:
         sample_rate: that of the caller's secret Poisson sample of rows, for joint DP-SGD.
         local_noise: the caller runs DP-SGD by itself, and calls `charge` first. For a later sum:
             it reads nothing but such an update.
+        needs_whole_cohort: the node helps to finish the sum only if no other is left out of it.
         count_for_study: under terms with a study, the caller has compared the request with that,
             and gives this. It is called before a row is read, and may refuse.
     """
@@ -44,6 +45,7 @@ class Task:
     clips_rows: bool = False
     sample_rate: float = 1.0
     local_noise: bool = False
+    needs_whole_cohort: bool = False
     count_for_study: Callable[[], None] | None = None
 
     def __post_init__(self) -> None:

@@ -1,4 +1,7 @@
-"""A study's file, read and checked. `training/settings.py` checks its table `[training]`."""
+"""A study's file, read and checked.
+
+`training/settings.py` checks its table `[training]`, and `statistics/analyses.py` its `[analyses]`.
+"""
 
 import json
 import sys
@@ -7,7 +10,7 @@ from contextlib import contextmanager
 from dataclasses import dataclass
 from typing import Any
 
-from .._base.checks import quoted, real, text
+from .._base.checks import quoted, real, text, whole
 from .._base.errors import UsageError
 from .._base.files import PathLike, read_file
 from .._tables.cells import clean, is_missing
@@ -21,6 +24,7 @@ else:
 
 # For a column without a range. The sums of squares in `tables/scaling.py` need some bound.
 WIDEST_RANGE = (-1e9, 1e9)
+MIN_CELL = 5
 _LARGEST_END = 1e100
 
 
@@ -60,6 +64,7 @@ class Description:
     title: str
     summary: str
     columns: tuple[Column, ...]
+    min_cell: int
     values: Mapping[str, Any]
 
     @classmethod
@@ -75,7 +80,10 @@ class Description:
 
     @classmethod
     def parse(cls, values: Mapping[str, Any]) -> "Description":
-        check_keys(values, required=("title", "training"), optional=("description", "columns"))
+        optional = "description", "min_cell", "columns", "analyses", "training"
+        check_keys(values, required=["title"], optional=optional)
+        if not values.keys() & {"analyses", "training"}:
+            raise UsageError("a study needs [training], or an analysis such as [analyses.table1]")
         summary = values.get("description", "")
         if isinstance(summary, str):
             summary = " ".join(summary.split())
@@ -88,8 +96,47 @@ class Description:
             title=text("title", values["title"]),
             summary=text("description", summary, 10_000, may_be_empty=True),
             columns=columns,
+            min_cell=whole("min_cell", values.get("min_cell", MIN_CELL), 1),
             values=values,
         )
+
+    @property
+    def trains(self) -> bool:
+        return "training" in self.values
+
+    def has_column(self, name: str) -> bool:
+        return any(column_key(column.name) == column_key(name) for column in self.columns)
+
+    def column(self, what: str, name: object) -> Column:
+        """The one that a setting names. `what` is that setting, for an error."""
+        for column in self.columns:
+            if isinstance(name, str) and column_key(column.name) == column_key(name):
+                return column
+        raise UsageError(f"{what} must name one of the [columns], and {name!r} is none of them")
+
+    def number(self, what: str, name: object) -> Column:
+        if (column := self.column(what, name)).levels:
+            raise UsageError(f"{what} must be a number, and {column.name!r} is a category")
+        return column
+
+    def category(self, what: str, name: object) -> Column:
+        if not (column := self.column(what, name)).levels:
+            raise UsageError(f"{what} must be a category, and {column.name!r} is a number")
+        return column
+
+    def yes_or_no(self, what: str, name: object) -> Column:
+        if len((column := self.column(what, name)).levels) != 2:
+            raise UsageError(
+                f"{what} must be a category with two levels, of which the second is the event; "
+                f"declare {column.name!r} so"
+            )
+        return column
+
+    def time(self, name: object) -> Column:
+        column = self.number("time", name)
+        if column.range is not None and column.range[0] < 0:
+            raise UsageError(f"a time cannot be negative; start the range of {column.name!r} at 0")
+        return column
 
 
 @contextmanager
@@ -107,6 +154,8 @@ def check_keys(
     if not isinstance(table, Mapping):
         raise UsageError("it must be a table of keys and values")
     known = [*required, *optional]
+    if "min_cell" in table and "min_cell" not in known:
+        raise UsageError("min_cell holds for the whole study, so write it before any table")
     if unknown := [key for key in table if key not in known]:
         raise UsageError(
             f"the key {quoted(unknown, 1)} is unknown here; the keys are "

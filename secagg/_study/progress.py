@@ -5,7 +5,6 @@ back. It is *pending* until some site has signed it. The state before it is kept
 restart nobody can check the patch, so if no site took it, its sum is made again.
 """
 
-import shutil
 from collections.abc import Mapping
 from contextlib import AbstractContextManager
 from pathlib import Path
@@ -22,10 +21,10 @@ FOLDER = "states"
 
 
 class Progress:
-    """States have roles, such as "signed" and "pending". `notes` are the caller's JSON values."""
+    """Of one `part`. States have roles, such as "signed". `notes` are the caller's JSON values."""
 
-    def __init__(self, run: Path, terms: Terms) -> None:
-        self._run, self._folder, self._fingerprint = run, run / FOLDER, terms.fingerprint
+    def __init__(self, run: Path, terms: Terms, part: str) -> None:
+        self._run, self._folder, self._fingerprint = run, run / FOLDER / part, terms.fingerprint
         self._path = self._folder / "progress.bin"
         self._digests: dict[str, str] = {}
         self.notes: dict[str, Any] = {}
@@ -74,9 +73,6 @@ class Progress:
         for path in list(self._folder.glob("*.state")):
             if path.stem not in digests.values():
                 remove_file(path)
-
-    def remove(self) -> None:
-        shutil.rmtree(self._folder, ignore_errors=True)
 
     def _state_path(self, digest: str) -> Path:
         # A run's folder may come from anyone, so only hex digits become a path.

@@ -1,4 +1,4 @@
-"""What a site keeps of one study, across sessions: its consent, its state and its tries.
+"""What a site keeps of one study, across sessions: its consent, its states and its tries.
 
 The folder is named after the fingerprint of the terms. Accepting them again replaces the consent,
 and leaves the rest as it is.
@@ -44,7 +44,7 @@ class StudyRecord:
     def __init__(self, state_folder: Path, fingerprint: str) -> None:
         self._folder = state_folder / f"study-{fingerprint[:32]}"
         self._consent, self._plan = self._folder / "consent.json", self._folder / "plan.py"
-        self._state, self._tries = self._folder / "state.bin", self._folder / "tries.json"
+        self._tries = self._folder / "tries.json"
 
     def locked(self) -> AbstractContextManager[None]:
         """Hold this for a whole message, so that two sessions cannot both move the state."""
@@ -83,16 +83,34 @@ class StudyRecord:
     def plan(self) -> bytes | None:
         return read_file(self._plan) if self._plan.exists() else None
 
-    def state(self) -> StudyState | None:
+    def state(self, part: str) -> StudyState | None:
         """None also if a crash has torn its file. `count` still keeps the site from going back."""
         try:
-            arrays, fields = read_arrays(self._state)
+            arrays, fields = read_arrays(self._folder / f"{part}.bin")
         except StorageError:
             return None
         return StudyState(fields["step"], fields["facts"], arrays)
 
-    def keep_state(self, state: StudyState) -> None:
-        write_arrays(self._state, state.arrays, {"step": state.step, "facts": state.facts})
+    def keep_state(self, part: str, state: StudyState) -> None:
+        fields = {"step": state.step, "facts": state.facts}
+        write_arrays(self._folder / f"{part}.bin", state.arrays, fields)
+
+    def hold_to_data(self, part: str, consent: Consent) -> None:
+        """Note durably which data a part's first sum reads, and refuse any others from then on.
+
+        Its counts were checked on those rows, and its results must all be of the same ones.
+        """
+        path = self._folder / f"{part}-data.json"
+        now = {"sha256": consent.digest and consent.digest.sha256, **consent.file_options}
+        if not path.exists():
+            _write_json(path, now)
+        with decoding(str(path), StorageError):
+            is_the_same = json.loads(read_file(path)) == now
+        if not is_the_same:
+            raise RuleError(
+                f"this site began the {part} with other data; its operator must accept those "
+                "again, or all sites must accept new terms"
+            )
 
     def count(self, round: int, tag: str, request_id: str, retries: int) -> None:
         """Note a request durably, before it reads a row. One that is noted already is free.
@@ -119,6 +137,11 @@ class StudyRecord:
             )
         made.append(request_id)
         _write_json(self._tries, {"round": round, "tries": tries})
+
+
+def own_states(state_folder: Path) -> Path:
+    """Where a site's training keeps its own layers and moments, and its update for a round."""
+    return state_folder / "training"
 
 
 def _write_json(path: Path, content: dict[str, Any]) -> None:

@@ -24,7 +24,7 @@ class PinnedSite:
     """
 
     def __init__(self, config: PathLike, *, device: Any = "cpu") -> None:
-        from .training.worker import PinnedWorker
+        from .worker import PinnedWorker
 
         site = SiteFolder.load(config)
         self._worker = PinnedWorker(as_path(config).absolute(), device)

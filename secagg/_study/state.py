@@ -11,11 +11,15 @@ from .._base.errors import PeerError
 from .._codec import wire
 from .._codec.container import decoding, pack, unpack_views
 from .._codec.kinds import Kind
+from .._link.messages import bound_tickets
 from .._native.base import Buffer
 from .._protocol.session import Terms
 from .._values.base import Snapshot
 from .._values.patch import Patch, write_patch
 from .._values.patch_making import whole_entries
+
+# The parts of a study, in their order. Each has a chain of states of its own.
+PARTS = ANALYSES, TRAINING, CALIBRATION = "analyses", "training", "calibration"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -55,9 +59,14 @@ class StudyState:
             return cls(whole("its step", fields["step"]), fields["facts"], Patch(arrays).whole())
 
 
-def statement(terms: Terms, digest: bytes) -> bytes:
-    """What a site signs to say that it holds that state, under these terms."""
-    return Kind.STUDY_STATE.prefix() + bytes.fromhex(terms.fingerprint) + digest
+def statement(terms: Terms, part: str, digest: bytes) -> bytes:
+    """What a site signs to say that it holds that state, of that part, under these terms."""
+    return Kind.STUDY_STATE.prefix() + bytes.fromhex(terms.fingerprint) + wire.text(part) + digest
+
+
+def bound_to(state: StudyState, tickets: Mapping[str, str]) -> bytes:
+    """Each request binds this, so masks cancel only among sites that hold the same state."""
+    return bound_tickets(tickets) + state.digest
 
 
 def _renamed(places: list[tuple[str, Snapshot, str]]) -> Snapshot:

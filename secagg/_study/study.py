@@ -1,9 +1,8 @@
-"""The public `Study`. It loads the reader of tables, and torch, only when a file is read."""
+"""The public `Study`. It loads pandas or torch only once it has read a file that needs them."""
 
 import json
 from collections.abc import Mapping
 from contextlib import nullcontext
-from dataclasses import dataclass
 from functools import cached_property
 from pathlib import Path
 from typing import TYPE_CHECKING, Any
@@ -11,31 +10,24 @@ from typing import TYPE_CHECKING, Any
 from .._base.errors import UsageError
 from .._base.files import PathLike, as_path, read_file, starts_with
 from .._codec.kinds import PROTOCOL_MARK
+from .._link.remote import RemoteSites
 from .._protocol.pinned_study import Pinnable, PinnedStudy
 from .._protocol.session import Terms
+from .result import RunOutcome, StudyResult
 
 if TYPE_CHECKING:
     from .._tables.reader import FileOptions
-    from ..federation import ExperimentResult, RemoteSites
+    from .description import Description
     from .training.course import Recipe
-
-
-@dataclass(frozen=True, eq=False)
-class StudyResult:
-    """What `Study.run` returns.
-
-    Attributes:
-        training: the scores of each round, and the last and the best model.
-    """
-
-    training: "ExperimentResult"
 
 
 class Study(Pinnable):
     """What a study's file says. Get one from `Study.load`, and pin it by `Terms(..., study=)`."""
 
-    def __init__(self, recipe: "Recipe", source: bytes | None, /) -> None:
-        self._recipe, self._source = recipe, source
+    def __init__(
+        self, description: "Description", recipe: "Recipe | None", source: bytes | None, /
+    ) -> None:
+        self._description, self._recipe, self._source = description, recipe, source
 
     @classmethod
     def load(cls, path: PathLike) -> "Study":
@@ -49,30 +41,28 @@ class Study(Pinnable):
                 the one that the terms name.
             StorageError: a file is missing or damaged.
         """
+        from .agreed import AgreedStudy
         from .description import Description, inside
-        from .training.course import Course, Recipe
 
-        if starts_with(path, PROTOCOL_MARK):
-            recipe: Recipe = Course(Terms.load(path))
-        else:
-            description = Description.load(path)
-            with inside(str(path)):
-                recipe = Recipe(description)
-        if recipe.training.plan is None:
-            return cls(recipe, None)
+        agreed = AgreedStudy(Terms.load(path)) if starts_with(path, PROTOCOL_MARK) else None
+        description = Description.load(path) if agreed is None else agreed.description
+        with inside(str(path)):
+            recipe = _checked_parts(description)
+        if recipe is None or recipe.training.plan is None:
+            return cls(description, recipe, None)
         place = as_path(path).parent / recipe.training.plan[0]
         source = read_file(place)
-        if isinstance(recipe, Course):
-            recipe.check_plan(source, place)
-        return cls(recipe, source)
+        if agreed is not None:
+            agreed.check_plan(source, place)
+        return cls(description, recipe, source)
 
     @property
     def title(self) -> str:
         """The title in its file."""
-        return self._recipe.description.title
+        return self._description.title
 
     def run(
-        self, sites: "Mapping[str, Any] | RemoteSites", *, out: PathLike | None = None
+        self, sites: Mapping[str, Any] | RemoteSites, *, out: PathLike | None = None
     ) -> StudyResult:
         """Run the study to its end. If `out` holds a part of the run, it goes on from there.
 
@@ -81,13 +71,15 @@ class Study(Pinnable):
         Args:
             sites: a `RemoteSites` with terms that pin this study. Or, for a rehearsal in this
                 process, each site's data by name: the path of its table, or what the plan takes.
-            out: the folder for the models, the scores and the server's state. Remote sites need
-                it, since they never repeat a finished round.
+            out: the folder for the report, the tables, the models and the server's state. Remote
+                sites need it, since they never repeat a finished round.
 
         Raises:
             DropoutError: too few sites completed a round. The message gives their reasons.
             PeerError: too many sites refuse for good.
             UsageError: the sites' terms do not pin this study, or a rehearsal's site has failed.
+                Or an analysis has no result. If its counts are too small, the study stops there;
+                if its fit fails, all else is in `out`.
             StorageError: `out` holds another run, or cannot be written.
         """
         return run_with(self, sites, out, {})
@@ -97,6 +89,8 @@ class Study(Pinnable):
 
     @cached_property
     def _pins(self) -> PinnedStudy:
+        if self._recipe is None:
+            return PinnedStudy(json.dumps({"file": self._description.values}))
         return self._recipe.pin(self._source)
 
     def _pinned(self) -> PinnedStudy:
@@ -105,26 +99,49 @@ class Study(Pinnable):
 
 def run_with(
     study: Study,
-    sites: "Mapping[str, Any] | RemoteSites",
+    sites: Mapping[str, Any] | RemoteSites,
     out: PathLike | None,
     file_options: "FileOptions",
 ) -> StudyResult:
     """As `Study.run`. `file_options` say how a rehearsal's tables are read."""
     from .._base.scratch import scratch_folder
-    from ..federation import RemoteSites
-    from .training.course import Course
-    from .training.rehearsal import rehearse
-    from .training.server import run_study
+    from .rehearsal import rehearse
+    from .report.files import write_results
 
     if isinstance(sites, Mapping):
         with scratch_folder() if out is None else nullcontext(as_path(out)) as folder:
-            return StudyResult(rehearse(study._pins, study._source, sites, file_options, folder))
+            outcome = rehearse(study._pins, study._source, sites, file_options, folder)
+    else:
+        outcome = _run_remotely(study, sites, out)
+    if out is not None:
+        write_results(outcome, as_path(out), is_rehearsal=isinstance(sites, Mapping))
+    if outcome.findings is not None:
+        outcome.findings.check_complete(out)
+    return outcome.result()
+
+
+def _run_remotely(study: Study, sites: RemoteSites, out: PathLike | None) -> RunOutcome:
+    from .agreed import AgreedStudy
+    from .server import run_parts
+
     if not isinstance(sites, RemoteSites) or sites.terms is None:
         raise UsageError("sites must map each site's name to its data, or be RemoteSites(terms=)")
     if out is None:
         raise UsageError("remote sites never repeat a round, so the run needs a folder, as out=")
-    course = Course(sites.terms)
-    if json.dumps(course.description.values) != json.dumps(study._recipe.description.values):
+    agreed = AgreedStudy(sites.terms)
+    if json.dumps(agreed.description.values) != json.dumps(study._description.values):
         raise UsageError("the sites' terms pin another study; load it from the terms' own file")
-    course.check_plan(study._source, "the plan's file")
-    return StudyResult(run_study(course, study._source, sites, Path(out)))
+    agreed.check_plan(study._source, "the plan's file")
+    return run_parts(agreed, study._source, sites, Path(out))
+
+
+def _checked_parts(description: "Description") -> "Recipe | None":
+    """Raises `UsageError` for a mistake in the analyses or the training."""
+    from .agreed import analyses_in
+
+    analyses_in(description)
+    if not description.trains:
+        return None
+    from .training.course import Recipe
+
+    return Recipe(description)

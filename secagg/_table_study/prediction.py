@@ -11,7 +11,7 @@ import numpy as np
 from .._base.errors import UsageError
 from .._base.extras import require
 from .._study.tables.run_folder import read_features
-from .._tables.cells import clean, parse_number, quoted
+from .._tables.cells import as_text, quoted
 from .._tables.columns import Floats
 from .._tables.new_rows import encode_rows
 from .._tables.preprocessing import Preprocessing
@@ -20,7 +20,7 @@ from .._tables.roles import MissingCode
 from .settings import OnNote
 
 if TYPE_CHECKING:
-    from .predictor import Predictor
+    from .._study.tables.predictor import Predictor
 
 
 def predict_table(
@@ -59,12 +59,12 @@ def predict_table(
     kept_names = _apart_from(list(asked_as.values()), ["line", *answer_names], note)
     text = io.StringIO()
     writer = csv.writer(text, lineterminator="\n")
-    writer.writerow(_as_text(name) for name in ["line", *kept_names, *answer_names])
+    writer.writerow(as_text(name) for name in ["line", *kept_names, *answer_names])
     for row, line in enumerate(table.lines):
         answer = [""] * len(answer_names)
         if is_usable[row] and not has_failed[row]:
             answer = _answer(outputs[row], preprocessing)
-        writer.writerow([line, *(_as_text(cells[row]) for cells in kept_columns), *answer])
+        writer.writerow([line, *(as_text(cells[row]) for cells in kept_columns), *answer])
     return text.getvalue()
 
 
@@ -87,8 +87,8 @@ def _load_predictor(
 ) -> "Predictor":
     require("training", "torch")
     from .._study.tables.plans import TablePlan, model_args_for, takes_table_rows
+    from .._study.tables.predictor import Predictor
     from .plan_file import load_plan
-    from .predictor import Predictor
 
     # A run's folder may come from anyone, so it never says which code to run.
     if preprocessing.plan and not place:
@@ -113,11 +113,4 @@ def _answer(outputs: Floats, preprocessing: Preprocessing) -> list[str]:
         return [f"{outputs[0] * preprocessing.label_scale + preprocessing.label_mean:.10g}"]
     likeliest = preprocessing.classes[int(outputs.argmax())]
     chances = np.exp(-np.logaddexp(0, -outputs))  # the logistic function, without overflow
-    return [_as_text(likeliest), *(f"{each:.6g}" for each in chances)]
-
-
-def _as_text(cell: str) -> str:
-    """A spreadsheet would run a cell that starts like a formula."""
-    cell = clean(cell)
-    is_formula = len(cell) > 1 and cell[0] in "=+-@" and not parse_number(cell)
-    return f"'{cell}" if is_formula else cell
+    return [as_text(likeliest), *(f"{each:.6g}" for each in chances)]

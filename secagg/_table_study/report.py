@@ -6,6 +6,7 @@ from typing import Any
 from .._base.errors import UsageError
 from .._node.accounting import epsilon_of
 from .._study.tables.plans import SiteRows, takes_table_rows
+from .._study.tables.predictor import Predictor
 from .._tables.cells import quoted
 from .._tables.preprocessing import Preprocessing
 from .._tables.records import Records
@@ -14,7 +15,6 @@ from .._tables.scores import Figures, Scored, class_figures, number_figures
 from .._tables.sums import ExactSums, NoisySums
 from ..federation import ExperimentResult
 from ..training import TrainingPlan
-from .predictor import Predictor
 from .settings import OnNote, TableSettings, node_name
 
 _DOUBTFUL_NOISE = 0.03

@@ -120,3 +120,10 @@ def quoted(cell: str) -> str:
 def missing_code_option(column: str, codes: Iterable[str]) -> str:
     """Return the flags that declare these codes, for a message: ready to be pasted into a shell."""
     return " ".join(f"--missing-code {shlex.quote(f'{column}={code}')}" for code in codes)
+
+
+def as_text(cell: str) -> str:
+    """For a CSV file that we write. A spreadsheet would run a cell that starts like a formula."""
+    cell = clean(cell)
+    is_formula = len(cell) > 1 and cell[0] in "=+-@" and not parse_number(cell)
+    return f"'{cell}" if is_formula else cell

@@ -85,8 +85,10 @@ def test_a_rehearsal_learns_what_the_same_study_learns_unprotected(secagg):
     assert sorted(path.name for path in Path("run").iterdir()) == [
         *(
             "best.safetensors",
+            "calibration.csv",
             "features.json",
             "last.safetensors",
+            "report.html",
             "scores.csv",
             "scores.png",
             "states",
@@ -392,5 +394,5 @@ def test_a_study_over_a_folder_resumes_after_each_party_is_killed(secagg):
             kill(party)
     assert pd.read_csv("run/scores.csv")["nodes"].tolist() == [0] + [3] * 12
     audits = [json.loads(secagg(f"audit {name}.json --json")) for name in NAMES]
-    assert [each["state"] for each in audits] == [audits[0]["state"] | {"step": 13}] * 3
+    assert [each["training"] for each in audits] == [audits[0]["training"] | {"step": 13}] * 3
     assert [each["refusals"] for each in audits] == [[]] * 3

@@ -62,8 +62,11 @@ def agree_on_a_plan(server, configs):
 
 def assert_sites_hold_the_last_model(configs, terms, run):
     fingerprint, last = Terms.load(terms).fingerprint, load_file(run / "last.safetensors")
-    states = [StudyRecord(SiteFolder.load(config).state, fingerprint).state() for config in configs]
+    states = [
+        StudyRecord(SiteFolder.load(config).state, fingerprint).state("training")
+        for config in configs
+    ]
     (digest,) = {state.digest for state in states}
-    assert (run / f"states/{digest.hex()}.state").exists()
+    assert (run / f"states/training/{digest.hex()}.state").exists()
     held = states[0].part("model").leaves(copy=True, library="torch:cpu")
     torch.testing.assert_close(held, last, rtol=0, atol=0)

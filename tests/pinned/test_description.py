@@ -11,9 +11,10 @@ from pinned_sites import COLUMNS, PLAN, on_plan, on_tables, write_study
 from secagg import Identity, PeerError, Session, Study, Terms, UsageError
 from secagg._codec import wire
 from secagg._protocol.agreement import study_of
+from secagg._study.agreed import AgreedStudy
 from secagg._study.state import StudyState
 from secagg._study.training.course import Course
-from secagg._study.training.words import study_in_words
+from secagg._study.words import study_in_words
 
 STORED = Path(__file__).parents[1] / "fixtures/v3/study"
 KEYS = [Identity.generate(name).public for name in ("a", "b", "c", "server")]
@@ -36,7 +37,7 @@ def with_column(entry):
     ("text", "error"),
     [
         ("title = ", "not valid TOML"),
-        ('title = "T"', "'training' is missing"),
+        ('title = "T"', "a study needs .training."),
         ("[training]", "'title' is missing"),
         ("titel = 1\n" + on_plan(), "'titel' is unknown"),
         ("description = 2024-01-01\n" + on_plan(), "no date"),
@@ -193,7 +194,7 @@ def test_every_setting_shows_in_the_plain_words(tmp_path, more, words):
     other = PLAN + "\nclass Other(Net): pass"
     write_study(tmp_path, on_tables(more=more), other, names=())
     assert words in "\n".join(
-        study_in_words(Course(terms_for(Study.load(tmp_path / "study.toml"))))
+        study_in_words(AgreedStudy(terms_for(Study.load(tmp_path / "study.toml"))))
     )
 
 

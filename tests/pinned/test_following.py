@@ -197,7 +197,9 @@ def test_a_round_is_saved_before_its_patch_is_sent(tmp_path):
 
     def check(name, step, message):
         if step.startswith("score"):
-            assert (sites.out / "states" / f"{pinned_task(message).state.hex()}.state").exists()
+            assert (
+                sites.out / "states/training" / f"{pinned_task(message).state.hex()}.state"
+            ).exists()
         return message
 
     sites.tamper = check
@@ -217,9 +219,9 @@ def test_a_site_that_misses_three_rounds_and_a_restart_catches_up(tmp_path, stra
     sites.tamper = away
     with pytest.raises(Killed):
         sites.run()
-    assert sites.record("e").state().step == 1
-    own_state = sites.record("e").state().facts["counted"]["e"]
-    assert sites.record("a").state().facts["counted"]["e"] == own_state
+    assert sites.state("e").step == 1
+    own_state = sites.state("e").facts["counted"]["e"]
+    assert sites.state("a").facts["counted"]["e"] == own_state
 
     sites.tamper = lambda name, step, message: message
     sent = updates_sent(sites)
@@ -251,7 +253,7 @@ def test_a_sites_own_state_moves_on_only_if_it_counted(tmp_path):
     def lose_the_reply(messages):
         for name, reply in exchange(messages):
             if name == "a" and sites.seen[-1][1].startswith("score"):
-                counted.append(sites.record("a").state().facts["counted"].get("e"))
+                counted.append(sites.state("a").facts["counted"].get("e"))
             if sites.seen[-1] != ("e", "train 2"):
                 yield name, reply
 
@@ -282,7 +284,7 @@ def test_a_site_whose_state_is_torn_gets_it_whole_in_the_same_round(tmp_path):
 
     def tear(name, step, message):
         if (name, step) == ("b", "train 2") and sites.seen.count((name, step)) == 1:
-            next((tmp_path / "b-state").glob("study-*/state.bin")).write_bytes(b"torn")
+            next((tmp_path / "b-state").glob("study-*/training.bin")).write_bytes(b"torn")
         return message
 
     sites.tamper = tear
@@ -423,7 +425,7 @@ def test_a_run_folder_serves_one_study_and_shows_damage(tmp_path):
     others.out = sites.out
     with pytest.raises(StorageError, match="under other terms"):
         others.run()
-    for path in (sites.out / "states").glob("*.state"):
+    for path in (sites.out / "states/training").glob("*.state"):
         content = bytearray(path.read_bytes())
         content[-100] ^= 1
         path.write_bytes(content)

@@ -33,7 +33,8 @@ from secagg._protocol.pinned_study import PinnedStudy
 from secagg._study.messages import PinnedReply, StateUpdate
 from secagg._study.state import StudyState, statement
 from secagg._study.state_feed import StateFeed
-from secagg._study.training import network, server, worker
+from secagg._study.training import network, server
+from secagg._study.training import site as site_side
 from secagg._study.training.course import Course, snapshot_of
 from secagg._study.training.plan_source import plan_class
 from secagg._values.base import Snapshot
@@ -53,7 +54,7 @@ def sites(tmp_path):
 def assert_refused(sites, reason, *, reads, course=None, names=NAMES):
     """`reads` counts the honest requests that came before: each scoring, and each training."""
     with pytest.raises(REFUSED):
-        server.run_study(course or Course(sites.terms), sites.source, sites.remote(), sites.out)
+        server.run_training(course or Course(sites.terms), sites.source, sites.remote(), sites.out)
     for name in names:
         assert reason in sites.refusals(name)[0]["reason"]
         assert sites.reads(name) == reads
@@ -211,7 +212,7 @@ def test_terms_that_name_a_crafted_first_model(sites, units, is_refused):
     if is_refused:
         assert_refused(sites, "not what the plan and the seed give", reads=0, course=course)
     else:
-        result = server.run_study(course, sites.source, sites.remote(), sites.out)
+        result = server.run_training(course, sites.source, sites.remote(), sites.out)
         sites.assert_all_hold(result.parameters)
 
 
@@ -223,8 +224,8 @@ def test_another_model_after_a_true_sum(sites):
 
 def test_another_scaling_after_a_true_sum(tmp_path, monkeypatch):
     sites, reads = Consortium(tmp_path, on_tables()), []
-    course, read = Course(sites.terms), worker.extract_for
-    monkeypatch.setattr(worker, "extract_for", lambda *given: reads.append(1) or read(*given))
+    course, read = Course(sites.terms), site_side.extract_for
+    monkeypatch.setattr(site_side, "extract_for", lambda *given: reads.append(1) or read(*given))
     course.features.scaling_from_sums = lambda sums: course.features.scaling_from_ranges()
     assert_refused(sites, "not the one that follows from", reads=0, course=course)
     assert len(reads) == len(NAMES)  # for the true sum alone
@@ -243,7 +244,7 @@ def test_another_scaling_after_a_true_sum(tmp_path, monkeypatch):
 def test_another_request_for_the_scaling(tmp_path, monkeypatch, options, reason):
     sites = Consortium(tmp_path, on_tables())
     opening_sums_with(monkeypatch, "prepare", lambda given: given | options)
-    monkeypatch.setattr(worker, "extract_for", pytest.fail)
+    monkeypatch.setattr(site_side, "extract_for", pytest.fail)
     assert_refused(sites, reason, reads=0)
 
 
@@ -328,7 +329,7 @@ def test_another_state_in_an_unchecked_study(tmp_path, monkeypatch, step, facts,
     sites = Consortium(tmp_path, on_tables(more="check_model = false"))
     course = Course(sites.terms)
     course.preparations, course.shared = 0, lambda state: StudyState.of(step, facts, {})
-    monkeypatch.setattr(worker, "extract_for", pytest.fail)
+    monkeypatch.setattr(site_side, "extract_for", pytest.fail)
     assert_refused(sites, reason, reads=0, course=course)
 
 
@@ -339,8 +340,8 @@ def test_a_sum_that_is_bound_to_no_state(sites, monkeypatch):
 
 
 def test_the_server_keeps_no_false_signature(sites):
-    feed, key = StateFeed(sites.terms), Identity.load(sites.folder / "a.key")
-    reply = PinnedReply(1, bytes(32), sign(key, statement(sites.terms, bytes(32))))
+    feed, key = StateFeed(sites.terms, "training"), Identity.load(sites.folder / "a.key")
+    reply = PinnedReply(1, bytes(32), sign(key, statement(sites.terms, "training", bytes(32))))
     feed.note("a", reply)
     with pytest.raises(PeerError, match="has not signed"):
         feed.note("b", reply)
@@ -372,7 +373,7 @@ def test_a_changed_sum(sites):
 
     patching(sites, change)
     assert_refused(sites, "not the sum", reads=2)
-    assert sites.record("a").state().step == 0
+    assert sites.state("a").step == 0
 
 
 def test_an_old_patch(sites):
@@ -428,7 +429,7 @@ def halfway(sites):
             messages[name] = message
             raise Killed
         if step == "train 2":
-            sites.earlier = sites.record("b").state().to_bytes()
+            sites.earlier = sites.state("b").to_bytes()
         return message
 
     sites.tamper = note
@@ -436,17 +437,17 @@ def halfway(sites):
         sites.run()
 
     def offer(state, signer, key, terms=sites.terms, signed=None):
-        signature = sign(key, statement(terms, (signed or state).digest))
+        signature = sign(key, statement(terms, "training", (signed or state).digest))
         update = StateUpdate(whole=state.to_bytes(), signer=signer, signature=signature)
         message = with_task(messages["a"], state=state.digest, update=update)
         secagg.PinnedSite(sites.config("a")).handle(message)
-        return sites.record("a").state()
+        return sites.state("a")
 
     return offer
 
 
 def test_a_forged_state(sites, halfway):
-    true = sites.record("a").state()
+    true = sites.state("a")
     forged = StudyState(true.step + 1, true.facts, true.arrays)
     a, b = (Identity.load(sites.folder / f"{name}.key") for name in "ab")
     other_terms = Terms(sites.keys, sites.server.public, study=sites.study, colluders=1)
@@ -467,7 +468,7 @@ def test_a_forged_state(sites, halfway):
 
 
 def test_a_signed_state_that_is_not_later(sites, halfway):
-    true, b = sites.record("a").state(), Identity.load(sites.folder / "b.key")
+    true, b = sites.state("a"), Identity.load(sites.folder / "b.key")
     beside = StudyState(true.step, true.facts | {"scales": {}}, true.arrays)
     for state in StudyState.from_bytes(sites.earlier), beside:
         assert halfway(state, "b", b).digest == true.digest
@@ -475,11 +476,11 @@ def test_a_signed_state_that_is_not_later(sites, halfway):
 
 
 def test_a_site_that_has_lost_its_state_still_never_goes_back(sites, halfway, tmp_path):
-    (state_file,) = (tmp_path / "a-state").glob("study-*/state.bin")
+    (state_file,) = (tmp_path / "a-state").glob("study-*/training.bin")
     state_file.write_bytes(b"torn")
     sites.out, sites.tamper = tmp_path / "again", lambda name, step, message: message
     for name in "bc":
-        next((tmp_path / f"{name}-state").glob("study-*/state.bin")).unlink()
+        next((tmp_path / f"{name}-state").glob("study-*/training.bin")).unlink()
     assert_refused(sites, "gone on to round 2, and never goes back", reads=5)
 
 

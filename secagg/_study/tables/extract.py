@@ -1,7 +1,7 @@
 """A site's table, read against a study's declared columns. Nothing is guessed."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 
 import numpy as np
@@ -9,7 +9,7 @@ import numpy as np
 from ..._base.checks import quoted as quoted_names
 from ..._base.errors import UsageError
 from ..._tables.cells import quoted
-from ..._tables.columns import Floats, TableColumn, category_key
+from ..._tables.columns import Booleans, Floats, TableColumn, category_key
 from ..._tables.reader import FileOptions, read_table
 from ..._tables.table import NotANumberError, Table
 from ..description import Column
@@ -23,6 +23,14 @@ class Extract:
 
     columns: dict[str, TableColumn]
     notes: list[str]
+
+    @property
+    def count(self) -> int:
+        return len(next(iter(self.columns.values())).values)
+
+    def only(self, rows: Booleans) -> "Extract":
+        columns = {name: replace(c, values=c.values[rows]) for name, c in self.columns.items()}
+        return Extract(columns, self.notes)
 
     def in_words(self) -> list[str]:
         """Each column's median or counts, by which an operator can see a wrong unit or code."""
@@ -49,12 +57,8 @@ def labelled_rows(extract: Extract, label: str, source: Path) -> Extract:
         raise UsageError(f"{source} has no row with a value for the label {quoted(label)}")
     if has_label.all():
         return extract
-    columns = {
-        name: TableColumn(name, each.values[has_label], each.categories, each.as_written)
-        for name, each in extract.columns.items()
-    }
     note = f"{(~has_label).sum()} rows lack the label {quoted(label)}, and are left out"
-    return Extract(columns, [*extract.notes, note])
+    return replace(extract.only(has_label), notes=[*extract.notes, note])
 
 
 def _numbers(table: Table, column: Column) -> Floats:

@@ -2,4 +2,4 @@
 
 from ..._base.extras import require
 
-require("federation", "torch", "sklearn", "pandas", "matplotlib")
+require("federation", "torch", "sklearn", "pandas", "matplotlib", "jinja2")

@@ -24,7 +24,6 @@ from typing import Any
 from ..._base.checks import real
 from ..._base.errors import PeerError, UsageError
 from ..._codec.container import decoding
-from ..._link.messages import bound_tickets
 from ..._protocol.agreement import study_of
 from ..._protocol.pinned_study import PinnedStudy
 from ..._protocol.session import Terms
@@ -111,6 +110,13 @@ class Course(Recipe):
             )
         self.plan_name = TablePlan.__name__ if training.plan is None else training.plan[1]
         self.preparations = int(self.features is not None and training.noise is None)
+
+    @property
+    def calibrates(self) -> bool:
+        """Whether the sites hold a checked classifier at the end, and rows to try it on."""
+        training = self.training
+        is_classifier = self.features is not None and bool(self.features.label.levels)
+        return is_classifier and training.check_model and training.args.validation_ratio > 0
 
     @property
     def noise(self) -> Noise | None:
@@ -225,8 +231,3 @@ def counted_after(state: StudyState, nodes: Iterable[str], request: bytes) -> di
     """A site's own layers, moments and variates move on only if it counted in the sum."""
     before: dict[str, str] = state.facts["counted"]
     return before | {name: common_id(before.get(name), request.hex()) for name in nodes}
-
-
-def bound_to(state: StudyState, tickets: Mapping[str, str]) -> bytes:
-    """Each request binds this, so masks cancel only among sites that hold the same state."""
-    return bound_tickets(tickets) + state.digest

@@ -15,13 +15,9 @@ from ..._base.errors import PeerError
 from ..._native.base import Buffer
 from ..._node.node import Node
 from ..._parties.checked_mean import CheckedMean, checked_mean
-from ..._protocol.proof import claim_of
 from ..._protocol.request import Request
 from ..._torch.tensors import Parameters, Tensors, under, views_of
-from ..._values import planning, tree
 from ..._values.base import Base, Snapshot
-from ..._values.layout import Layout
-from ..._values.noise import Noise
 from ..._values.patch import Patch
 from ...federation import History, Round, RoundContext
 from ...federation._round import AskedSum
@@ -32,8 +28,16 @@ from ...training._wire.layout import OPTIMIZER, upload_like, uploaded_model
 from ...training._wire.messages import TRAIN_TAG, SumRequest, binding, joint_noise
 from ...training._wire.origin import SumOrigin
 from ...training._wire.packing import Packing
-from ..state import StudyState
-from .course import MODEL, PREPARE_TAG, STRATEGY, Course, bound_to, counted_after, snapshot_of
+from ..requests import (
+    check_binding,
+    check_exact_sum,
+    check_layout,
+    check_name,
+    check_width,
+    signed_request_in,
+)
+from ..state import StudyState, bound_to
+from .course import MODEL, PREPARE_TAG, STRATEGY, Course, counted_after, snapshot_of
 from .settings import CHECKED_STRATEGIES
 
 SCORE_TAG = "validate"
@@ -60,10 +64,8 @@ class Follower:
         features = self._course.features
         if features is None or self._course.round_of(state) >= 0:
             raise PeerError("the study has no sum of that kind at this point")
-        _check_name(request, 0, PREPARE_TAG)
-        _check_width(request.layout, self._course.default_bits, None)
-        _check_layout(request.layout, features.sums_like(), None, Base(None), None)
-        _check_binding(request, bound_to(state, tickets))
+        like, bound = features.sums_like(), bound_to(state, tickets)
+        check_exact_sum(request, 0, PREPARE_TAG, like, bound, self._course.default_bits)
 
     def checked_request(
         self, state: StudyState, given: TrainingRequest, signed: Request, tickets: Mapping[str, str]
@@ -85,7 +87,7 @@ class Follower:
             raise PeerError(f"the study has no such sum as {asked.function!r}, with those weights")
         bits = self._training.bits if asked.function.endswith("/mean") else None
         signed = Request.parse(asked.secagg or b"", self._node.session)
-        _check_width(signed.layout, bits or self._course.default_bits, None)
+        check_width(signed.layout, bits or self._course.default_bits, None)
 
     def after(self, state: StudyState, message: Buffer, tickets: Mapping[str, str]) -> StudyState:
         """The next state, if the patch is the sum of the very request that this one calls for.
@@ -96,9 +98,7 @@ class Follower:
         if not self._training.check_model:
             raise PeerError("in this study, no state follows from a patch")
         patch = Patch(message)
-        if not patch.has_proof:
-            raise PeerError("the patch is no round's sum, so it cannot be checked")
-        signed, _ = claim_of(patch)  # The check of the sum covers this request too.
+        signed = signed_request_in(patch)
         if self._course.round_of(state) < 0:
             self.check_preparation(state, signed, tickets)
             assert self._course.features is not None
@@ -162,10 +162,10 @@ class Follower:
         return given
 
     def _check_sum(self, own: TrainingRequest, signed: Request) -> None:
-        _check_name(signed, own.round, TRAIN_TAG if own.train else SCORE_TAG)
+        check_name(signed, own.round, TRAIN_TAG if own.train else SCORE_TAG)
         noise = (joint_noise(own) or self._course.noise) if own.train else None
         bits = self._training.bits if own.train and own.upload_update else None
-        _check_width(signed.layout, None if noise else bits or self._course.default_bits, noise)
+        check_width(signed.layout, None if noise else bits or self._course.default_bits, noise)
 
     def _check_signed(
         self, state: StudyState, own: TrainingRequest, signed: Request, tickets: Mapping[str, str]
@@ -174,10 +174,10 @@ class Follower:
         like = upload_like(own)
         base = Base.of(own.packing.base_in(state.part(MODEL), uploaded_model(own)))
         scales = state.facts["scales"].get(TRAINING) if own.train else None
-        _check_layout(signed.layout, like.values, like.aux or None, base, scales)
+        check_layout(signed.layout, like.values, like.aux or None, base, scales)
         if signed.base_digest != base.digest:
             raise PeerError("the request's base is not the model that this site has checked")
-        _check_binding(signed, binding(own, bound_to(state, tickets)))
+        check_binding(signed, binding(own, bound_to(state, tickets)))
 
     def _after_training(self, state: StudyState, own: TrainingRequest, patch: Patch) -> StudyState:
         start = state.part(MODEL)
@@ -252,53 +252,3 @@ def _check_settings(given: TrainingRequest, own: TrainingRequest, apart: tuple[s
         asked, agreed = getattr(given, name), getattr(own, name)
         if asked != agreed or (name == "model_args" and repr(asked) != repr(agreed)):
             raise PeerError(f"the request's {name} is not what follows from the study")
-
-
-def _check_name(request: Request, round: int, tag: str) -> None:
-    if (request.round, request.tag) != (round, tag):
-        raise PeerError(
-            f"the sum is for {request.tag!r} in round {request.round}, and the study is at "
-            f"{tag!r} in round {round}"
-        )
-
-
-def _check_width(layout: Layout, bits: int | None, noise: Noise | None) -> None:
-    if (layout.bits, layout.noise) != (bits, noise):
-        raise PeerError(
-            f"the sum has bits={layout.bits} and noise={layout.noise}, and the study has "
-            f"bits={bits} and noise={noise}"
-        )
-    if layout.max_weight is not None:
-        raise PeerError("the sum limits the sites' weights, and the study does not")
-
-
-def _check_layout(
-    layout: Layout, like: Any, aux_like: Any, base: Base, scales: Mapping[str, float] | None
-) -> None:
-    """Call after `_check_width`. The core checks the rest of `layout.changes`."""
-    own, _ = planning.plan(
-        like,
-        aux_like,
-        aux_weighted=False,
-        clip=None,
-        max_weight=None,
-        nodes=layout.nodes,
-        changes=layout.changes,
-        base=base,
-        scales=scales,
-    )
-    # A packing leaves tied tensors out, so no two may share their words.
-    expected = {name: each._replace(tied_to=None) for name, each in own.declared.items()}
-    names = expected | layout.declared
-    if odd := [name for name in names if layout.declared.get(name) != expected.get(name)]:
-        raise PeerError(
-            f"the sum gives {quoted(odd, 3)} another range, shape, weighting or tie than follows "
-            "from the study and its checked sums"
-        )
-
-
-def _check_binding(request: Request, model: Any) -> None:
-    if request.model_digest != tree.model_digest(model):
-        raise PeerError(
-            "the sum is not bound to the study's state and settings as this site has them"
-        )

@@ -8,6 +8,7 @@ import numpy as np
 from ..._tables.columns import Booleans, Floats
 from ..._tables.reader import FileOptions
 from ...training._plans.data import split_rows
+from ..agreed import analyses_in
 from ..state import StudyState
 from ..tables.extract import Extract, labelled_rows, read_extract
 from ..tables.plans import SiteRows, site_rows
@@ -41,5 +42,8 @@ class TableRows(NamedTuple):
 
 def extract_for(course: Course, path: Path, options: FileOptions) -> Extract:
     assert course.training.label is not None
-    extract = read_extract(path, course.description.columns, options)
+    if (analyses := analyses_in(course.description)) is None:
+        extract = read_extract(path, course.description.columns, options)
+    else:  # Otherwise the sum that scales the columns, less an analysis's, could be one patient's.
+        extract = analyses.kept(read_extract(path, analyses.columns, options))
     return labelled_rows(extract, course.training.label, path)

@@ -1,4 +1,4 @@
-"""The server's side of a pinned study: its sessions, its rounds, and what it saves when."""
+"""The server's side of a study's training: its sessions, its rounds, and what it saves when."""
 
 import logging
 import math
@@ -9,7 +9,7 @@ from pathlib import Path
 import torch
 
 from ..._base.checks import quoted
-from ..._base.errors import DropoutError, StorageError, UsageError
+from ..._base.errors import DropoutError, UsageError
 from ..._torch.tensors import copies_of
 from ...federation import Everyone, ExperimentResult, RemoteSites, RoundContext
 from ...federation._checkpoint import BEST, CHECKPOINT, LAST, Checkpoint
@@ -22,7 +22,7 @@ from ...federation._scoring import Scorer
 from ...training import TrainingArgs, TrainingRequest
 from ...training._api import ServerPlan
 from ..progress import Progress
-from ..state import StudyState
+from ..state import TRAINING, StudyState
 from ..tables import run_folder
 from .course import MODEL, OPTIMIZER, STRATEGY, Course, counted_after, snapshot_of
 from .network import PinnedNetwork
@@ -30,17 +30,16 @@ from .plan_source import plan_class
 
 log = logging.getLogger("secagg.study")
 
+FILES = (BEST, LAST, CHECKPOINT, *run_folder.FILES)  # in the folder of a run that trains
 # The roles of the saved states.
 SIGNED, PENDING, BEST_STATE = "signed", "pending", "best"
 
 
-def run_study(
+def run_training(
     course: Course, source: bytes | None, sites: RemoteSites, out: Path
 ) -> ExperimentResult:
-    """Run the study to its end, from wherever `out` has got to. `source` is the plan's file."""
-    progress = Progress(out, course.terms)
-    if not progress.exists:
-        check_unused(out)
+    """Train to the end, from wherever `out` has got to. `source` is the plan's file."""
+    progress = Progress(out, course.terms, TRAINING)
     with plan_class(course.training, source) as kind, progress.locked():
         progress.load()
         server = PinnedServer(course, course.build(kind), sites, progress)
@@ -51,12 +50,6 @@ def run_study(
                 server.write_results(out)
             raise
         return server.write_results(out)
-
-
-def check_unused(out: Path) -> None:
-    for name in (BEST, LAST, CHECKPOINT, *run_folder.FILES):
-        if (out / name).exists():
-            raise StorageError(f"{out / name} exists already; choose another folder")
 
 
 class PinnedServer:

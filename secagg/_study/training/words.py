@@ -1,4 +1,4 @@
-"""A study in plain words, for whoever must accept it. It covers all that a site computes."""
+"""A study's training in plain words, for whoever must accept it, and for the report."""
 
 import json
 from dataclasses import asdict
@@ -9,15 +9,9 @@ from ...training._api import POOLED_AUC
 from .course import Course
 
 
-def study_in_words(course: Course) -> list[str]:
-    description, training = course.description, course.training
-    lines = [f"study: {description.title}"]
-    if description.summary:
-        lines.append(f"  {description.summary}")
-    if description.columns:
-        lines.append("it reads these columns, and no others:")
-        lines += [f"  {column.name}: {column.in_words()}" for column in description.columns]
-    lines += [
+def training_in_words(course: Course) -> list[str]:
+    training = course.training
+    lines = [
         f"model: {_model(course)}",
         f"rounds of training: {training.rounds}, each of {_round(course)}",
         f"next model: {_strategy(course)}",
@@ -26,9 +20,11 @@ def study_in_words(course: Course) -> list[str]:
         f"retries: a site repeats a round at most {training.retries} times",
         f"the server learns, for the sites together: {_revealed(course)}",
     ]
-    if unbounded := [each.name for each in description.columns if not (each.levels or each.range)]:
+    if course.calibrates:
         lines.append(
-            f"caution: without a range, another unit goes unnoticed in {', '.join(unbounded)}"
+            "calibration: after the last round, the server learns how many held-out rows get each "
+            "chance, and how many have each class in up to ten bins of at least "
+            f"{course.description.min_cell} rows, for the sites together"
         )
     if not training.check_model:
         lines.append(

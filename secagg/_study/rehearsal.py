@@ -7,20 +7,21 @@ from collections.abc import Iterator, Mapping
 from pathlib import Path
 from typing import Any
 
-from ..._base.checks import text
-from ..._base.errors import SecaggError, StorageError, UsageError, in_words
-from ..._base.files import make_folder
-from ..._link.remote import throwaway_server
-from ..._node.site_folder import SiteFolder
-from ..._protocol.agreement import study_of
-from ..._protocol.pinned_study import PinnedStudy
-from ..._protocol.session import Terms
-from ..._tables.reader import FileOptions
-from ...federation import ExperimentResult, RemoteSites
-from .. import progress
+from .._base.checks import text
+from .._base.errors import SecaggError, StorageError, UsageError, in_words
+from .._base.files import make_folder
+from .._link.remote import RemoteSites, throwaway_server
+from .._node.site_folder import SiteFolder
+from .._protocol.agreement import study_of
+from .._protocol.pinned_study import PinnedStudy
+from .._protocol.session import Terms
+from .._tables.reader import FileOptions
+from . import progress
+from .agreed import AgreedStudy
 from .consent import Acceptance
-from .course import Course
-from .server import check_unused, run_study
+from .result import RunOutcome
+from .server import check_unused, run_parts
+from .state import TRAINING
 from .worker import PinnedWorker
 
 log = logging.getLogger("secagg.study")
@@ -34,17 +35,19 @@ def rehearse(
     data: Mapping[str, Any],
     file_options: FileOptions,
     out: Path,
-) -> ExperimentResult:
+) -> RunOutcome:
     names, folder = sorted(text("a site's name", name) for name in data), out / FOLDER
     if len(names) < 3:
         raise UsageError(f"a secure sum needs three sites, and there are {len(names)}; add more")
     configs = {name: folder / f"site{index}" / "site.json" for index, name in enumerate(names)}
     terms = _terms(study, configs, out)
-    course, workers = Course(terms, fixes_seeds=True), {}
+    agreed, workers = AgreedStudy(terms, fixes_seeds=True), {}
     try:
+        if not (out / progress.FOLDER).exists():
+            check_unused(agreed, out)
         for name, config in configs.items():
-            path = _path(course, name, data[name])
-            acceptance = Acceptance(SiteFolder.load(config), course, path, file_options, source)
+            path = _path(agreed, name, data[name])
+            acceptance = Acceptance(SiteFolder.load(config), agreed, path, file_options, source)
             if acceptance.replaces_data:
                 raise StorageError(f"{out} holds a rehearsal on other data; choose another folder")
             for note in acceptance.notes:
@@ -61,12 +64,12 @@ def rehearse(
                 yield name, reply
 
         sites = RemoteSites(exchange, identity=folder / "server.key", terms=terms)
-        result = run_study(course, source, sites, out)
+        outcome = run_parts(agreed, source, sites, out)
     except SecaggError:
         _discard(out, terms)
         raise
     shutil.rmtree(folder)
-    return result
+    return outcome
 
 
 def _terms(study: PinnedStudy, configs: Mapping[str, Path], out: Path) -> Terms:
@@ -78,9 +81,8 @@ def _terms(study: PinnedStudy, configs: Mapping[str, Path], out: Path) -> Terms:
         if study_of(terms) != study or [node.name for node in terms.nodes] != list(configs):
             raise StorageError(f"{out} holds a part of another rehearsal; choose another folder")
         return terms
-    check_unused(out)
     if (out / progress.FOLDER).exists():
-        raise StorageError(f"{out} holds a part of another run; choose another folder")
+        raise StorageError(f"{out} holds another run; choose another folder")
     make_folder(out, private=False)
     sites = []
     for name, config in configs.items():
@@ -95,18 +97,18 @@ def _terms(study: PinnedStudy, configs: Mapping[str, Path], out: Path) -> Terms:
     return terms
 
 
-def _path(course: Course, name: str, data: object) -> Path | None:
+def _path(study: AgreedStudy, name: str, data: object) -> Path | None:
     if isinstance(data, str | os.PathLike):
         return Path(data)
-    if course.features is not None:
+    if study.description.columns:
         raise UsageError(f"the study is on tables, so give {name!r} the path of its file")
     return None
 
 
 def _discard(out: Path, terms: Terms) -> None:
     """After a mistake the study or its data will change, so the folder must be free for that."""
-    saved = progress.Progress(out, terms)
+    saved = progress.Progress(out, terms, TRAINING)
     saved.load()
     if len(saved.notes.get("rows", ())) < 2:  # No round has trained.
-        saved.remove()
+        shutil.rmtree(out / progress.FOLDER, ignore_errors=True)
         shutil.rmtree(out / FOLDER)

@@ -1,16 +1,16 @@
 """A trained plan as a function from features to log-odds, whatever kind of outputs it gives."""
 
+from collections.abc import Callable
 from typing import Any
 
 import numpy as np
 import torch
 from numpy.typing import NDArray
 
-from .._base.errors import UsageError
-from .._tables.columns import Floats
-from .._tables.preprocessing import Preprocessing
-from ..training import TrainingPlan
-from .settings import OnNote
+from ..._base.errors import UsageError
+from ..._tables.columns import Floats
+from ..._tables.preprocessing import Preprocessing
+from ...training import TrainingPlan
 
 _BATCH_ROWS = 4096
 _MADE_UP_ROWS = 256
@@ -23,7 +23,9 @@ class Predictor:
     `made_up` holds the results for those. Raises UsageError if the plan cannot predict from them.
     """
 
-    def __init__(self, plan: TrainingPlan, preprocessing: Preprocessing, note: OnNote) -> None:
+    def __init__(
+        self, plan: TrainingPlan, preprocessing: Preprocessing, note: Callable[[str], None]
+    ) -> None:
         self._plan = plan
         self._classes = len(preprocessing.classes)
         rows = np.random.default_rng(0).normal(size=(_MADE_UP_ROWS, len(preprocessing.mean)))

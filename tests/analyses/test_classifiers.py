@@ -1,0 +1,104 @@
+"""A study that trains a classifier on a table ends with its AUC and its calibration."""
+
+import numpy as np
+import pytest
+from analysis_runs import OpenSums, cox, describe, patients, rehearsed
+from pinned_sites import NAMES, Consortium, on_tables, with_task
+from scipy.special import expit, logit
+from sklearn.metrics import roc_auc_score
+
+from secagg import DropoutError, UsageError
+from secagg._study.agreed import AgreedStudy
+from secagg._study.statistics.calibration import calibration, held_out_rows
+
+POOLED = {"label": "ill", "rounds": 3, "args": {"metrics": ["pooled_roc_auc"]}}
+
+
+def calibrated(folder, labels, log_odds, min_cell=5):
+    both = np.column_stack([-log_odds, log_odds])
+    sites = [held_out_rows(labels[site::3], both[site::3]) for site in range(3)]
+    sums = OpenSums(folder, patients(9), {"any": describe()})
+    return sums.follow(calibration(["no", "yes"], min_cell), sites), sums.sums
+
+
+@pytest.mark.parametrize(("middle", "spread"), [(0, 1.5), (-4.5, 1), (-9, 3.5), (0, 0.3)])
+def test_the_bins_give_nearly_the_rows_own_auc_and_delongs_interval(tmp_path, middle, spread):
+    draw = np.random.default_rng(0)
+    log_odds = draw.normal(middle, spread, 6000)
+    labels = (draw.random(6000) < expit(log_odds)).astype(float)
+    table, _ = calibrated(tmp_path, labels, log_odds)
+    ranks = np.argsort(np.argsort(log_odds))
+    bins = np.searchsorted(table["rows"].cumsum(), ranks, side="right")
+    for column, values in ("observed", labels), ("predicted", expit(log_odds)):
+        np.testing.assert_allclose(table[column], np.bincount(bins, values) / np.bincount(bins))
+    wins = (1 + np.sign(bins[labels == 1, None] - bins[labels == 0])) / 2
+    auc, variance = wins.mean(), sum(wins.mean(1 - a).var(ddof=1) / wins.shape[a] for a in (0, 1))
+    ends = expit(logit(auc) + np.array([-1, 1]) * 1.959964 * variance**0.5 / (auc * (1 - auc)))
+    assert table.loc[0, ["auc", "auc_lower", "auc_upper"]].tolist() == pytest.approx([auc, *ends])
+    assert auc == pytest.approx(roc_auc_score(labels, log_odds), abs=0.01)
+
+
+@pytest.mark.parametrize(("rows", "min_cell"), [(23, 5), (400, 5), (400, 70)])
+def test_labels_are_summed_only_over_a_few_large_bins(tmp_path, rows, min_cell):
+    log_odds = np.linspace(-6, 6, rows)
+    table, sums = calibrated(tmp_path, np.arange(rows) % 2, log_odds, min_cell)
+    assert 2 <= len(table) <= 10
+    assert table["rows"].min() >= min_cell
+    assert len(sums[1]) == 2 * len(table)
+    assert sums[0].tolist() == calibrated(tmp_path, log_odds > 0, log_odds)[1][0].tolist()
+
+
+@pytest.mark.parametrize(
+    ("log_odds", "error"), [([0.0] * 9, "fewer than 10 rows"), ([np.nan] + [0] * 30, "no number")]
+)
+def test_too_few_rows_or_a_diverged_model_give_none(tmp_path, log_odds, error):
+    with pytest.raises(UsageError, match=error):
+        calibrated(tmp_path, np.arange(len(log_odds)) % 2, np.array(log_odds))
+
+
+def test_a_study_with_analyses_and_training_uses_the_same_rows_for_both(tmp_path):
+    frame, out = patients(1500).drop(columns="ward"), tmp_path / "run"
+    frame.loc[:299, "age"] = frame.loc[300:599, "ill"] = None
+    result = rehearsed(tmp_path, frame, {"hazard": cox("age")}, out=out, training=POOLED)
+    assert result["hazard"].attrs["rows"] == 900
+    assert result.calibration["rows"].sum() == result.training.table["scored_rows"].iloc[-1] == 180
+    assert result.calibration["auc"][0] == pytest.approx(result.training.score, abs=0.02)
+    page = (out / "report.html").read_text()
+    for words in "Forest plot", "Learning curve", "Calibration plot", "rounds of training: 3":
+        assert words in page
+
+
+def test_each_of_several_classes_is_ranked_against_the_rest(tmp_path):
+    result = rehearsed(tmp_path, patients(), {}, training={"label": "ward", "rounds": 1})
+    assert result.calibration.groupby("class")["rows"].sum().to_dict() == dict.fromkeys("abc", 120)
+
+
+@pytest.mark.parametrize("text", [on_tables(1, label="age"), on_tables(1, "check_model = false")])
+def test_there_is_none_without_a_checked_classifier(tmp_path, text):
+    sites = Consortium(tmp_path, text)
+    assert sites.result().calibration is None
+    assert ("a", "calibration") not in sites.seen
+
+
+def test_a_site_calibrates_no_model_but_the_last(tmp_path):
+    sites = Consortium(tmp_path, on_tables(2))
+    sites.tamper = lambda name, step, message: (
+        with_task(message, part="calibration") if step == "train 2" else message
+    )
+    with pytest.raises(DropoutError, match="does not hold the last model"):
+        sites.result()
+    assert AgreedStudy(sites.terms).course.calibrates
+
+
+def test_the_model_stands_if_a_site_is_away_and_a_later_run_adds_the_rest(tmp_path, caplog):
+    sites = Consortium(tmp_path, on_tables(1))
+    sites.tamper = lambda name, step, message: (
+        None if (name, step) == ("b", "calibration") else message
+    )
+    result = sites.result()
+    assert (result.calibration, result.training.best_round) == (None, 1)
+    assert "has no AUC and no calibration plot" in caplog.text
+    assert "There is none" in (sites.out / "report.html").read_text()
+    sites.tamper = lambda name, step, message: message
+    assert sites.result().calibration["rows"].sum() == 42
+    assert [sites.refusals(name) for name in NAMES] == [[], [], []]
