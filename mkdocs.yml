@@ -28,6 +28,7 @@ nav:
       - start/glossary.md
   - Guides:
       - guides/study-file.md
+      - guides/statistics.md
       - guides/sites.md
       - guides/own-loop.md
       - guides/studies.md

@@ -1,7 +1,7 @@
 #!/usr/bin/env bash
 # Installs secagg from a wheel built from the sdist, from the self-contained wheel and from a git URL
 # (the last commit), each into a new environment outside the checkout, and runs the main job there:
-# alone, with torch, and with the oldest releases that pyproject.toml allows.
+# alone, with statistics, with torch, and with the oldest releases that pyproject.toml allows.
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
@@ -67,6 +67,8 @@ check_install() {
       "$root/tests/share-torch.sh" "$env"
       # The wheel again, which is installed already: this only adds the extra's libraries.
       pip_in "$env" --no-compile "${wheel}[${job/federation/federation,tensorboard}]" "${@:5}"
+    elif [[ $job == stats ]]; then
+      pip_in "$env" --no-compile "${wheel}[stats]" "${@:5}"
     fi
     run_job "$env" "$job"
   done
@@ -89,11 +91,12 @@ quietly tools/bin/abi3audit --strict "$wheel"
 for version in "${versions[@]}"; do
   check_install bundled "$version" "$bundled" "numpy bundled"
 done
+check_install stats "${versions[0]}" "$wheel" stats
 # Torch's own lower bound is left out: the registry has its old releases only with CUDA, at 3 GB.
 sed -n '/^dependencies/,/^\[project.scripts/p' "$root/pyproject.toml" |
   grep -oE '"[a-z_-]+>=[0-9.]+"' | tr -d '"' | sed 's/>=/==/' | grep -v '^torch' >oldest.txt
 grep -q '^numpy==' oldest.txt || fail "found no lower bounds in pyproject.toml"
-check_install oldest "$main" "$wheel" "numpy federation" -c oldest.txt
+check_install oldest "$main" "$wheel" "numpy stats federation" -c oldest.txt
 url=$(tools/bin/python -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")
 check_install git "$main" "git+$url" numpy
 check_install wheel "$main" "$wheel" torch

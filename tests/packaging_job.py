@@ -88,6 +88,15 @@ def with_federation():
     assert done.returncode == 0, done.stderr
 
 
+def with_stats():
+    assert importlib.util.find_spec("torch") is None
+    example = Path(__file__).parents[1] / "examples" / "statistics"
+    subprocess.run([sys.executable, example / "make_data.py"], check=True, capture_output=True)
+    done = command("run", example / "study.toml", *sorted(Path().glob("*.csv")), "--out", "run")
+    assert done.returncode == 0, done.stderr
+    assert "Hazard ratio" in Path("run/report.html").read_text("utf-8")
+
+
 def with_bundled_libraries():
     maps = Path("/proc/self/maps").read_text().splitlines()
     for library in ("libcrypto", "libgmp"):
@@ -102,6 +111,7 @@ def with_bundled_libraries():
 
 JOBS = {
     "numpy": with_numpy,
+    "stats": with_stats,
     "torch": with_torch,
     "federation": with_federation,
     "bundled": with_bundled_libraries,

@@ -104,8 +104,8 @@ def step_of(message):
         return claimed_kind(task.payload).label if task.payload else task.step
     pinned = PinnedTask.from_bytes(task.payload)
     request = pinned.request
-    if request and pinned.part != "training":
-        return pinned.part
+    if request and pinned.stage != "training":
+        return pinned.stage
     if claimed_kind(request) is Kind.TRAINING_REQUEST:
         asked = TrainingRequest.from_bytes(request)
         return f"{'train' if asked.train else 'score'} {asked.round}"
@@ -191,8 +191,8 @@ class Consortium:
     def record(self, name):
         return StudyRecord(self.folder / f"{name}-state", self.terms.fingerprint)
 
-    def state(self, name, part="training"):
-        return self.record(name).state(part)
+    def state(self, name, stage="training"):
+        return self.record(name).state(stage)
 
     def refusals(self, name):
         return Refusals(self.folder / f"{name}-state").all()

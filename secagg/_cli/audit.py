@@ -18,7 +18,7 @@ from .._node.site_folder import SiteFolder
 from .._node.site_runs import Runs
 from .._protocol.agreement import study_of
 from .._study.refusals import Refusals
-from .._study.state import PARTS
+from .._study.state import STAGES
 from .arguments import Commands, add_command
 from .inspection import kind_of
 from .parties import open_site
@@ -110,9 +110,9 @@ def _study_facts(site: SiteFolder) -> dict[str, Any]:
             facts |= {"data": consent.data, "data_sha256": consent.digest.sha256}
             if sheet := consent.file_options.get("sheet"):
                 facts["sheet"] = sheet
-        for part in PARTS:
-            if (state := record.state(part)) is not None:
-                facts[part] = {"step": state.step, "digest": state.digest.hex()}
+        for stage in STAGES:
+            if (state := record.state(stage)) is not None:
+                facts[stage] = {"step": state.step, "digest": state.digest.hex()}
     refusals = Refusals(site.state)
     if refusals.is_full:
         warn("note: the list of refusals is full, so later ones are missing from it")

@@ -1,4 +1,4 @@
-"""The server's connection to the sites, for one session of one part of a pinned study."""
+"""The server's connection to the sites, for one session of one stage of a pinned study."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
@@ -25,11 +25,11 @@ LACKS_STATE = NoReply("it lacks the study's state, and no other site has signed 
 
 
 class PinnedLink(Link):
-    """Each request names the part's state, and brings what its site needs to reach that."""
+    """Each request names the stage's state, and brings what its site needs to reach that."""
 
-    def __init__(self, sites: RemoteSites, terms: Terms, part: str, **options: Any) -> None:
+    def __init__(self, sites: RemoteSites, terms: Terms, stage: str, **options: Any) -> None:
         super().__init__(sites, terms, **options)
-        self._part, self._states = part, StateFeed(terms, part)
+        self._stage, self._states = stage, StateFeed(terms, stage)
         self._reasons: dict[str, str] = {}  # why sites are missing from the running sum
 
     def publish(self, state: StudyState, *, patch: StateUpdate | None = None) -> None:
@@ -101,12 +101,12 @@ class PinnedLink(Link):
     def _task(self, name: str, message: bytes, tickets: Mapping[str, str]) -> SiteTask:
         kind = claimed_kind(message)
         if not self._states.has_state:
-            message = PinnedTask(self._part, b"", StateUpdate(), b"").to_bytes()
+            message = PinnedTask(self._stage, b"", StateUpdate(), b"").to_bytes()
         elif not message or kind in _REQUESTS:
             update = self._states.update_for(name)
             if update.tickets == tickets:
                 update = replace(update, tickets={})
-            message = PinnedTask(self._part, self._states.state.digest, update, message).to_bytes()
+            message = PinnedTask(self._stage, self._states.state.digest, update, message).to_bytes()
         # A session holds the whole study, so it goes only with what may start a site's file.
         may_be_first = kind is None or kind in HANDSHAKE_ASKS
         return SiteTask(WORK, self._session if may_be_first else None, tickets, message)

@@ -27,16 +27,16 @@ class StateUpdate:
 
 @dataclass(frozen=True)
 class PinnedTask:
-    """A site is to reach this `state` of that `part`, and then answer any `request` from it."""
+    """A site is to reach this `state` of that `stage`, and then answer any `request` from it."""
 
-    part: str
+    stage: str
     state: bytes
     update: StateUpdate
     request: Buffer
 
     def to_bytes(self) -> bytes:
         update = self.update
-        fields = {"part": self.part, "tickets": dict(update.tickets), "signer": update.signer}
+        fields = {"stage": self.stage, "tickets": dict(update.tickets), "signer": update.signer}
         blobs = self.state, update.patch, update.whole, update.signature, self.request
         return pack(Kind.PINNED_TASK, fields, *blobs)
 
@@ -53,7 +53,7 @@ class PinnedTask:
                 signer=text("the signer", fields["signer"], may_be_empty=True),
                 signature=signature,
             )
-            return cls(text("the part", fields["part"]), bytes(state), update, request)
+            return cls(text("the stage", fields["stage"]), bytes(state), update, request)
 
 
 @dataclass(frozen=True)

@@ -21,10 +21,10 @@ FOLDER = "states"
 
 
 class Progress:
-    """Of one `part`. States have roles, such as "signed". `notes` are the caller's JSON values."""
+    """Of one `stage`. States have roles, such as "signed". `notes` are the caller's JSON values."""
 
-    def __init__(self, run: Path, terms: Terms, part: str) -> None:
-        self._run, self._folder, self._fingerprint = run, run / FOLDER / part, terms.fingerprint
+    def __init__(self, run: Path, terms: Terms, stage: str) -> None:
+        self._run, self._folder, self._fingerprint = run, run / FOLDER / stage, terms.fingerprint
         self._path = self._folder / "progress.bin"
         self._digests: dict[str, str] = {}
         self.notes: dict[str, Any] = {}

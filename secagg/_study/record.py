@@ -83,24 +83,24 @@ class StudyRecord:
     def plan(self) -> bytes | None:
         return read_file(self._plan) if self._plan.exists() else None
 
-    def state(self, part: str) -> StudyState | None:
+    def state(self, stage: str) -> StudyState | None:
         """None also if a crash has torn its file. `count` still keeps the site from going back."""
         try:
-            arrays, fields = read_arrays(self._folder / f"{part}.bin")
+            arrays, fields = read_arrays(self._folder / f"{stage}.bin")
         except StorageError:
             return None
         return StudyState(fields["step"], fields["facts"], arrays)
 
-    def keep_state(self, part: str, state: StudyState) -> None:
+    def keep_state(self, stage: str, state: StudyState) -> None:
         fields = {"step": state.step, "facts": state.facts}
-        write_arrays(self._folder / f"{part}.bin", state.arrays, fields)
+        write_arrays(self._folder / f"{stage}.bin", state.arrays, fields)
 
-    def hold_to_data(self, part: str, consent: Consent) -> None:
-        """Note durably which data a part's first sum reads, and refuse any others from then on.
+    def hold_to_data(self, stage: str, consent: Consent) -> None:
+        """Note durably which data a stage's first sum reads, and refuse any others from then on.
 
         Its counts were checked on those rows, and its results must all be of the same ones.
         """
-        path = self._folder / f"{part}-data.json"
+        path = self._folder / f"{stage}-data.json"
         now = {"sha256": consent.digest and consent.digest.sha256, **consent.file_options}
         if not path.exists():
             _write_json(path, now)
@@ -108,7 +108,7 @@ class StudyRecord:
             is_the_same = json.loads(read_file(path)) == now
         if not is_the_same:
             raise RuleError(
-                f"this site began the {part} with other data; its operator must accept those "
+                f"this site began the {stage} with other data; its operator must accept those "
                 "again, or all sites must accept new terms"
             )
 

@@ -20,7 +20,7 @@ from . import progress
 from .agreed import AgreedStudy
 from .consent import Acceptance
 from .result import RunOutcome
-from .server import check_unused, run_parts
+from .server import check_unused, run_stages
 from .state import TRAINING
 from .worker import PinnedWorker
 
@@ -64,7 +64,7 @@ def rehearse(
                 yield name, reply
 
         sites = RemoteSites(exchange, identity=folder / "server.key", terms=terms)
-        outcome = run_parts(agreed, source, sites, out)
+        outcome = run_stages(agreed, source, sites, out)
     except SecaggError:
         _discard(out, terms)
         raise

@@ -41,7 +41,7 @@ class StudyResult:
 
 @dataclass
 class RunOutcome:
-    """All that the report tells. Each part of the study fills in its own."""
+    """All that the report tells. Each stage of the study fills in its own."""
 
     study: "AgreedStudy"
     findings: "Findings | None" = None

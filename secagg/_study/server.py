@@ -1,4 +1,4 @@
-"""The server's side of a pinned study: its parts, one after another."""
+"""The server's side of a pinned study: its stages, one after another."""
 
 import logging
 from pathlib import Path
@@ -9,12 +9,12 @@ from .agreed import AgreedStudy
 from .progress import Progress
 from .report.files import file_names
 from .result import RunOutcome
-from .state import PARTS
+from .state import STAGES
 
 log = logging.getLogger("secagg.study")
 
 
-def run_parts(
+def run_stages(
     study: AgreedStudy, source: bytes | None, sites: RemoteSites, out: Path
 ) -> RunOutcome:
     """Run the study to its end, from wherever `out` has got to. `source` is the plan's file."""
@@ -40,7 +40,7 @@ def run_parts(
 
 def has_begun(study: AgreedStudy, out: Path) -> bool:
     """Raises `StorageError` if `out` holds a run under other terms."""
-    saved = [Progress(out, study.terms, part) for part in PARTS]
+    saved = [Progress(out, study.terms, stage) for stage in STAGES]
     for each in saved:
         each.load()
     return any(each.exists for each in saved)

@@ -18,8 +18,8 @@ from .._values.base import Snapshot
 from .._values.patch import Patch, write_patch
 from .._values.patch_making import whole_entries
 
-# The parts of a study, in their order. Each has a chain of states of its own.
-PARTS = ANALYSES, TRAINING, CALIBRATION = "analyses", "training", "calibration"
+# The stages of a study, in their order. Each has a chain of states of its own.
+STAGES = ANALYSES, TRAINING, CALIBRATION = "analyses", "training", "calibration"
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -59,9 +59,9 @@ class StudyState:
             return cls(whole("its step", fields["step"]), fields["facts"], Patch(arrays).whole())
 
 
-def statement(terms: Terms, part: str, digest: bytes) -> bytes:
-    """What a site signs to say that it holds that state, of that part, under these terms."""
-    return Kind.STUDY_STATE.prefix() + bytes.fromhex(terms.fingerprint) + wire.text(part) + digest
+def statement(terms: Terms, stage: str, digest: bytes) -> bytes:
+    """What a site signs to say that it holds that state, of that stage, under these terms."""
+    return Kind.STUDY_STATE.prefix() + bytes.fromhex(terms.fingerprint) + wire.text(stage) + digest
 
 
 def bound_to(state: StudyState, tickets: Mapping[str, str]) -> bytes:

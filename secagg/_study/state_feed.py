@@ -16,7 +16,7 @@ from .state import StudyState, statement
 
 
 class StateFeed:
-    """For one session of one `part` of a study.
+    """For one session of one `stage` of a study.
 
     Attributes:
         has_state: whether `publish` has been called. Until then, sites are only asked for theirs.
@@ -25,8 +25,8 @@ class StateFeed:
 
     state: StudyState
 
-    def __init__(self, terms: Terms, part: str) -> None:
-        self._part = part
+    def __init__(self, terms: Terms, stage: str) -> None:
+        self._stage = stage
         self._terms, self._keys = terms, {node.name: node for node in terms.nodes}
         self._held: dict[str, PinnedReply] = {}  # each site's last word, without its answer
         self._stored: Mapping[str, bytes] = {}
@@ -51,7 +51,7 @@ class StateFeed:
         self.has_state, self._need_whole = True, set()
 
     def note(self, name: str, reply: PinnedReply) -> None:
-        said = statement(self._terms, self._part, reply.state)
+        said = statement(self._terms, self._stage, reply.state)
         if reply.state and not has_signed(self._keys[name], reply.signature, said):
             raise PeerError("the site has not signed the state that its reply names")
         self._held[name] = PinnedReply(reply.step, reply.state, reply.signature)

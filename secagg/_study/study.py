@@ -47,7 +47,7 @@ class Study(Pinnable):
         agreed = AgreedStudy(Terms.load(path)) if starts_with(path, PROTOCOL_MARK) else None
         description = Description.load(path) if agreed is None else agreed.description
         with inside(str(path)):
-            recipe = _checked_parts(description)
+            recipe = _checked_stages(description)
         if recipe is None or recipe.training.plan is None:
             return cls(description, recipe, None)
         place = as_path(path).parent / recipe.training.plan[0]
@@ -122,7 +122,7 @@ def run_with(
 
 def _run_remotely(study: Study, sites: RemoteSites, out: PathLike | None) -> RunOutcome:
     from .agreed import AgreedStudy
-    from .server import run_parts
+    from .server import run_stages
 
     if not isinstance(sites, RemoteSites) or sites.terms is None:
         raise UsageError("sites must map each site's name to its data, or be RemoteSites(terms=)")
@@ -132,10 +132,10 @@ def _run_remotely(study: Study, sites: RemoteSites, out: PathLike | None) -> Run
     if json.dumps(agreed.description.values) != json.dumps(study._description.values):
         raise UsageError("the sites' terms pin another study; load it from the terms' own file")
     agreed.check_plan(study._source, "the plan's file")
-    return run_parts(agreed, study._source, sites, Path(out))
+    return run_stages(agreed, study._source, sites, Path(out))
 
 
-def _checked_parts(description: "Description") -> "Recipe | None":
+def _checked_stages(description: "Description") -> "Recipe | None":
     """Raises `UsageError` for a mistake in the analyses or the training."""
     from .agreed import analyses_in
 

@@ -1,4 +1,4 @@
-"""A site's work on each message of a pinned study, up to the part that the message is for."""
+"""A site's work on each message of a pinned study, up to the stage that the message is for."""
 
 import threading
 from collections.abc import Mapping
@@ -21,11 +21,11 @@ from .agreed import AgreedStudy
 from .messages import PinnedTask
 from .record import Consent, StudyRecord, own_states
 from .refusals import Refusals
-from .site_part import SitePart, Visit
+from .site_stage import SiteStage, Visit
 from .state import ANALYSES, CALIBRATION, TRAINING
 
 if TYPE_CHECKING:
-    from .training.site import TrainingPart
+    from .training.site import TrainingStage
 
 _ASKS_OF_THE_CORE = (*HANDSHAKE_ASKS, Kind.SIGNATURE_ASK, Kind.SHARES_ASK)  # They read no row.
 
@@ -113,7 +113,7 @@ class PinnedWorker:
         kind = claimed_kind(payload)
         if kind is Kind.PINNED_TASK:
             task = PinnedTask.from_bytes(payload)
-            return self._part(study, visit, task.part).reply_to(task, tickets).to_bytes()
+            return self._stage(study, visit, task.stage).reply_to(task, tickets).to_bytes()
         if kind is not None:
             visit.what = f"a {kind.label}"
         if kind in _ASKS_OF_THE_CORE:
@@ -122,25 +122,25 @@ class PinnedWorker:
             return self._training(study, visit).answer_second_sum(payload)
         raise PeerError("under a pinned study, a request must name the study's state")
 
-    def _part(self, study: AgreedStudy, visit: Visit, name: str) -> SitePart:
+    def _stage(self, study: AgreedStudy, visit: Visit, name: str) -> SiteStage:
         if name == TRAINING:
             return self._training(study, visit)
         if name == CALIBRATION:
             return self._training(study, visit).calibration()
         if name != ANALYSES or study.analyses is None:
-            raise RuleError(f"the study has no part {name!r}")
-        from .statistics.site import ChainPart
+            raise RuleError(f"the study has no stage {name!r}")
+        from .statistics.site import ChainStage
 
         consent = visit.consent
         read = partial(study.analyses.rows, Path(consent.data or ""), consent.file_options)
-        return ChainPart(visit, study.analyses.chain(), partial(visit.remembered, ANALYSES, read))
+        return ChainStage(visit, study.analyses.chain(), partial(visit.remembered, ANALYSES, read))
 
-    def _training(self, study: AgreedStudy, visit: Visit) -> "TrainingPart":
+    def _training(self, study: AgreedStudy, visit: Visit) -> "TrainingStage":
         if study.course is None:
             raise RuleError("the study trains no model")
-        from .training.site import TrainingPart
+        from .training.site import TrainingStage
 
-        return TrainingPart(visit, study.course, self._device, self._data, self.abort)
+        return TrainingStage(visit, study.course, self._device, self._data, self.abort)
 
 
 def _check_data_again(visit: Visit) -> None:

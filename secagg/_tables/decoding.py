@@ -29,7 +29,7 @@ def readings(data: bytes, source: str, encoding: str | None) -> Iterator[tuple[s
     A byte-order mark settles the encoding, and failing that `encoding` does.
     Raises UsageError if the bytes are no text, or are not valid in that encoding.
     """
-    require("training", "charset_normalizer")
+    require("stats", "charset_normalizer")
     from charset_normalizer import from_bytes
     from charset_normalizer.utils import identify_sig_or_bom
 
@@ -65,6 +65,8 @@ def _sample(data: bytes) -> bytes:
     if b"\0" in data:  # UTF-16 cannot be split before it is decoded.
         return data
     first_line = re.split(rb"[\r\n]", data.lstrip(), maxsplit=1)[0]
+    if data.isascii():
+        return first_line
     cells = dict.fromkeys(re.split(rb"[\r\n\t,;]", data))
     return b" ".join([first_line, *(cell for cell in cells if not cell.isascii())])
 

@@ -7,7 +7,8 @@ from collections import Counter
 from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from itertools import islice
+from functools import lru_cache
+from itertools import islice, zip_longest
 from typing import NamedTuple, TypedDict
 
 from .._base.errors import UsageError
@@ -25,6 +26,7 @@ from .workbook import UNCOMPUTED, Sheet, notes_on_columns, notes_on_rows, read_s
 # In order of preference: commas also occur inside numbers and texts.
 _SEPARATORS = "\t;|,"
 _HEADER_WITHIN_ROWS = 100
+_REMEMBERED_CELLS = 2**17
 _FENCE = re.compile(r"```\w*")  # around a table that was copied from Markdown
 
 
@@ -135,7 +137,8 @@ def _check_columns(source: str, names: Sequence[str]) -> None:
 
 
 def _columns(rows: list[_Row], start: _Start) -> list[list[str]]:
-    return [[_cell(row, index) for row in rows] for index in range(len(start.names))]
+    columns = zip_longest(start.names, *(row.cells for row in rows), fillvalue="")
+    return [list(column[1:]) for column in islice(columns, len(start.names))]
 
 
 def _table(
@@ -161,6 +164,7 @@ def _table(
 def _rows(text: str, separator: str) -> Iterator[_Row]:
     """Yield the rows that hold anything."""
     taken: list[str] = []
+    cleaned = lru_cache(_REMEMBERED_CELLS)(clean)  # Most cells of a large table are repeats.
 
     def lines() -> Iterator[str]:
         for each in io.StringIO(text, newline=None):
@@ -172,7 +176,7 @@ def _rows(text: str, separator: str) -> Iterator[_Row]:
         line = reader.line_num + 1
         taken.clear()
         try:
-            cells = [clean(cell) for cell in next(reader)]
+            cells = list(map(cleaned, next(reader)))
         except StopIteration:
             return
         except csv.Error:
@@ -310,7 +314,7 @@ def _is_remark(row: _Row) -> bool:
 
 
 def _is_fence(row: _Row) -> bool:
-    return bool(_FENCE.fullmatch(_cell(row, 0))) and not any(row.cells[1:])
+    return not any(row.cells[1:]) and bool(_FENCE.fullmatch(_cell(row, 0)))
 
 
 def _body(
@@ -345,7 +349,7 @@ def _body(
     rows = [row for index, row in enumerate(rows) if index not in totals]
     if start.separator is not None:  # on a sheet, no cell can slip into another column
         for row in rows:
-            if _holds_rows(row, width, start.separator):
+            if row.spans and _holds_rows(row, width, start.separator):
                 notes.append(_about_swallowed_rows(row, source, start.separator))
             _check_width(row, width, source, start.separator)
     if not rows:

@@ -5,6 +5,7 @@ import re
 from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from itertools import repeat
 
 import numpy as np
 from numpy.typing import NDArray
@@ -83,7 +84,9 @@ class Table:
 
     def texts(self, name: str) -> list[str | None]:
         """Return a column's cells, with None for the missing."""
-        return [None if is_missing(cell) else cell for cell in self.columns[self._index(name)]]
+        cells = self.columns[self._index(name)]
+        missing = set(filter(is_missing, set(cells)))
+        return [None if cell in missing else cell for cell in cells]
 
     def cells(self, name: str) -> Sequence[str]:
         """Return a column's cells as they are written."""
@@ -119,7 +122,7 @@ class Table:
                 raise self._bad(index, cell, f"is not in the unit of {quoted(first)}; use one unit")
         mark = self._decimal_mark(index, parsed)
         values = {cell: number.value(mark) for cell, number in parsed.items()}
-        return np.array([values.get(cell, math.nan) for cell in self.columns[index]], np.float64)
+        return np.fromiter(map(values.get, self.columns[index], repeat(math.nan)), np.float64)
 
     def error(
         self, row: int, name: str, problem: str, kind: type[CellError] = CellError

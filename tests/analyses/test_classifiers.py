@@ -83,7 +83,7 @@ def test_there_is_none_without_a_checked_classifier(tmp_path, text):
 def test_a_site_calibrates_no_model_but_the_last(tmp_path):
     sites = Consortium(tmp_path, on_tables(2))
     sites.tamper = lambda name, step, message: (
-        with_task(message, part="calibration") if step == "train 2" else message
+        with_task(message, stage="calibration") if step == "train 2" else message
     )
     with pytest.raises(DropoutError, match="does not hold the last model"):
         sites.result()

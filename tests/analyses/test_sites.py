@@ -118,12 +118,12 @@ def test_a_patch_that_is_no_sum_is_refused(sites):
     assert_refused(sites, "no round's sum", sums=1)
 
 
-@pytest.mark.parametrize(("signer", "part"), [("server", "analyses"), ("b", "training")])
-def test_a_state_needs_a_sites_signature_for_that_very_part(sites, signer, part):
+@pytest.mark.parametrize(("signer", "stage"), [("server", "analyses"), ("b", "training")])
+def test_a_state_needs_a_sites_signature_for_that_very_stage(sites, signer, stage):
     chain = AgreedStudy(sites.terms).analyses.chain()
     state = chain.after(chain.first, {"totals": np.array([900.0, 0, 3, 900])})
     key = sites.server if signer == "server" else Identity.load(sites.folder / "b.key")
-    signature = sign(key, statement(sites.terms, part, state.digest))
+    signature = sign(key, statement(sites.terms, stage, state.digest))
     update = StateUpdate(whole=state.to_bytes(), signer=signer, signature=signature)
     sites.tamper = lambda name, step, message: (
         with_task(message, state=state.digest, update=update) if step == "analyses" else message
@@ -163,10 +163,10 @@ def test_an_honest_server_stops_for_a_missing_site_and_goes_on_when_it_is_back(t
     assert sites.result()["line"].attrs["sites"] == 5
 
 
-@pytest.mark.parametrize("part", ["training", "calibration", "../other"])
-def test_a_part_that_the_study_lacks_is_refused(sites, part):
+@pytest.mark.parametrize("stage", ["training", "calibration", "../other"])
+def test_a_stage_that_the_study_lacks_is_refused(sites, stage):
     sites.tamper = lambda name, step, message: (
-        with_task(message, part=part) if step == "analyses" else message
+        with_task(message, stage=stage) if step == "analyses" else message
     )
     assert_refused(sites, "the study ", sums=0)
 

@@ -1,4 +1,4 @@
-"""A study's states, for a part of it that is only a series of sums.
+"""A study's states, for a stage of it that is only a series of sums.
 
 A state holds the checked sums so far, and nothing that is worked out from them. To learn the next
 question, a party runs the analyses from their start on those sums. So it keeps nothing in memory
@@ -22,12 +22,12 @@ TOTALS = "totals"  # the one tensor of each sum
 
 
 class Chain(Generic[T]):
-    """`part` names this part of the study, and `facts` are all else that its sums depend on."""
+    """`stage` names this stage of the study, and `facts` are all else that its sums depend on."""
 
     def __init__(
-        self, part: str, steps: Callable[[], Steps[T]], facts: Mapping[str, Any] | None = None
+        self, stage: str, steps: Callable[[], Steps[T]], facts: Mapping[str, Any] | None = None
     ) -> None:
-        self.part, self._steps, self._facts = part, steps, {"part": part, **(facts or {})}
+        self.stage, self._steps, self._facts = stage, steps, {"stage": stage, **(facts or {})}
         self.first = self._state([])
 
     def next(self, state: StudyState) -> Question | T:

@@ -24,14 +24,14 @@ LATEST = "latest"  # the role of the saved state
 
 def run_chain(chain: Chain[T], terms: Terms, sites: RemoteSites, out: Path) -> T:
     """Take the sums that `out` does not hold yet. If it holds all, no site is asked anything."""
-    progress = Progress(out, terms, chain.part)
+    progress = Progress(out, terms, chain.stage)
     with progress.locked():
         progress.load()
         state = progress.state(LATEST) or chain.first
         if not isinstance(result := chain.next(state), Question):
             return result
         try:
-            with _RosterLink(sites, terms, chain.part) as link:
+            with _RosterLink(sites, terms, chain.stage) as link:
                 return _run_session(chain, state, link, progress)
         except DropoutError as error:
             advice = "Mend that, and run the study again"
@@ -48,12 +48,12 @@ def _run_session(chain: Chain[T], state: StudyState, link: "_RosterLink", progre
     link.publish(state)
     while isinstance(question := chain.next(state), Question):
         result, patch = link.exact_sum(
-            state.step, chain.part, like(question), given=digest_of_given(question)
+            state.step, chain.stage, like(question), given=digest_of_given(question)
         )
         state = chain.after(state, result.sum)
         progress.save({LATEST: state})
         link.publish(state, patch=patch)
-        log.info("sum %d of the %s is done", state.step, chain.part)
+        log.info("sum %d of the %s is done", state.step, chain.stage)
     return question
 
 

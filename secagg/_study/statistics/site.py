@@ -15,7 +15,7 @@ from ..._protocol.request import Request
 from ..._values.base import Snapshot
 from ..._values.patch import Patch
 from ..requests import check_exact_sum, signed_request_in
-from ..site_part import SitePart, Visit
+from ..site_stage import SiteStage, Visit
 from ..state import StudyState, bound_to
 from .chain import TOTALS, Chain, digest_of_given, like
 from .questions import OwnRows, Question
@@ -23,11 +23,11 @@ from .questions import OwnRows, Question
 log = logging.getLogger("secagg.site")
 
 
-class ChainPart(SitePart):
+class ChainStage(SiteStage):
     """`rows` reads the site's rows. It is not called for a request that is refused."""
 
     def __init__(self, visit: Visit, chain: Chain[Any], rows: Callable[[], OwnRows]) -> None:
-        super().__init__(visit, chain.part)
+        super().__init__(visit, chain.stage)
         self._chain, self._rows = chain, rows
 
     def state(self) -> StudyState:

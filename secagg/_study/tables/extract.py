@@ -91,7 +91,7 @@ def _levels(table: Table, column: Column) -> Floats:
             )
             raise table.error(texts.index(cell), column.name, problem)
         values[cell] = index
-    return np.array([values[cell] for cell in texts], np.float64)
+    return np.fromiter(map(values.get, texts), np.float64)
 
 
 def _summary(column: TableColumn) -> str:

@@ -1,4 +1,4 @@
-"""The last part of a study that trains a classifier on a table: its last model on held-out rows.
+"""The last stage of a study that trains a classifier on a table: its last model on held-out rows.
 
 A site uses the model that it has checked itself. `statistics/calibration.py` has the sums.
 """
@@ -32,7 +32,7 @@ log = logging.getLogger("secagg")
 def run_calibration(
     course: Course, source: bytes | None, sites: RemoteSites, out: Path
 ) -> pd.DataFrame | None:
-    """After the training in `out` has ended. None if the study has no such part."""
+    """After the training in `out` has ended. None if the study has no such stage."""
     if not course.calibrates:
         return None
     progress = Progress(out, course.terms, TRAINING)

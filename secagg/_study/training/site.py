@@ -25,10 +25,10 @@ from ...training._wire.messages import SumRequest
 from ..messages import StateUpdate
 from ..record import TooManyTriesError, own_states
 from ..refusals import Refusals
-from ..site_part import SitePart, Visit
+from ..site_stage import SiteStage, Visit
 from ..state import TRAINING, StudyState, bound_to
 from ..statistics.questions import OwnRows
-from ..statistics.site import ChainPart
+from ..statistics.site import ChainStage
 from .calibration import calibration_chain, scored_rows
 from .course import MODEL, NO_MORE_SCORES, Course, snapshot_of
 from .first_model import check_first_model
@@ -39,7 +39,7 @@ from .rows import TableRows, extract_for
 log = logging.getLogger("secagg.site")
 
 
-class TrainingPart(SitePart):
+class TrainingStage(SiteStage):
     """`data` is a rehearsal's, where that is an object and no file."""
 
     def __init__(
@@ -54,8 +54,8 @@ class TrainingPart(SitePart):
         node = self._training_node(self.state(), b"")
         return self._noted(node, node.handle(ask))
 
-    def calibration(self) -> ChainPart:
-        """The part that follows, once this site holds the last model."""
+    def calibration(self) -> ChainStage:
+        """The stage that follows, once this site holds the last model."""
         course, last = self._course, self.state()
         if not course.calibrates:
             raise RuleError("the study has no calibration")
@@ -65,7 +65,7 @@ class TrainingPart(SitePart):
         def rows() -> OwnRows:
             return scored_rows(course, self._plan(), last, self._table())
 
-        return ChainPart(self._visit, calibration_chain(course, last), rows)
+        return ChainStage(self._visit, calibration_chain(course, last), rows)
 
     def _after(self, state: StudyState, patch: Buffer, tickets: Mapping[str, str]) -> StudyState:
         return self._follower.after(state, patch, tickets)

@@ -44,7 +44,7 @@ def _run_study(grid: Grid, context: Context) -> None:
     study = Study.load(terms)
     with progress_to(_ToFlower(), "secagg.study"):
         study.run(GridSites(grid, identity=identity, terms=terms, timeout=timeout), out=out)
-    log(logging.INFO, "secagg: the study has ended, and its models are in %s", out)
+    log(logging.INFO, "secagg: the study has ended, and its results are in %s", out)
 
 
 def _path(context: Context, name: str) -> Path:

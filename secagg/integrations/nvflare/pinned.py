@@ -18,7 +18,7 @@ class PinnedController(StudyController):
 
     Args:
         terms: the terms file that the sites have accepted. A plan's file is found from its folder.
-        out: the folder for the models, the scores and the server's state.
+        out: the folder for the results and the server's state.
         identity: the server's private key file.
         timeout: the wait, in seconds, for each exchange. A slower site counts as dropped.
     """
@@ -33,7 +33,7 @@ class PinnedController(StudyController):
         """Run the study to its end, with its progress in the server's log."""
         assert self._terms is not None
         Study.load(folder / self._terms).run(sites, out=folder / self._out)
-        self.info(f"the study has ended, and its models are in {folder / self._out}")
+        self.info(f"the study has ended, and its results are in {folder / self._out}")
 
 
 class PinnedExecutor(StudyExecutor):

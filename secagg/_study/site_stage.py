@@ -1,4 +1,4 @@
-"""What a site does in every part of a study: move its state on, and only then answer from it.
+"""What a site does in every stage of a study: move its state on, and only then answer from it.
 
 A site moves on in two ways only: by a checked patch of the very request that its state calls for,
 or by a later state that another site has signed. It never goes back.
@@ -53,7 +53,7 @@ class Visit:
         return kept
 
 
-class SitePart(ABC):
+class SiteStage(ABC):
     """Its methods raise `PeerError` to refuse."""
 
     def __init__(self, visit: Visit, name: str) -> None:
