@@ -111,7 +111,7 @@ def test_a_rehearsal_learns_what_the_same_study_learns_unprotected(secagg):
         np.testing.assert_allclose(values, plain.parameters[name], atol=1e-4)
     right = [row["prediction"] == row["ill"] for row in predictions(secagg, "--keep ill")]
     assert np.mean(right) > 0.85
-    assert "exists already" in secagg.fails(f"run study.toml {TABLES} --out run")
+    assert "holds another run" in secagg.fails(f"run study.toml {TABLES} --out run")
     Path("new.csv").write_text("age,pressure,sex,ward\n50,120,male,a\n50,16,male,a\n")
     secagg("predict run new.csv")
     assert "range of 60 to 260 in 1 rows, the first on line 3" in secagg.err
