@@ -76,7 +76,9 @@ def _run(arguments: Namespace) -> None:
 def _print_tables(result: StudyResult) -> None:
     for name in result:
         say(f"{name}:")
-        show({str(fact): _in_a_cell(each) for fact, each in result[name].attrs.items()})
+        facts = {str(fact): _in_a_cell(each) for fact, each in result[name].attrs.items()}
+        facts.pop("cautions", None)  # They are logged.
+        show(facts)
         lines = result[name].to_dict("records")
         table([{str(head): _in_a_cell(cell) for head, cell in line.items()} for line in lines])
         say("")

@@ -101,8 +101,8 @@ class Acceptance:
             if left_out := whole.count - extract.count:
                 lacking = [c.name for c in analyses.needed if whole.columns[c.name].gaps.any()]
                 notes.append(
-                    f"{left_out:,} of {whole.count:,} rows lack one of {quoted(lacking)}, and are "
-                    "left out of the whole study"
+                    f"{left_out:,} of {whole.count:,} rows have a gap in {quoted(lacking)}, and "
+                    "are left out of the whole study"
                 )
         if course is not None:
             from .training.consent import checked_rows

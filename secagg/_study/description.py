@@ -128,7 +128,7 @@ class Description:
         if len((column := self.column(what, name)).levels) != 2:
             raise UsageError(
                 f"{what} must be a category with two levels, of which the second is the event; "
-                f"declare {column.name!r} so"
+                f"have the sites code {column.name!r} so, and declare it so"
             )
         return column
 

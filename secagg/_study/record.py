@@ -109,7 +109,7 @@ class StudyRecord:
         if not is_the_same:
             raise RuleError(
                 f"this site began the {stage} with other data; its operator must accept those "
-                "again, or all sites must accept new terms"
+                "again, or all sites must accept new terms, with another title"
             )
 
     def count(self, round: int, tag: str, request_id: str, retries: int) -> None:

@@ -64,7 +64,8 @@ def rehearse(
                 yield name, reply
 
         sites = RemoteSites(exchange, identity=folder / "server.key", terms=terms)
-        outcome = run_stages(agreed, source, sites, out)
+        outcome = RunOutcome(agreed)
+        run_stages(outcome, source, sites, out)
     except SecaggError:
         _discard(out, terms)
         raise

@@ -14,17 +14,21 @@ from .state import STAGES
 log = logging.getLogger("secagg.study")
 
 
-def run_stages(
-    study: AgreedStudy, source: bytes | None, sites: RemoteSites, out: Path
-) -> RunOutcome:
-    """Run the study to its end, from wherever `out` has got to. `source` is the plan's file."""
+def run_stages(outcome: RunOutcome, source: bytes | None, sites: RemoteSites, out: Path) -> None:
+    """Run the study to its end, from wherever `out` has got to. `source` is the plan's file.
+
+    `outcome` keeps what each stage has found, even if a later one raises.
+    """
+    study = outcome.study
     if not has_begun(study, out):
         check_unused(study, out)
-    outcome = RunOutcome(study)
     if study.analyses is not None:
         from .statistics.server import run_chain
 
         outcome.findings = run_chain(study.analyses.chain(), study.terms, sites, out)
+        for name, table in outcome.findings.tables.items():
+            for caution in table.attrs.get("cautions", ()):
+                log.warning("in the analysis %r, %s", name, caution)
     if study.course is not None:
         from .training.calibration import run_calibration
         from .training.server import run_training
@@ -35,7 +39,6 @@ def run_stages(
         except SecaggError as error:  # The model stands without it.
             outcome.why_no_calibration = str(error)
             log.warning("the last model has no AUC and no calibration plot: %s", error)
-    return outcome
 
 
 def has_begun(study: AgreedStudy, out: Path) -> bool:

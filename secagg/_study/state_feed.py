@@ -75,7 +75,7 @@ class StateFeed:
         reason = (
             f"it has reached step {held.step} of this study in another run, and the server is at "
             f"step {self.state.step}. Go on in that run's folder or, to start afresh, agree on new "
-            "terms with another title or seed"
+            "terms with another title"
         )
         # A site that has taken a try which the server gave up is never more than a step ahead.
         return NoReply(reason, for_good=held.step > self.state.step + 1)

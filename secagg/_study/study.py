@@ -122,6 +122,7 @@ def run_with(
 
 def _run_remotely(study: Study, sites: RemoteSites, out: PathLike | None) -> RunOutcome:
     from .agreed import AgreedStudy
+    from .report.files import write_results
     from .server import run_stages
 
     if not isinstance(sites, RemoteSites) or sites.terms is None:
@@ -132,7 +133,14 @@ def _run_remotely(study: Study, sites: RemoteSites, out: PathLike | None) -> Run
     if json.dumps(agreed.description.values) != json.dumps(study._description.values):
         raise UsageError("the sites' terms pin another study; load it from the terms' own file")
     agreed.check_plan(study._source, "the plan's file")
-    return run_stages(agreed, study._source, sites, Path(out))
+    outcome = RunOutcome(agreed)
+    try:
+        run_stages(outcome, study._source, sites, Path(out))
+    except (Exception, KeyboardInterrupt):
+        if outcome.findings is not None:  # The training may never be able to go on.
+            write_results(outcome, Path(out), is_rehearsal=False)
+        raise
+    return outcome
 
 
 def _checked_stages(description: "Description") -> "Recipe | None":

@@ -1,5 +1,8 @@
 """A study that trains a classifier on a table ends with its AUC and its calibration."""
 
+import shutil
+from contextlib import suppress
+
 import numpy as np
 import pytest
 from analysis_runs import OpenSums, cox, describe, patients, rehearsed
@@ -7,8 +10,7 @@ from pinned_sites import NAMES, Consortium, on_tables, with_task
 from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 
-from secagg import DropoutError, UsageError
-from secagg._study.agreed import AgreedStudy
+from secagg import DropoutError, PeerError, UsageError
 from secagg._study.statistics.calibration import calibration, held_out_rows
 
 POOLED = {"label": "ill", "rounds": 3, "args": {"metrics": ["pooled_roc_auc"]}}
@@ -45,15 +47,31 @@ def test_labels_are_summed_only_over_a_few_large_bins(tmp_path, rows, min_cell):
     assert 2 <= len(table) <= 10
     assert table["rows"].min() >= min_cell
     assert len(sums[1]) == 2 * len(table)
-    assert sums[0].tolist() == calibrated(tmp_path, log_odds > 0, log_odds)[1][0].tolist()
+    assert sums[0][2:].tolist() == calibrated(tmp_path, log_odds > 0, log_odds)[1][0][2:].tolist()
 
 
 @pytest.mark.parametrize(
-    ("log_odds", "error"), [([0.0] * 9, "fewer than 10 rows"), ([np.nan] + [0] * 30, "no number")]
+    ("log_odds", "error"),
+    [([0.0] * 9, "no class has 5 held-out rows"), ([np.nan] + [0] * 30, "no number")],
 )
 def test_too_few_rows_or_a_diverged_model_give_none(tmp_path, log_odds, error):
     with pytest.raises(UsageError, match=error):
         calibrated(tmp_path, np.arange(len(log_odds)) % 2, np.array(log_odds))
+
+
+def test_bins_that_hide_the_ranks_give_no_auc(tmp_path):
+    log_odds = np.linspace(-0.1, 0.1, 400)
+    table, _ = calibrated(tmp_path, np.arange(400) % 4 < np.arange(400) / 100, log_odds)
+    assert table["auc"].isna().all()
+    assert table["tie_error"][0] > 0.1
+
+
+def test_a_class_with_fewer_rows_than_the_studys_min_cell_is_left_out(tmp_path):
+    frame = patients(900)
+    frame.loc[:89, "ward"] = "rare"
+    result = rehearsed(tmp_path, frame, {}, training={"label": "ward", "rounds": 1}, min_cell=35)
+    assert set(result.calibration["class"]) == set("abc")
+    assert result.calibration["rows"].min() >= 35
 
 
 def test_a_study_with_analyses_and_training_uses_the_same_rows_for_both(tmp_path):
@@ -78,6 +96,70 @@ def test_there_is_none_without_a_checked_classifier(tmp_path, text):
     sites = Consortium(tmp_path, text)
     assert sites.result().calibration is None
     assert ("a", "calibration") not in sites.seen
+    other = Consortium(tmp_path / "other", text)
+    other.tamper = lambda name, step, message: (
+        with_task(message, stage="calibration") if step == "score 1" else message
+    )
+    with suppress(PeerError):
+        other.result()
+    assert other.refusals("a")[0]["reason"] == "the study has no calibration"
+
+
+OWN_PLAN = """
+import torch
+from secagg.training import TrainingPlan
+
+
+class Net(TrainingPlan):
+    output_kind = "logits"
+
+    def init_model(self):
+        return torch.nn.Linear(self.model_args["features"], 2)
+
+    def init_optimizer(self):
+        return torch.optim.SGD(self.model.parameters(), lr=0.1)
+
+    def training_step(self, batch):
+        return torch.nn.functional.cross_entropy(self.model(batch[0]), batch[1])
+"""
+
+
+def with_own_plan(folder, more):
+    return Consortium(folder, on_tables(1, 'plan = "plan.py:Net"'), plan=OWN_PLAN + more)
+
+
+def test_there_is_none_for_a_plan_with_its_own_held_out_rows(tmp_path, caplog):
+    sites = with_own_plan(tmp_path, "    def validation_data(self, data): return data")
+    assert sites.result().calibration is None
+    assert "has held-out rows of its own" in caplog.text
+
+
+def test_repeating_it_gives_the_same_sums_even_if_the_plan_draws(tmp_path):
+    more = "    def predict(self, x): return self.model(x) + torch.randn(len(x), 2)"
+    sites = with_own_plan(tmp_path, more)
+    first = sites.result().calibration
+    shutil.rmtree(sites.out / "states/calibration")
+    for name in NAMES:
+        next(tmp_path.glob(f"{name}-state/study-*/calibration.bin")).unlink()
+    assert sites.result().calibration.equals(first)
+
+
+def test_a_site_that_missed_the_last_model_gets_it_in_a_later_run(tmp_path):
+    sites = Consortium(tmp_path, on_tables(2), names=tuple("abcde"), threshold=2 / 3)
+    sites.tamper = lambda name, step, message: (
+        None if name == "e" and ("a", "train 2") in sites.seen else message
+    )
+    assert sites.result().calibration is None
+    sites.tamper = lambda name, step, message: message
+    assert sites.result().calibration["rows"].sum() == 80
+
+
+def test_the_analyses_are_written_even_if_the_training_cannot_go_on(tmp_path):
+    sites = Consortium(tmp_path, on_tables(1, '[analyses.one]\nkind = "describe"'))
+    sites.tamper = lambda name, step, message: None if step == "train 1" else message
+    with pytest.raises(DropoutError):
+        sites.result()
+    assert sorted(path.name for path in sites.out.glob("*.*")) == ["one.csv", "report.html"]
 
 
 def test_a_site_calibrates_no_model_but_the_last(tmp_path):
@@ -87,7 +169,6 @@ def test_a_site_calibrates_no_model_but_the_last(tmp_path):
     )
     with pytest.raises(DropoutError, match="does not hold the last model"):
         sites.result()
-    assert AgreedStudy(sites.terms).course.calibrates
 
 
 def test_the_model_stands_if_a_site_is_away_and_a_later_run_adds_the_rest(tmp_path, caplog):

@@ -58,6 +58,17 @@ def test_analyses_do_not_go_with_noise(tmp_path):
         rehearsed(tmp_path, patients(), {"one": describe()}, training=training)
 
 
+@pytest.mark.parametrize("ends", [[-1e100, 1e100], [0, 1e-300]])
+def test_a_range_that_no_sum_can_resolve_is_refused(tmp_path, ends):
+    with pytest.raises(UsageError, match="the range of 'age' must reach a size"):
+        rehearsed(tmp_path, patients(), {"one": describe()}, {"age": {"range": ends}})
+
+
+def test_no_group_can_pass_for_all_rows(tmp_path):
+    with pytest.raises(UsageError, match="no level of by can be that"):
+        rehearsed(tmp_path, patients().replace({"ward": {"a": "(all)"}}), {"one": describe("ward")})
+
+
 def test_a_negative_time_is_refused_with_its_line(tmp_path):
     frame = patients()
     frame.loc[3, "days"] = -2

@@ -191,6 +191,12 @@ def test_a_fit_that_does_not_settle_names_its_term_and_the_others_are_kept(tmp_p
     assert "did not settle" in (out / "report.html").read_text()
 
 
+def test_an_outcome_that_the_terms_give_exactly_has_no_p_values(tmp_path):
+    frame = patients().assign(months=lambda rows: rows["age"] * 12 + 3)
+    with pytest.raises(UsageError, match="give the outcome exactly"):
+        OpenSums(tmp_path, frame, {"model": linear("months", "age", "weight")}).run()
+
+
 def test_a_step_that_lowers_the_likelihood_is_halved(tmp_path):
     """Whole Newton steps on -log(cosh(b - 3)) grow without end."""
 

@@ -14,6 +14,7 @@ from secagg._link.link import Link
 from secagg._node.site_folder import SiteFolder
 from secagg._protocol.identity import Identity, sign
 from secagg._study.agreed import AgreedStudy
+from secagg._study.consent import Acceptance
 from secagg._study.messages import StateUpdate
 from secagg._study.state import statement
 from secagg._study.statistics import analyses, server
@@ -105,6 +106,17 @@ def test_counts_that_the_server_has_raised_are_refused(sites, monkeypatch):
         chain, "after", lambda state, sums: after(state, {"totals": sums["totals"] * 2})
     )
     assert_refused(sites, "not the one that follows", chain, sums=1)
+
+
+def test_an_earlier_steps_true_sum_cannot_pass_for_this_ones(sites, monkeypatch):
+    honest, sums = server._RosterLink.exact_sum, []
+
+    def replaying(link, round, *given, **options):
+        sums.append(honest(link, round, *given, **options))
+        return sums[2] if round == 3 else sums[-1]
+
+    monkeypatch.setattr(server._RosterLink, "exact_sum", replaying)
+    assert_refused(sites, "in round 2, and the study is at 'analyses' in round 3", sums=4)
 
 
 def test_a_patch_that_is_no_sum_is_refused(sites):
@@ -209,6 +221,35 @@ def test_other_data_in_the_middle_are_refused_even_if_accepted(sites):
     sites.data["a"].write_text(before)
     sites.accept("a")
     assert sites.result()["line"].attrs["rows"] == 210
+
+
+def test_another_reading_of_the_same_file_is_other_data(sites):
+    kill_at_sum(sites, "c", 3)
+    site, study = SiteFolder.load(sites.config("a")), AgreedStudy(sites.terms)
+    Acceptance(site, study, sites.data["a"], {"decimal": ","}, None).accept()
+    with pytest.raises(REFUSED, match="began the analyses with other data"):
+        sites.result()
+
+
+def test_a_running_site_forgets_its_rows_when_it_accepts_others(sites):
+    running = {name: secagg.PinnedSite(sites.config(name)) for name in NAMES}
+
+    def rows(out):
+        remote = secagg.RemoteSites(
+            lambda messages: [
+                (name, running[name].handle(each)) for name, each in messages.items()
+            ],
+            identity=sites.server,
+            terms=sites.terms,
+        )
+        return sites.study.run(remote, out=sites.folder / out)["line"].attrs["rows"]
+
+    assert rows("first") == 210
+    sites.data["a"].write_text("\n".join(clinic_lines(0, 50)))
+    (sites.folder / "study.toml").write_text(STUDY.replace("Test", "Again"))
+    sites.study = secagg.Study.load(sites.folder / "study.toml")
+    sites.agree(Terms(sites.keys, sites.server.public, study=sites.study))
+    assert rows("second") == 200
 
 
 def test_a_folder_is_for_one_study(sites, tmp_path):

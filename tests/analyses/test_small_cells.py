@@ -24,9 +24,7 @@ def assert_same_sums(folder, one, other, analyses):
 
 def assert_refused_on_counts(folder, frame, analysis, error, **more):
     sums = OpenSums(folder, frame, {"one": describe(), "small": analysis}, **more)
-    with pytest.raises(
-        UsageError, match=f"'small' has no result: .*{error}.*Only counts have left"
-    ):
+    with pytest.raises(UsageError, match=f"refused: .*'small', .*{error}.*Only counts have left"):
         sums.run()
     (counts,) = sums.sums
     assert (counts == counts.round()).all()
@@ -87,10 +85,12 @@ def test_a_small_group_is_not_the_total_less_the_others(tmp_path, rows):
     assert set(weight.dropna().index) == {"(all)", *"abc"} - {smallest}
 
 
-def test_a_group_of_min_cell_rows_is_shown(tmp_path):
-    frame = with_rare_ward(5)[["site", "ward", "weight"]]
+@pytest.mark.parametrize("rows", [5, 9, 10])
+def test_a_mean_needs_min_cell_rows_and_quartiles_twice_as_many(tmp_path, rows):
+    frame = with_rare_ward(rows)[["site", "ward", "weight"]]
     table = OpenSums(tmp_path, frame, {"one": describe("ward")}).run()["one"]
-    assert table[table["column"] == "weight"][["count", *VALUES]].notna().all(axis=None)
+    shown = table.iloc[-1][["count", *VALUES]].notna().tolist()
+    assert shown == [True] * 3 + [rows >= 10] * 3
 
 
 @pytest.mark.parametrize("value", ["rare", None])
@@ -143,10 +143,49 @@ def with_men_in_ward_c(count):
 )
 def test_a_small_cell_in_the_cross_table_of_two_terms_is_refused(tmp_path, model):
     for count in 1, 4:
-        error = "cross-table of 'sex', 'ward' has a cell of 1 to 4 rows"
+        error = "1 to 4 rows where 'sex' is 'male' and 'ward' is 'c'"
         assert_refused_on_counts(tmp_path, with_men_in_ward_c(count), model, error)
     for count in 0, 5:
         assert "fine" in OpenSums(tmp_path, with_men_in_ward_c(count), {"fine": model}).run()
+
+
+def test_the_cross_tables_are_those_of_interactions_too(tmp_path):
+    frame = patients(1500)
+    frame = frame.drop(frame.query("sex == 'male' and ward == 'c' and ill == 'no'").index[2:])
+    model = linear("weight", "ill", "age", "died", "sex", "ward", "sex:ward")
+    error = "rows where 'ill' is 'no' and 'sex' is 'male' and 'ward' is 'c'"
+    assert_refused_on_counts(tmp_path, frame, model, error)
+
+
+def test_a_refusal_names_all_small_cells_at_once(tmp_path):
+    frame = with_rare_ward(2)
+    frame.loc[2, "ward"] = frame.loc[3, "sex"] = "odd"
+    error = "'sex' is 'odd'; and .* 'ward' is 'odd', or 'ward' is 'rare'"
+    assert_refused_on_counts(tmp_path, frame, cox("sex", "ward"), error)
+
+
+@pytest.mark.parametrize(
+    "second",
+    [
+        describe("given"),
+        linear("days", "age", "given", "age:given"),
+        cox("age", "given", "age:given"),
+    ],
+)
+def test_two_groupings_that_differ_in_a_few_rows_are_refused(tmp_path, second):
+    def run(crossovers):
+        frame = patients().assign(given=lambda rows: rows["ward"])
+        frame.loc[frame.query("ward == 'a'").index[:crossovers], "given"] = "b"
+        return OpenSums(tmp_path, frame, {"first": describe("ward"), "second": second}).run()
+
+    with pytest.raises(UsageError, match="'ward' and one of 'given' differ in only 1 to 4 rows"):
+        run(4)
+    assert len(run(0)) == len(run(5)) == 2
+
+
+def test_fewer_rows_in_all_than_min_cell_are_refused(tmp_path):
+    with pytest.raises(UsageError, match="need 5 rows or more"):
+        OpenSums(tmp_path, patients(4)[["site", "age"]], {"one": describe()}).run()
 
 
 def test_the_cells_of_an_interaction_are_levels_too(tmp_path):
@@ -172,7 +211,7 @@ def test_no_sum_of_a_model_grows_with_the_sites_or_the_times(tmp_path):
 
 def test_a_refused_rehearsal_leaves_its_folder_free_for_the_mended_one(tmp_path):
     frame, out = with_rare_ward(2), tmp_path / "run"
-    with pytest.raises(UsageError, match="'ward' is 'rare'; merge"):
+    with pytest.raises(UsageError, match=r"'ward' is 'rare'.*Merge levels"):
         rehearsed(tmp_path, frame, {"model": cox("ward")}, out=out)
     assert list(out.iterdir()) == []
     assert len(rehearsed(tmp_path, frame, {"model": cox("sex")}, out=out)["model"]) == 1

@@ -51,9 +51,9 @@ def test_table_one(tmp_path):
 def test_quartiles_of_values_on_the_grid_are_exact_however_skewed(tmp_path, rows):
     for values in ([0.3] * rows, [0.1] * 2 + [99.7] * (rows - 2), np.arange(rows) ** 2 / 10):
         frame = pd.DataFrame({"site": np.arange(rows) % 3, "x": values})
-        table = OpenSums(tmp_path, frame, {"one": describe()}, {"x": {"range": [0, 100]}}).run()[
-            "one"
-        ]
+        table = OpenSums(
+            tmp_path, frame, {"one": describe()}, {"x": {"range": [0, 100]}}, min_cell=2
+        ).run()["one"]
         found = table.loc[0, ["q1", "median", "q3", "sd"]].tolist()
         expected = [*frame["x"].quantile([0.25, 0.5, 0.75]), frame["x"].std()]
         assert found == pytest.approx(expected, abs=1e-12)
@@ -65,6 +65,25 @@ def test_quartiles_of_values_on_the_grid_are_exact_however_skewed(tmp_path, rows
 )
 def test_the_grid_has_at_most_ten_thousand_steps(ends, step):
     assert grid_step(ends, Moments(0, 1)) == Fraction(step)
+
+
+def test_quartiles_on_too_coarse_a_grid_come_with_a_caution(tmp_path, caplog):
+    draw = np.random.default_rng(0)
+    frame = patients()[["site", "age"]].assign(
+        load=draw.lognormal(4, 3, 600).round(), visits=draw.poisson(0.2, 600), same=3.0
+    )
+    ranges = {"load": {"range": [0, 1e7]}, "visits": {"range": [0, 50]}}
+    rehearsed(tmp_path, frame, {"one": describe()}, ranges, out=tmp_path / "run")
+    for text in caplog.text, (tmp_path / "run/report.html").read_text().replace("&#39;", "'"):
+        assert "the quartiles of 'load' are only upper bounds" in text
+
+
+def test_a_follow_up_that_ends_for_all_at_once_comes_with_a_caution(tmp_path):
+    frame = patients()
+    assert "cautions" not in OpenSums(tmp_path, frame, {"c": curves(every=30)}).run()["c"].attrs
+    frame.loc[frame["days"] > 88, ["days", "died"]] = 88, "no"
+    (caution,) = OpenSums(tmp_path, frame, {"c": curves(every=30)}).run()["c"].attrs["cautions"]
+    assert "censored in the interval that ends at 90" in caution
 
 
 def direct_life_table(rows, every):

@@ -3,7 +3,6 @@
 import base64
 import io
 import math
-import textwrap
 import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -19,7 +18,8 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator
 _WIDTH = 8.6  # inches
 _MOST_TICKS = 9
 _WIDEST_LOG_RATIO = 50
-_LONGEST_LABEL = 40  # characters in a line
+_LONGEST_LABEL = 44  # characters
+_COLOURS, _DASHES = 10, ("-", "--", ":", "-.")
 
 
 class Picture(NamedTuple):
@@ -29,6 +29,7 @@ class Picture(NamedTuple):
 
 def forest_plot(table: pd.DataFrame, measure: str, *, is_ratio: bool) -> Picture:
     shown = table[["estimate", "lower", "upper"]].to_numpy().T
+    is_beyond = is_ratio & (abs(shown[0]) > _WIDEST_LOG_RATIO)  # Such a ratio gets no mark.
     if is_ratio:
         shown = np.exp(shown.clip(-_WIDEST_LOG_RATIO, _WIDEST_LOG_RATIO))
     with _style():
@@ -36,7 +37,7 @@ def forest_plot(table: pd.DataFrame, measure: str, *, is_ratio: bool) -> Picture
         places, (values, lower, upper) = np.arange(len(table)), shown
         axes.axvline(1 if is_ratio else 0, color="grey", linewidth=0.8)
         axes.hlines(places, lower, upper)
-        axes.plot(values, places, "s", markersize=5)
+        axes.plot(np.where(is_beyond, np.nan, values), places, "s", markersize=5)
         axes.set_yticks(places, [_label(term) for term in table["term"]])
         axes.set(xlabel=f"{measure}, with its 95% interval", ylim=(len(table) - 0.4, -0.6))
         if is_ratio:
@@ -55,14 +56,16 @@ def survival_curves(table: pd.DataFrame, every: float, time_label: str) -> Pictu
         for place, (_, lines) in enumerate(groups):
             times, survival = np.r_[0, lines["time"]], np.r_[1, lines["survival"]]
             ends = (np.r_[1, lines[end].fillna(lines["survival"])] for end in ("lower", "upper"))
+            dashes = _DASHES[place // _COLOURS % len(_DASHES)]
             curves.fill_between(times, *ends, color=f"C{place}", alpha=0.15, linewidth=0)
-            curves.plot(times, survival, color=f"C{place}")
+            curves.plot(times, survival, color=f"C{place}", linestyle=dashes)
             counts = np.pad(lines["at_risk"], (0, intervals + 1 - len(lines)))
             for tick in ticks:
                 at_risk.text(tick * every, place, f"{counts[tick]:,}", ha="center", va="center")
         names = [_label(str(name)) for name, _ in groups]
         if len(groups) > 1:
-            curves.legend(curves.lines, names, frameon=False)
+            legend = curves.legend(curves.lines, names, frameon=False, ncols=1 + len(names) // 12)
+            legend.set_in_layout(False)
         curves.set(xlabel=time_label, ylabel="Share without the event", ylim=(0, 1.02))
         curves.set_xticks(ticks * every)
         curves.tick_params(labelbottom=True)
@@ -115,7 +118,11 @@ def _new_figure(height: float, width: float = _WIDTH) -> tuple[Figure, Axes]:
 
 
 def _label(text: str) -> str:
-    return textwrap.fill(text, _LONGEST_LABEL, max_lines=2, placeholder="\u2026")
+    """A long one loses its middle, since a term's level is at its end."""
+    if len(text) <= _LONGEST_LABEL:
+        return text
+    half = _LONGEST_LABEL // 2
+    return f"{text[:half]}\u2026{text[-half:]}"
 
 
 def _log_axis(axes: Axes) -> None:

@@ -8,7 +8,6 @@ from importlib.resources import files
 
 from jinja2 import Environment, StrictUndefined
 
-from ..._protocol.agreement import options_in_words
 from ..result import RunOutcome
 from .sections import Section, analysis_section, calibration_section, training_section
 
@@ -26,7 +25,7 @@ def page(outcome: RunOutcome, *, is_rehearsal: bool) -> str:
         sections=_sections(outcome),
         analyses=study.analyses.by_name if study.analyses else {},
         training=_training_in_words(outcome),
-        options=options_in_words(study.terms),
+        scheme=study.terms.scheme,
         fingerprint=study.terms.fingerprint,
     )
 
@@ -39,18 +38,19 @@ def _sections(outcome: RunOutcome) -> list[Section]:
                 sections.append(Section(name, f"It has no result: {findings.failures[name]}."))
             else:
                 table = findings.tables[name]
-                sections.append(analysis_section(name, analysis, table, study.description.min_cell))
+                section = analysis_section(name, analysis, table, study.description.min_cell)
+                sections.append(section._replace(cautions=table.attrs.get("cautions", ())))
     if outcome.training is not None:
         sections.append(training_section(outcome.training))
     if outcome.calibration is not None:
-        sections.append(calibration_section(outcome.calibration))
+        sections.append(calibration_section(outcome.calibration, study.description.min_cell))
     elif outcome.why_no_calibration:
         sections.append(Section("Calibration", f"There is none: {outcome.why_no_calibration}."))
     return sections
 
 
 def _training_in_words(outcome: RunOutcome) -> list[str]:
-    if outcome.study.course is None:
+    if outcome.study.course is None or outcome.training is None:
         return []
     from ..training.words import training_in_words
 

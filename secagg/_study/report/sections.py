@@ -33,6 +33,7 @@ class Section(NamedTuple):
     lines: Sequence[TableLine] = ()
     figure: figures.Picture | None = None
     notes: Sequence[str] = ()
+    cautions: Sequence[str] = ()
 
 
 def analysis_section(name: str, analysis: Analysis, table: pd.DataFrame, min_cell: int) -> Section:
@@ -57,20 +58,21 @@ def training_section(result: "ExperimentResult") -> Section:
     return Section("Training", text, figure=figures.learning_curve(result.table, result.metric))
 
 
-def calibration_section(table: pd.DataFrame) -> Section:
+def calibration_section(table: pd.DataFrame, min_cell: int) -> Section:
     lines = []
     for name, bins in table.groupby("class", sort=False):
-        first = bins.iloc[0]
-        auc, low, high = (_number(first[each], 3) for each in ("auc", "auc_lower", "auc_upper"))
+        auc, low, high, ties = bins.iloc[0][["auc", "auc_lower", "auc_upper", "tie_error"]]
         members = round((bins["observed"] * bins["rows"]).sum())
-        lines.append(TableLine([str(name), f"{members:,}", auc, f"{low} to {high}"]))
+        figures_of_auc = _number(auc, 3), _interval(low, high, 3), _number(ties, 3)
+        lines.append(TableLine([str(name), f"{members:,}", *figures_of_auc]))
     note = (
         "Each point is a bin of rows, with Wilson's 95% interval. The AUC counts the rows of one "
-        "bin as tied, which lowers it a little, and its interval is DeLong's. These rows come from "
-        "the sites that trained the model, so this is no external validation."
+        "bin as tied, and has DeLong's interval. It is left out if the ties could move it by over "
+        f"0.1, and so is a class with under {min_cell} rows. These rows come from the sites that "
+        "trained the model, so this is no external validation."
     )
     text = f"The last model, on {bins['rows'].sum():,} held-out rows."
-    heads = "Class", "Rows with it", "AUC", "95% interval"
+    heads = "Class", "Rows with it", "AUC", "95% interval", "Most that ties can move it"
     return Section("Calibration", text, heads, lines, figures.calibration_plot(table), [note])
 
 
@@ -88,13 +90,18 @@ def _model(name: str, analysis: Glm | Cox, table: pd.DataFrame) -> Section:
             shown = np.exp(shown)
     tests = {"p_value": "p"}
     notes = [_references(analysis.design.columns)]
+    if any(len(regressor.columns) > 1 for regressor in analysis.design.regressors):
+        notes.append(
+            "For a column that is in an interaction, its own line holds only where the other "
+            "column is 0, or at its first level."
+        )
     if isinstance(analysis, Cox):
         tests["ph_p_value"] = "p (PH)"
         notes.append("A small p (PH) says that the term's hazard ratio changes with time.")
     lines = []
-    for (value, low, high), line in zip(shown, table.to_dict("records"), strict=True):
+    for (value, low, high), line in zip(shown.tolist(), table.to_dict("records"), strict=True):
         places = max(_places(high - low, 2), _places(low, 2) if is_ratio else 0, 2)
-        interval = f"{_number(low, places)} to {_number(high, places)}"
+        interval = _interval(low, high, places)
         p_values = (_p_value(line[test]) for test in tests)
         lines.append(TableLine([line["term"], _number(value, places), interval, *p_values]))
     return Section(
@@ -129,7 +136,8 @@ def _curves(name: str, analysis: Survival, table: pd.DataFrame) -> Section:
         text += " No site has two of the groups at risk together, so there is no log-rank test."
     figure = figures.survival_curves(table, analysis.every, _with_unit(analysis.time))
     note = (
-        f"A life table in intervals of {analysis.every:g}, with 95% bands. {name}.csv has it all."
+        f"A life table in intervals of {analysis.every:g}, with 95% bands; {name}.csv has its "
+        "lines. Each point is the share with no event before that time."
     )
     return Section(name, text, figure=figure, notes=[note])
 
@@ -150,7 +158,9 @@ class _TableOne:
                 size = _number(self._cells[by.name, level, ALL]["count"], 0)
                 heads.append(f"{level} (n = {size})")
             heads.append("SMD")
-            notes.append(f"SMD is the largest standardised difference from {by.levels[0]}.")
+            notes.append(
+                f"SMD is the largest standardised difference from {by.name} = {by.levels[0]}."
+            )
         for column in self._analysis.columns:
             if column is not by:
                 lines += self._category(column) if column.levels else self._number(column)
@@ -219,7 +229,7 @@ def _with_unit(column: Column) -> str:
 
 def _totals(table: pd.DataFrame) -> str:
     events = f", with {table.attrs['events']:,} events" if "events" in table.attrs else ""
-    return f"{table.attrs['rows']:,} rows{events}."
+    return f"There are {table.attrs['rows']:,} rows{events}."
 
 
 def _places(size: float, digits: int) -> int:
@@ -232,7 +242,13 @@ def _places(size: float, digits: int) -> int:
 def _number(value: float, places: int) -> str:
     if math.isnan(value):
         return _HIDDEN
+    if math.isinf(value):
+        return "> 1e308"
     return f"{value:.3g}" if abs(value) >= 1e12 or places > 12 else f"{value:,.{places}f}"
+
+
+def _interval(low: float, high: float, places: int) -> str:
+    return _HIDDEN if math.isnan(low) else f"{_number(low, places)} to {_number(high, places)}"
 
 
 def _pair(value: float, places: int, beside: str) -> str:

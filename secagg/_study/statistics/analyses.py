@@ -5,6 +5,7 @@ row that another lacks, its sums less the other's would be that patient's values
 reveals how many rows are kept and left out, and how many sites keep any.
 """
 
+import itertools
 import re
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, replace
@@ -19,11 +20,13 @@ from ..._tables.reader import FileOptions
 from ..description import Column, Description, inside
 from ..state import ANALYSES
 from ..tables.extract import Extract, read_extract
+from .cells import check_unlike
 from .chain import Chain
 from .cox import Cox
 from .describe import Describe
 from .glm import Glm
-from .questions import Analysis, OwnRows, Question, Steps, both, together
+from .moments import SIZES
+from .questions import Analysis, OwnRows, Question, Steps, all_checks, attempt, both, together
 from .survival import Survival
 
 T = TypeVar("T")
@@ -59,8 +62,13 @@ class Findings:
 
     def check_complete(self, out: object) -> None:
         if self.failures:
-            rest = "" if out is None else f". The report and all other results are in {out}"
-            raise AnalysisError(_in_words(self.failures) + rest)
+            reasons = (
+                f"the analysis {n!r} has no result: {why}" for n, why in self.failures.items()
+            )
+            rest = f"The report and all other results are in {out}"
+            if out is None:
+                rest = "A run with a folder for its results keeps all the others"
+            raise AnalysisError(f"{'; and '.join(reasons)}. {rest}")
 
 
 class Analyses:
@@ -74,6 +82,8 @@ class Analyses:
 
     def __init__(self, description: Description) -> None:
         self._description, self.by_name = description, _read(description)
+        for column in description.columns:
+            _check_size(column)
         needed = [column for each in self.by_name.values() for column in each.needed]
         if isinstance(training := description.values.get("training"), Mapping):
             if "noise" in training:
@@ -107,20 +117,34 @@ class Analyses:
         Nothing but counts has then left the sites. So a mended study, whose rows may be nearly the
         same, has no earlier sums to be subtracted from.
         """
-        counting = together(_attempt(each.counts()) for each in self.by_name.values())
-        flow, found = yield from both(self._flow(), counting)
-        counts = dict(zip(self.by_name, found, strict=True))
-        if refusals := _failures(counts):
-            raise AnalysisError(f"{_in_words(refusals)}. Only counts have left the sites")
-        found = yield from together(
-            _attempt(each.values(counts[name], flow.rows, flow.sites))
-            for name, each in self.by_name.items()
+        flow, counts = yield from both(self._flow(), self._counts())
+        outcomes = yield from together(
+            attempt(analysis.values(its_counts, flow.rows, flow.sites))
+            for analysis, its_counts in zip(self.by_name.values(), counts, strict=True)
         )
-        results = dict(zip(self.by_name, found, strict=True))
-        tables = {name: each for name, each in results.items() if isinstance(each, pd.DataFrame)}
-        for table in tables.values():
-            table.attrs |= {"rows": flow.rows, "left_out": flow.left_out, "sites": flow.sites}
-        return Findings(flow, tables, _failures(results))
+        findings = Findings(flow, {}, {})
+        for name, outcome in zip(self.by_name, outcomes, strict=True):
+            if isinstance(outcome, AnalysisError):
+                findings.failures[name] = str(outcome)
+            else:
+                outcome.attrs.update(rows=flow.rows, left_out=flow.left_out, sites=flow.sites)
+                findings.tables[name] = outcome
+        return findings
+
+    def _counts(self) -> Steps[list[Any]]:
+        """Each analysis's own. Some pairs of categories must also pass, across analyses."""
+        groupings = dict.fromkeys(c for each in self.by_name.values() for c in each.groupings)
+        pairs, min_cell = itertools.combinations(groupings, 2), self._description.min_cell
+        checks = [_named(name, analysis.counts()) for name, analysis in self.by_name.items()]
+        checks += [check_unlike(first, second, min_cell) for first, second in pairs]
+        try:
+            found = yield from all_checks(checks)
+        except AnalysisError as error:
+            raise AnalysisError(
+                f"the study is refused: {error}. Only counts have left the sites. Merge levels or "
+                "leave columns out, and make new terms"
+            ) from None
+        return found[: len(self.by_name)]
 
     def _flow(self) -> Steps[Flow]:
         totals = yield Question(3, lambda rows: (rows.count, rows.left_out, rows.count > 0))
@@ -129,26 +153,25 @@ class Analyses:
             raise AnalysisError(
                 f"statistics need {least_rows} rows or more, from {LEAST_SITES} sites or more. "
                 f"{flow.sites} sites have rows with all the columns that the analyses need; "
-                "`secagg accept` shows each site what it lacks"
+                "`secagg accept` shows each site what it lacks. Once that is mended, the study "
+                "needs another title and new terms"
             )
         return flow
 
 
-def _in_words(failures: Mapping[str, str]) -> str:
-    return ". ".join(
-        f"the analysis {name!r} has no result: {why}" for name, why in failures.items()
-    )
-
-
-def _attempt(steps: Steps[T]) -> Steps[T | AnalysisError]:
+def _named(name: str, steps: Steps[T]) -> Steps[T]:
     try:
         return (yield from steps)
     except AnalysisError as error:
-        return error
+        raise AnalysisError(f"in the analysis {name!r}, {error}") from None
 
 
-def _failures(results: Mapping[str, object]) -> dict[str, str]:
-    return {name: str(each) for name, each in results.items() if isinstance(each, AnalysisError)}
+def _check_size(column: Column) -> None:
+    if not SIZES[0] <= max(map(abs, column.bounds)) <= SIZES[1]:
+        raise UsageError(
+            f"for analyses, the range of {column.name!r} must reach a size from {SIZES[0]:g} to "
+            f"{SIZES[1]:g}; choose another unit, or a tighter range"
+        )
 
 
 def _as_time(column: Column) -> Column:

@@ -1,12 +1,12 @@
 """A trained classifier on all sites' held-out rows: its calibration, and its AUC with an interval.
 
-| sum       | reveals, for all sites together and for each ranked class                     |
-| --------- | ----------------------------------------------------------------------------- |
-| the first | how many rows get each chance, in steps of 12.5% in the odds, without a label |
-| the next  | for up to ten bins: how many rows have the class, and their mean chance       |
+| sum       | reveals, for all sites together and for each ranked class                         |
+| --------- | --------------------------------------------------------------------------------- |
+| the first | how many rows have it; and how many get each chance, in steps of 12.5% in the odds |
+| the next  | for up to ten bins: how many rows have the class, and their mean chance           |
 
 The first sum only places the bins, each with `min_cell` rows or more. Labels are summed over
-nothing finer. Rows in one bin count as tied, which lowers an AUC a little.
+nothing finer. Rows in one bin count as tied, and the table says how far that can move the AUC.
 """
 
 import math
@@ -28,6 +28,7 @@ _ABOVE_EVEN = np.full(100, 9 / 8).cumprod()  # up to 130,000, with the same bits
 _ODDS = np.concatenate([1 / _ABOVE_EVEN[::-1], [1.0], _ABOVE_EVEN])
 _EDGES = np.log(_ODDS)
 _MOST_BINS = 10
+_MOST_TIE_ERROR = 0.1  # Beyond it the bins say too little of the AUC, as for nearly equal chances.
 
 
 def held_out_rows(labels: Floats, log_odds: Floats) -> OwnRows:
@@ -38,22 +39,26 @@ def held_out_rows(labels: Floats, log_odds: Floats) -> OwnRows:
 def calibration(classes: Sequence[str], min_cell: int) -> Steps[pd.DataFrame]:
     """A line for each bin of the second class or, with more than two, of each against the rest."""
     ranked = [1] if len(classes) == 2 else range(len(classes))
-    tables = yield from together(_of_class(index, classes[index], min_cell) for index in ranked)
+    found = yield from together(_of_class(index, classes[index], min_cell) for index in ranked)
+    if not (tables := [table for table in found if table is not None]):
+        raise AnalysisError(f"no class has {min_cell} held-out rows with it, and as many without")
     return pd.concat(tables, ignore_index=True)
 
 
-def _of_class(index: int, name: str, min_cell: int) -> Steps[pd.DataFrame]:
-    def count(rows: OwnRows) -> Any:
-        log_odds = rows.columns[str(index)]
-        places = np.searchsorted(_EDGES, log_odds)
-        return [np.isnan(log_odds).sum(), *np.bincount(places, minlength=len(_EDGES) + 1)]
+def _of_class(index: int, name: str, min_cell: int) -> Steps[pd.DataFrame | None]:
+    """None if too few rows have the class, or too few lack it."""
 
-    totals = yield Question(len(_EDGES) + 2, count)
-    if totals[0]:
+    def count(rows: OwnRows) -> Any:
+        log_odds, members = rows.columns[str(index)], (rows.columns[_LABELS] == index).sum()
+        steps = np.bincount(np.searchsorted(_EDGES, log_odds), minlength=len(_EDGES) + 1)
+        return [np.isnan(log_odds).sum(), members, *steps]
+
+    totals = yield Question(len(_EDGES) + 3, count)
+    undefined, all_members, counts = totals[0], totals[1], totals[2:].astype(np.int64)
+    if undefined:
         raise AnalysisError("the model gives no number for some held-out rows")
-    counts = totals[1:].astype(np.int64)
-    if counts.sum() < 2 * min_cell:
-        raise AnalysisError(f"the sites together hold out fewer than {2 * min_cell} rows")
+    if min(all_members, counts.sum() - all_members) < min_cell:
+        return None
     starts = _starts(counts, min_cell)
     edges, sizes = _EDGES[starts[1:] - 1], np.add.reduceat(counts, starts)
 
@@ -64,9 +69,13 @@ def _of_class(index: int, name: str, min_cell: int) -> Steps[pd.DataFrame]:
             np.bincount(bins, each, len(sizes)) for each in (is_member, special.expit(log_odds))
         ]
 
-    members, chances = (yield Question(2 * len(sizes), sums, starts.tolist())).reshape(2, -1)
+    totals = yield Question(2 * len(sizes), sums, starts.tolist())
+    members, chances = totals.reshape(2, -1)
     lower, upper = _wilson(members, sizes)
     auc, auc_lower, auc_upper = _auc_with_interval(sizes - members, members)
+    tie_error = _auc.most_error(sizes - members, members)
+    if tie_error > _MOST_TIE_ERROR:
+        auc = auc_lower = auc_upper = math.nan
     return pd.DataFrame(
         {
             "class": name,
@@ -78,6 +87,7 @@ def _of_class(index: int, name: str, min_cell: int) -> Steps[pd.DataFrame]:
             "auc": auc,
             "auc_lower": auc_lower,
             "auc_upper": auc_upper,
+            "tie_error": tie_error,
         }
     )
 
@@ -85,8 +95,9 @@ def _of_class(index: int, name: str, min_cell: int) -> Steps[pd.DataFrame]:
 def _starts(counts: Codes, min_cell: int) -> Codes:
     """The first step of each bin.
 
-    The bins hold equal shares of the expected rows with the class, and of those without, on
-    average. With equal numbers of rows, a rare class would be all in one bin, and lose its ranks.
+    Bins with equal numbers of rows would put all of a rare class into the last one. So the model's
+    own chances say how many rows with the class, and without it, to expect up to each step. A bin
+    ends where the mean of those two shares passes another tenth.
     """
     chances = np.append(_ODDS / (1 + _ODDS), 1.0)
     members, others = (counts * chances).cumsum(), (counts * (1 - chances)).cumsum()
@@ -109,7 +120,7 @@ def _wilson(members: Floats, sizes: Codes) -> tuple[Floats, Floats]:
 
 def _auc_with_interval(others: Floats, members: Floats) -> tuple[float, float, float]:
     """DeLong's variance, with the interval taken on the log-odds scale. NaN where undefined."""
-    if len(members) < 2 or min(others.sum(), members.sum()) < 2:
+    if min(others.sum(), members.sum()) < 2:
         return math.nan, math.nan, math.nan
     # The share of the other side that a row in each bin is ranked above.
     of_member, of_other = _auc.shares_below(others), _auc.shares_below(members)

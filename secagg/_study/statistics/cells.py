@@ -11,11 +11,12 @@ from functools import partial
 
 import numpy as np
 
-from ..._base.checks import quoted
 from ..._base.errors import AnalysisError
 from ..._tables.columns import Booleans, Codes
 from ..description import Column
 from .questions import OwnRows, Question, Steps
+
+_MOST_NAMED = 6  # cells in one error
 
 
 def cross_table(columns: Sequence[Column]) -> Steps[Codes]:
@@ -33,14 +34,8 @@ def check_levels(counts: Codes, columns: Sequence[Column], what: str, min_cell: 
     """Refuse unless each combination of the columns' levels has `min_cell` of `what`."""
     if (counts >= min_cell).all():
         return
-    if not columns:
-        raise AnalysisError(f"the sites together have fewer than {min_cell} {what}")
-    cell = np.argwhere(counts < min_cell)[0]
-    levels = (f"{c.name!r} is {c.levels[level]!r}" for c, level in zip(columns, cell, strict=True))
-    raise AnalysisError(
-        f"the sites together have fewer than {min_cell} {what} where {' and '.join(levels)}; merge "
-        "that level with another, or do without the column"
-    )
+    where = f" where {_in_words(counts < min_cell, columns)}" if columns else ""
+    raise AnalysisError(f"the sites together have fewer than {min_cell} {what}{where}")
 
 
 def check_events(columns: Sequence[Column], event: Column, min_cell: int) -> Steps[Codes]:
@@ -51,13 +46,37 @@ def check_events(columns: Sequence[Column], event: Column, min_cell: int) -> Ste
     return counts
 
 
-def check_cross_table(counts: Codes, columns: Sequence[Column], min_cell: int) -> None:
-    if is_small(counts, min_cell).any():
+def check_cross_table(columns: Sequence[Column], min_cell: int) -> Steps[None]:
+    """Refuse a cell that has some rows, but too few."""
+    if (small := is_small((yield from cross_table(columns)), min_cell)).any():
         raise AnalysisError(
-            f"the cross-table of {quoted(column.name for column in columns)} has a cell of 1 to "
-            f"{min_cell - 1} rows, whose values the model's sums could show; merge some levels, or "
-            "leave one of these columns out"
+            f"the sites together have 1 to {min_cell - 1} rows where {_in_words(small, columns)}"
         )
+
+
+def check_unlike(first: Column, second: Column, min_cell: int) -> Steps[None]:
+    """Refuse two levels of nearly the same rows, as one's sums less the other's show the rest.
+
+    That is so for the arm that was assigned and the one that was given, with a single crossover.
+    """
+    counts = yield from cross_table([first, second])
+    in_one_only = counts.sum(1, keepdims=True) + counts.sum(0, keepdims=True) - 2 * counts
+    is_summed = (counts.sum(1, keepdims=True) >= min_cell) & (counts.sum(0) >= min_cell)
+    if (is_small(in_one_only, min_cell) & is_summed).any():
+        raise AnalysisError(
+            f"a level of {first.name!r} and one of {second.name!r} differ in only 1 to "
+            f"{min_cell - 1} rows, so their sums would give those away"
+        )
+
+
+def _in_words(is_chosen: Booleans, columns: Sequence[Column]) -> str:
+    cells = [
+        " and ".join(f"{c.name!r} is {c.levels[at]!r}" for c, at in zip(columns, cell, strict=True))
+        for cell in np.argwhere(is_chosen)[:_MOST_NAMED]
+    ]
+    if is_chosen.sum() > _MOST_NAMED:
+        cells.append("in further cells")
+    return ", or ".join(cells)
 
 
 def _count(columns: Sequence[Column], rows: OwnRows) -> Codes:

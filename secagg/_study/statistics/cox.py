@@ -29,9 +29,10 @@ from .cells import check_events
 from .design import Design
 from .moments import Moments, moments
 from .newton import Maximum, Point, estimates, from_upper_half, maximise, upper_half
-from .questions import Analysis, OwnRows, Question, Steps, both, together
+from .questions import Analysis, OwnRows, Question, Steps, all_checks, both
 
-# A row whose log hazard is further from the median is all of its risk sets, or none of them.
+# Log hazards are clipped to this distance from their median, so that exp cannot overflow. A row so
+# far out already outweighs all others in its risk sets, or weighs nothing, so no result changes.
 _WIDEST_LOG_HAZARD = 300
 _LEAST_INFORMATION = 1e-9  # as a share: with less, the events' times are too alike for the test
 
@@ -43,7 +44,7 @@ class Cox(Analysis):
         self.event = description.yes_or_no("event", settings["event"])
         self.design = Design(settings["terms"], description, [self.time, self.event])
         self.needed, self.times = (self.time, self.event, *self.design.columns), (self.time,)
-        self._min_cell = description.min_cell
+        self.groupings, self._min_cell = self.design.groupings, description.min_cell
 
     def in_words(self) -> str:
         return (
@@ -60,7 +61,7 @@ class Cox(Analysis):
 
     def counts(self) -> Steps[int]:
         """Return the events."""
-        found = yield from together(
+        found = yield from all_checks(
             check_events(factors, self.event, self._min_cell)
             for factors in [(), *self.design.factors]
         )

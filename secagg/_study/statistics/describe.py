@@ -1,9 +1,10 @@
 """Table 1: each column's counts, and each number's mean, deviation and quartiles, by group.
 
-| sum       | reveals, for all sites together and for each group                          |
-| --------- | --------------------------------------------------------------------------- |
-| the first | each level's count, and how many rows lack each column                      |
-| then      | for a number in a cell of `min_cell` rows or more: `moments` and `quartiles` |
+| sum       | reveals, for all sites together and for each group           |
+| --------- | ------------------------------------------------------------ |
+| the first | each level's count, and how many rows lack each column       |
+| the next  | a number's `moments`, in a cell of `min_cell` rows or more   |
+| then      | the search for its `quartiles`, in a cell of twice that many |
 
 The table has a column's total beside its groups, and so would give a hidden cell away by a
 subtraction. Two rules prevent that. If one of a column's counts is small, all of them are hidden.
@@ -19,14 +20,17 @@ from typing import Any
 import numpy as np
 import pandas as pd
 
+from ..._base.checks import quoted
+from ..._base.errors import UsageError
 from ..._tables.columns import Booleans, Codes, Floats
 from ..description import Column, Description, check_keys
 from .cells import is_small
-from .moments import Moments, moments
+from .moments import Moments, Values, moments
 from .quartiles import grid_step, quartiles
 from .questions import Analysis, OwnRows, Question, Steps, together
 
 ALL = "(all)"  # in place of a group
+_WITHOUT_DIFFERENCE = None, 0  # all rows, and the first group, from which the others differ
 _FIGURES = ("count", "missing", "share", "mean", "sd", "q1", "median", "q3", "smd")
 
 Line = dict[str, Any]  # of the table
@@ -37,8 +41,10 @@ class Describe(Analysis):
     def __init__(self, settings: Mapping[str, Any], description: Description) -> None:
         check_keys(settings, required=["kind"], optional=["by"])
         self.by = description.category("by", settings["by"]) if "by" in settings else None
+        if self.by is not None and ALL in self.by.levels:
+            raise UsageError(f"the table calls all rows {ALL!r}, so no level of by can be that")
         # A row in no group would be the total less all the groups.
-        self.needed = () if self.by is None else (self.by,)
+        self.needed = self.groupings = () if self.by is None else (self.by,)
         self.groups = () if self.by is None else self.by.levels
         self.columns, self._min_cell = description.columns, description.min_cell
 
@@ -72,6 +78,11 @@ class Describe(Analysis):
         table.attrs["quartile_steps"] = {
             column.name: each[None]["step"] for column, each in summaries.items() if each
         }
+        if coarse := [column.name for column, each in summaries.items() if _is_coarse(each)]:
+            table.attrs["cautions"] = [
+                f"the quartiles of {quoted(coarse)} are only upper bounds, as their grid is coarse "
+                "beside them. Give the column a tighter range, or have the sites give its log"
+            ]
         return table.astype(dict.fromkeys(_FIGURES, float))
 
     def _pooled_counts(self, column: Column) -> Steps[Codes]:
@@ -100,13 +111,21 @@ class Describe(Analysis):
         found = yield from together(moments(cell, column.bounds, size) for cell, size in cells)
         step = grid_step(column.range, found[0])
         quarters = yield from together(
-            quartiles(cell, size, each, step)
+            self._quartiles(cell, size, each, step)
             for (cell, size), each in zip(cells, found, strict=True)
         )
         return {
             group: _summary(sizes[group], each, its_quarters, step)
             for group, each, its_quarters in zip(sizes, found, quarters, strict=True)
         }
+
+    def _quartiles(
+        self, cell: Values, size: int, found: Moments, step: Fraction
+    ) -> Steps[list[float]]:
+        """With the mean and the deviation, the quartiles of five rows would give all five."""
+        if size < 2 * self._min_cell:
+            return [math.nan] * 3
+        return (yield from quartiles(cell, size, found, step))
 
     def _values_in(self, column: Column, group: int | None, rows: OwnRows) -> Floats:
         is_in = ~np.isnan(rows[column])
@@ -133,7 +152,7 @@ class Describe(Analysis):
         for group, (present, gaps) in self._shown(column, counts).items():
             own, first = summaries.get(group, {}), summaries.get(0)
             line = self._line(column, "", group, count=present, missing=gaps, **own)
-            if group and own and first:
+            if group not in _WITHOUT_DIFFERENCE and own and first:
                 spread = math.hypot(own["sd"], first["sd"]) / math.sqrt(2)
                 line["smd"] = _ratio(own["mean"] - first["mean"], spread)
             lines.append(line)
@@ -147,7 +166,7 @@ class Describe(Analysis):
                 share = shares[group]
                 line = self._line(column, level, group, count=each[index], missing=each[-1])
                 line["share"] = share
-                if group:
+                if group not in _WITHOUT_DIFFERENCE:
                     spread = math.sqrt((share * (1 - share) + shares[0] * (1 - shares[0])) / 2)
                     line["smd"] = _ratio(share - shares[0], spread)
                 lines.append(line)
@@ -166,6 +185,16 @@ def _summary(count: int, found: Moments, quarters: list[float], step: Fraction) 
     q1, median, q3 = quarters
     sd = found.deviation if count > 1 else math.nan
     return {"mean": found.mean, "sd": sd, "q1": q1, "median": median, "q3": q3, "step": float(step)}
+
+
+def _is_coarse(summaries: Mapping[int | None, Summary]) -> bool:
+    """Whether a step of the grid is much beside both the median and the quartiles' distance."""
+    if not summaries:
+        return False
+    whole = summaries[None]
+    size = max(abs(whole["median"]), 5 * (whole["q3"] - whole["q1"]))
+    is_much_of_deviation = whole["step"] > whole["sd"] / 10 > 0
+    return whole["step"] > size / 100 and (size > 0 or is_much_of_deviation)
 
 
 def _ratio(above: float, below: float) -> float:

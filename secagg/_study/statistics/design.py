@@ -52,6 +52,7 @@ class Design:
     Attributes:
         columns: all that the terms name.
         factors: each term's categories, for those terms that have any.
+        groupings: the categories that share a term with a number.
     """
 
     def __init__(
@@ -71,6 +72,8 @@ class Design:
         self.names = [regressor.name for regressor in self.regressors]
         factors = (tuple(column for column in term if column.levels) for term in self._terms)
         self.factors = list(dict.fromkeys(filter(None, factors)))
+        with_numbers = [term for term in self._terms if not all(column.levels for column in term)]
+        self.groupings = tuple(column for term in with_numbers for column in term if column.levels)
 
     def in_words(self) -> str:
         return ", ".join(":".join(column.name for column in term) for term in self._terms)

@@ -8,7 +8,7 @@
 
 Each site fits its own intercept at the current coefficients, and keeps it. It then centres its
 columns on their own means, under the working weights. That is exactly the fit with a dummy for each
-site, but no number in a sum belongs to one site.
+site, but no sum has an entry for any one site.
 
 The Hessian's entry for two terms is a sum over the rows that have both. With one such row it is
 that patient's value, so a small cell in any cross-table refuses the model.
@@ -30,8 +30,9 @@ from .cells import check_cross_table, check_events, check_levels, cross_table
 from .design import Design, Term
 from .moments import Moments, moments
 from .newton import Point, estimates, maximise
-from .questions import Analysis, OwnRows, Steps, both, together
+from .questions import Analysis, OwnRows, Steps, all_checks, both
 
+_LEAST_RESIDUAL = 1e-16  # of the outcome's variance; any less is rounding
 _LEAST_WEIGHT = 1e-300  # After a wild step, all of a site's weights could be zero.
 
 
@@ -45,6 +46,7 @@ class Glm(Analysis):
         self.outcome = find(f"the outcome of a {settings['family']} model", settings["outcome"])
         self.design = Design(settings["terms"], description, [self.outcome])
         self.needed, self._min_cell = (self.outcome, *self.design.columns), description.min_cell
+        self.groupings = self.design.groupings
 
     def in_words(self) -> str:
         outcome, kind = self.outcome.name, "linear"
@@ -65,9 +67,11 @@ class Glm(Analysis):
         """Return the events, if the outcome has any."""
         factors = self.design.factors
         crossed = dict.fromkeys(_union(*pair) for pair in itertools.combinations(factors, 2))
-        of_levels = together(map(self._check_levels, [(), *factors]))
-        events, _ = yield from both(of_levels, together(map(self._check_cells, crossed)))
-        return events[0]
+        of_levels = [self._check_levels(each) for each in [(), *factors]]
+        of_cells = [check_cross_table(each, self._min_cell) for each in crossed]
+        found = yield from all_checks([*of_levels, *of_cells])
+        events: int | None = found[0]
+        return events
 
     def values(self, counts: int | None, rows: int, sites: int) -> Steps[pd.DataFrame]:
         names, degrees = self.design.names, rows - sites - len(self.design.names)
@@ -82,7 +86,12 @@ class Glm(Analysis):
             table = estimates(names, fit.coefficients * units, np.sqrt(variances) * units)
             table.attrs["events"] = counts
             return table
-        errors = np.sqrt(variances * -2 * fit.likelihood / degrees)
+        residual_variance = -2 * fit.likelihood / degrees
+        if residual_variance < _LEAST_RESIDUAL:
+            raise AnalysisError(
+                "the terms give the outcome exactly, so there is nothing to estimate"
+            )
+        errors = np.sqrt(variances * residual_variance)
         return estimates(names, fit.coefficients * units, errors * units, degrees)
 
     def _check_levels(self, factors: Term) -> Steps[int | None]:
@@ -93,9 +102,6 @@ class Glm(Analysis):
         # A sum over these rows is that over all rows, less that over the events.
         check_levels(counts[..., 0], factors, "rows without the event", self._min_cell)
         return int(counts[..., 1].sum())
-
-    def _check_cells(self, factors: Term) -> Steps[None]:
-        check_cross_table((yield from cross_table(factors)), factors, self._min_cell)
 
     def _standardise_outcome(self, rows: int) -> Steps[Moments]:
         if self.is_binomial:

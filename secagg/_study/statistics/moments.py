@@ -17,8 +17,10 @@ Values = Callable[[OwnRows], Floats]  # without gaps
 
 _UNITS = 2.0**16  # in a range. Squares stay under 2^32, so sums fit while rows times sites < 2^31.
 _MOST_PASSES = 4  # A constant takes them all.
-# A variance is good to 11 digits if it is this share of the mean square, and of one unit's square.
-_LEAST_OF_SQUARE, _LEAST_OF_UNIT = 1e-4, 1e-7
+# A variance is good to 11 digits if it passes both of these. Otherwise there is another pass.
+_LEAST_OF_SQUARE = 1e-4  # times the mean square, from which it is a difference
+_LEAST_OF_UNIT = 1e-7  # in squared units
+SIZES = 1e-30, 1e18  # The passes suffice for a range whose larger end is between these.
 
 
 class Moments(NamedTuple):
@@ -39,9 +41,11 @@ def moments(values: Values, bounds: tuple[float, float], count: int) -> Steps[Mo
         deviation = math.sqrt(variance * count / max(count - 1, 1)) * unit
         if variance > max(_LEAST_OF_SQUARE * square, _LEAST_OF_UNIT):
             break
-        # Rounding may have hidden this much spread, and the next pass must not overflow on it.
-        hidden = max(unit * 2.0**-28, unit * math.sqrt(square) * 2.0**-20, abs(centre) * 2.0**-50)
-        unit = max(deviation, hidden)
+        # Three roundings may each have hidden some spread, and the next pass must not overflow.
+        in_the_sum = unit * 2.0**-28  # its last place is 2^-64
+        in_the_variance = unit * math.sqrt(square) * 2.0**-20  # a difference of two near numbers
+        in_the_centre = abs(centre) * 2.0**-50
+        unit = max(deviation, in_the_sum, in_the_variance, in_the_centre)
     return Moments(centre, deviation)
 
 

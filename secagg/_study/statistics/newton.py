@@ -72,7 +72,7 @@ def maximise(point_at: PointAt, names: Sequence[str], rows: int) -> Steps[Maximu
     name = names[int(np.abs(step).argmax())]
     raise AnalysisError(
         f"the fit did not settle within {MOST_STEPS} steps, and {name!r} moved most. It may "
-        "predict the outcome perfectly in some rows; merge its levels, or leave it out"
+        "predict the outcome perfectly in some rows; leave it out or, for a category, merge levels"
     )
 
 
@@ -80,8 +80,7 @@ def estimates(
     names: Sequence[str], values: Floats, errors: Floats, degrees: int | None = None
 ) -> pd.DataFrame:
     """With 95% Wald intervals: by Student's t if there are `degrees` of freedom, else normal."""
-    with np.errstate(divide="ignore", invalid="ignore"):  # A perfect line has no error.
-        below = -np.abs(values / errors)
+    below = -np.abs(values / errors)
     if degrees is None:
         reach, tail = NORMAL_95, special.ndtr(below)
     else:

@@ -13,6 +13,7 @@ from typing import TYPE_CHECKING, Any, TypeVar
 
 import numpy as np
 
+from ..._base.errors import AnalysisError
 from ..._tables.columns import Floats
 from ..description import Column
 
@@ -21,6 +22,8 @@ if TYPE_CHECKING:
 
 T = TypeVar("T")
 U = TypeVar("U")
+
+_MOST_REASONS = 10
 
 
 @dataclass(frozen=True, repr=False, eq=False)
@@ -60,10 +63,12 @@ class Analysis(ABC):
     Attributes:
         needed: the columns that a row must have.
         times: those of them that cannot be negative.
+        groupings: the categories by whose levels it sums some number.
     """
 
     needed: tuple[Column, ...]
     times: tuple[Column, ...] = ()
+    groupings: tuple[Column, ...] = ()
 
     @abstractmethod
     def counts(self) -> Steps[Any]:
@@ -71,7 +76,10 @@ class Analysis(ABC):
 
     @abstractmethod
     def values(self, counts: Any, rows: int, sites: int) -> Steps["pd.DataFrame"]:
-        """The other sums, over so many rows at so many sites. It may raise `AnalysisError`."""
+        """The other sums, over so many rows at so many sites. It may raise `AnalysisError`.
+
+        The table's `attrs` may list `cautions`, which the server logs and the report shows.
+        """
 
     @abstractmethod
     def in_words(self) -> str:
@@ -106,6 +114,25 @@ def both(first: Steps[T], second: Steps[U]) -> Steps[tuple[T, U]]:
     parts: list[Steps[Any]] = [first, second]
     one, other = yield from together(parts)
     return one, other
+
+
+def attempt(steps: Steps[T]) -> Steps[T | AnalysisError]:
+    """Its error is its result, so that the parts beside it go on."""
+    try:
+        return (yield from steps)
+    except AnalysisError as error:
+        return error
+
+
+def all_checks(checks: Iterable[Steps[Any]]) -> Steps[list[Any]]:
+    """As `together`, but an error gives every reason. Each new try needs all sites' consent."""
+    results = yield from together(map(attempt, checks))
+    reasons = [str(each) for each in results if isinstance(each, AnalysisError)]
+    if len(reasons) > _MOST_REASONS:
+        reasons[_MOST_REASONS:] = [f"there are {len(reasons) - _MOST_REASONS} more such"]
+    if reasons:
+        raise AnalysisError("; and ".join(reasons))
+    return results
 
 
 def _joined(questions: Sequence[Question]) -> Question:

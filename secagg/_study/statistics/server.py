@@ -62,19 +62,22 @@ class _RosterLink(PinnedLink):
 
     def greet_everyone(self) -> None:
         self._attendance.greet(0, self._sites.addresses(), self._greeted)
-        self._cohort_for_sums()
+        self._check_everyone()
 
     def _cohort_for_sums(self) -> list[str]:
+        self._check_everyone()
+        return list(self._sites.names)
+
+    def _check_everyone(self) -> None:
         attendance = self._attendance
         if absent := [name for name in self._sites.names if name not in attendance.present]:
             reasons = "".join(f"; {at}: {why.reason}" for at, why in attendance.reasons.items())
             raise DropoutError(
                 f"statistics need every site, and lack {quoted(absent)}{reasons}", absent
             )
-        return list(self._sites.names)
 
     def _carry(
         self, messages: Mapping[str, bytes], tickets: Mapping[str, str], skip: Container[str] = ()
     ) -> Iterator[tuple[str, bytes | PeerError]]:
         yield from super()._carry(messages, tickets, skip)
-        self._cohort_for_sums()  # The others would refuse to go on without a site.
+        self._check_everyone()  # The others would refuse to go on without a site.

@@ -32,6 +32,7 @@ from .newton import NORMAL_95
 from .questions import Analysis, OwnRows, Question, Steps, both
 
 MOST_INTERVALS = 1000
+_MANY_ROWS = 20
 _LEAST_VARIANCE = 1e-9  # in the log-rank test; any less is rounding
 
 
@@ -73,6 +74,13 @@ class Survival(Analysis):
     def values(self, counts: None, rows: int, sites: int) -> Steps[pd.DataFrame]:
         table, test = yield from both(self._life_tables(), self._log_rank())
         table.attrs.update({"events": int(table["events"].sum()), **test})
+        # Half at risk is right for rows that leave all through an interval, and not all at once.
+        is_abrupt = (table["censored"] > table["at_risk"] / 2) & (table["censored"] >= _MANY_ROWS)
+        if (doubtful := table["time"][is_abrupt & (table["events"] > 0)]).size:
+            table.attrs["cautions"] = [
+                f"most rows at risk are censored in the interval that ends at {doubtful.min():g}. "
+                "If follow-up ends there for all, the curve's drop may be up to twice too large"
+            ]
         return table
 
     def _check_intervals(self) -> Steps[None]:
@@ -107,9 +115,9 @@ class Survival(Analysis):
         excess, covariance = totals[:size], totals[size:].reshape(size, size)
         # Groups that never meet within a site cannot be compared, which costs a degree of freedom.
         variances, directions = np.linalg.eigh(covariance)
-        counts = variances > _LEAST_VARIANCE * max(variances.max(), 1)
-        degrees = int(counts.sum())
-        statistic = float(((excess @ directions[:, counts]) ** 2 / variances[counts]).sum())
+        is_real = variances > _LEAST_VARIANCE * max(variances.max(), 1)
+        degrees = int(is_real.sum())
+        statistic = float(((excess @ directions[:, is_real]) ** 2 / variances[is_real]).sum())
         return {
             "log_rank": statistic if degrees else math.nan,
             "log_rank_degrees": degrees,

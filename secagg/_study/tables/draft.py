@@ -26,6 +26,8 @@ description = "Say who is in the data, and what one row is"
 [columns]
 """
 _TRAINING = """
+# For statistics, add tables such as [analyses.table1] with kind = "describe". A study that has
+# those needs no [training].
 [training]
 label = {label}  # a guess: name the column to predict
 rounds = 20

@@ -9,8 +9,10 @@ from pathlib import Path
 
 import pandas as pd
 
-from ..._base.errors import RuleError
+from ..._base.checks import quoted
+from ..._base.errors import DropoutError, RuleError
 from ..._link.remote import RemoteSites
+from ..._torch.seeds import seeded
 from ..._torch.tensors import copies_of
 from ...training import TrainingPlan
 from ..progress import Progress
@@ -41,6 +43,12 @@ def run_calibration(
     assert last is not None
     with plan_class(course.training, source) as kind:
         _predictor(course, kind, last)  # so that no site fails on what is clear here
+    if lacking := progress.notes["lacking"]:
+        raise DropoutError(
+            f"{quoted(lacking)} did not get the last model; once all sites are back, run the study "
+            "again",
+            lacking,
+        )
     return run_chain(calibration_chain(course, last), course.terms, sites, out)
 
 
@@ -55,7 +63,8 @@ def scored_rows(
 ) -> OwnRows:
     is_held_out = ~table.is_training
     features = course.preprocessing(last).standardised(table.features[is_held_out])
-    with plan_class(course.training, source) as kind:
+    # If `predict` draws anything, each repeat of a sum would otherwise be a new equation.
+    with plan_class(course.training, source) as kind, seeded(course.training.seed):
         return held_out_rows(table.labels[is_held_out], _predictor(course, kind, last)(features))
 
 

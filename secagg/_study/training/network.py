@@ -20,6 +20,9 @@ from .course import MODEL, NO_MORE_SCORES, PREPARE_TAG, Course
 class PinnedNetwork(PinnedLink, Network):
     """A pinned link that carries training requests, as an experiment's network does.
 
+    `PinnedLink` comes first, so it wraps each request in the study's state and unwraps each reply.
+    It hands `bits`, and all that is about models and costs, on to `Network`.
+
     `count_try` is called for each request to train, just before any site can get it.
     """
 

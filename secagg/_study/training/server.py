@@ -3,6 +3,7 @@
 import logging
 import math
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 
@@ -69,11 +70,13 @@ class PinnedServer:
                 )
             state = course.first_state(first)
             notes = {"rows": [], "best_round": 0, "signatures": {}, "tries": 0, "is_over": False}
-            progress.save({SIGNED: state, BEST_STATE: state}, **notes)
+            progress.save({SIGNED: state, BEST_STATE: state}, lacking=[], **notes)
 
     def run(self) -> None:
         """A node answers each round once a session, so another try takes a new session."""
-        lost_at = None
+        lost_at, notes = None, self._progress.notes
+        if notes["is_over"] and notes["lacking"] and self._course.calibrates:
+            self._share_last_model_again()
         while not self._progress.notes["is_over"]:
             network = PinnedNetwork(self._sites, self._course, self._count_try)
             try:
@@ -132,8 +135,20 @@ class PinnedServer:
             loop.step(number)
             self._confirm(network, loop.current, run)
             log.info("%s", self._in_words(run, loop.current))
-        if lacking := network.share_with_all(rounds + 1):
+        self._share_last_model(network)
+
+    def _share_last_model(self, network: PinnedNetwork) -> None:
+        lacking = network.share_with_all(self._training.rounds + 1)
+        self._progress.save({}, lacking=lacking)
+        if lacking:
             log.warning("%s did not get the last model", quoted(lacking))
+
+    def _share_last_model_again(self) -> None:
+        """The calibration needs it at every site. If too few are there, that says so."""
+        network = PinnedNetwork(self._sites, self._course, self._count_try)
+        with suppress(DropoutError), network:
+            self._resume(network, self._training.rounds + 1)
+            self._share_last_model(network)
 
     def _resume(self, network: PinnedNetwork, number: int) -> StudyState:
         """Go on from the pending state if a site has taken it, and else from the signed one.

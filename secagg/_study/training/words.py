@@ -29,8 +29,10 @@ def training_in_words(course: Course) -> list[str]:
     if not training.check_model:
         lines.append(
             "caution: the study has check_model = false, so a site trains on any model that the "
-            "server sends. Without noise, a crafted one can capture a patient's record"
+            "server sends"
         )
+        if training.noise is None:
+            lines[-1] += ". Without noise, a crafted one can capture a patient's record"
     return lines
 
 
@@ -112,7 +114,7 @@ def _noise(course: Course) -> str:
 def _revealed(course: Course) -> str:
     training, sums = course.training, course.rules()["sums"]
     if training.noise is not None:
-        rows = ", and each site's own number of rows" if training.is_joint else ""
+        rows = ". It also learns each site's own number of rows" if training.is_joint else ""
         return f"each round's mean change, with its noise{rows}"
     revealed = ["each round's mean model", "the number of rows", "the loss", "the scores"]
     if course.preparations:
