@@ -20,7 +20,7 @@ def patients(count: int, draw: np.random.Generator) -> pd.DataFrame:
     risk += 0.2 * is_male + 0.45 * has_diabetes
     is_readmitted = draw.logistic(size=count) < risk - 1.6 + 0.5 * is_early
     death = draw.exponential(1900, count) / np.exp(risk - 0.1 * is_early)
-    last_seen = draw.uniform(200, 900, count).clip(max=715)
+    last_seen = draw.triangular(150, 450, 900, count)
     return pd.DataFrame(
         {
             "age": age,

@@ -171,3 +171,10 @@ def test_the_example_runs_over_a_folder_with_no_torch_on_either_side(tmp_path, m
     estimate = pd.read_csv("run/mortality.csv")["estimate"][1]
     assert re.search(rf"^age +{estimate:.4g} ", capsys.readouterr().out, re.MULTILINE)
     assert "rehearsal" not in Path("run/report.html").read_text()
+
+
+@pytest.mark.parametrize(("runtime", "package"), [("flower", "flwr"), ("nvflare", "nvflare")])
+def test_the_ready_made_apps_load_no_torch(runtime, package):
+    pytest.importorskip(package)
+    code = f"import sys, secagg.integrations.{runtime}.pinned; sys.exit('torch' in sys.modules)"
+    assert subprocess.run([sys.executable, "-c", code], check=False).returncode == 0

@@ -96,7 +96,7 @@ def calibration_plot(table: pd.DataFrame) -> Picture:
             axes.legend(axes.lines, [_label(str(name)) for name, _ in classes], frameon=False)
         most = table[["predicted", "upper"]].to_numpy().max()
         axes.plot([0, most], [0, most], color="grey", linewidth=0.8)
-        axes.set(xlabel="Predicted chance", ylabel="Observed share", aspect="equal")
+        axes.set(xlabel="Predicted probability", ylabel="Observed share", aspect="equal")
         return _picture("Calibration plot", figure)
 
 

@@ -19,6 +19,7 @@ if TYPE_CHECKING:
     from ...federation import ExperimentResult
 
 _HIDDEN = "\u2013"
+_N_IS = "n\u00a0=\u00a0"  # No line breaks in it.
 
 
 class TableLine(NamedTuple):
@@ -152,11 +153,11 @@ class _TableOne:
 
     def section(self, name: str, min_cell: int) -> Section:
         by, rows = self._analysis.by, self._table.attrs["rows"]
-        heads, lines, notes = ["", f"All (n = {rows:,})"], [], []
+        heads, lines, notes = ["", f"All ({_N_IS}{rows:,})"], [], []
         if by is not None:
             for level in by.levels:
                 size = _number(self._cells[by.name, level, ALL]["count"], 0)
-                heads.append(f"{level} (n = {size})")
+                heads.append(f"{level} ({_N_IS}{size})")
             heads.append("SMD")
             notes.append(
                 f"SMD is the largest standardised difference from {by.name} = {by.levels[0]}."
