@@ -10,9 +10,7 @@ from typing import Any
 from .._base.errors import DropoutError, PeerError, UsageError
 from .._codec.kinds import Kind, claimed_kind
 from .._link.link import Link
-from .._link.messages import (
-    NoReplyError,
-)
+from .._link.messages import NoReplyError
 from .._link.remote import RemoteSites
 from .._parties.steps import NoReply
 from .._protocol.session import Terms

@@ -11,6 +11,7 @@ from analysis_runs import (
     cox,
     curves,
     dealt,
+    describe,
     linear,
     logistic,
     patients,
@@ -139,6 +140,16 @@ def test_cox_with_ties_its_test_of_proportions_and_the_log_rank_test(tmp_path, n
     status, test = kept["died"] == "yes", result["curves"].attrs
     expected = survdiff(kept["days"], status, kept[by], strata=kept["site"])
     assert (test["log_rank"], test["log_rank_p_value"]) == pytest.approx(expected, rel=1e-9)
+
+
+def test_a_site_without_a_complete_row_changes_nothing(tmp_path):
+    frame = patients(sites=4)
+    frame.loc[frame["site"] == 3, "age"] = None
+    analyses = {"one": describe("sex"), "line": linear("weight", "age"), "hazard": cox("age")}
+    analyses |= {"risk": logistic("ill", "age"), "curves": curves("sex")}
+    result = rehearsed(tmp_path, frame, analyses)
+    for name, table in OpenSums(tmp_path, frame.dropna(), analyses).run().items():
+        pd.testing.assert_frame_equal(result[name], table, rtol=1e-10)
 
 
 def test_a_site_with_one_outcome_only_changes_nothing(tmp_path):

@@ -1,9 +1,9 @@
 """A trained classifier on all sites' held-out rows: its calibration, and its AUC with an interval.
 
-| sum       | reveals, for all sites together and for each ranked class                         |
-| --------- | --------------------------------------------------------------------------------- |
+| sum       | reveals, for all sites together and for each ranked class                          |
+| --------- | ---------------------------------------------------------------------------------- |
 | the first | how many rows have it; and how many get each chance, in steps of 12.5% in the odds |
-| the next  | for up to ten bins: how many rows have the class, and their mean chance           |
+| the next  | for up to ten bins: how many rows have the class, and their mean chance            |
 
 The first sum only places the bins, each with `min_cell` rows or more. Labels are summed over
 nothing finer. Rows in one bin count as tied, and the table says how far that can move the AUC.

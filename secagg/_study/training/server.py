@@ -144,7 +144,7 @@ class PinnedServer:
             log.warning("%s did not get the last model", quoted(lacking))
 
     def _share_last_model_again(self) -> None:
-        """The calibration needs it at every site. If too few are there, that says so."""
+        """The calibration needs it at every site, and names those that still lack it."""
         network = PinnedNetwork(self._sites, self._course, self._count_try)
         with suppress(DropoutError), network:
             self._resume(network, self._training.rounds + 1)
