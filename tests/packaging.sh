@@ -96,7 +96,10 @@ check_install stats "${versions[0]}" "$wheel" stats
 sed -n '/^dependencies/,/^\[project.scripts/p' "$root/pyproject.toml" |
   grep -oE '"[a-z_-]+>=[0-9.]+"' | tr -d '"' | sed 's/>=/==/' | grep -v '^torch' >oldest.txt
 grep -q '^numpy==' oldest.txt || fail "found no lower bounds in pyproject.toml"
-check_install oldest "$main" "$wheel" "numpy stats federation" -c oldest.txt
+check_install oldest "$main" "$wheel" "numpy federation" -c oldest.txt
+# A study's handshake needs a later cryptography than a plain round does, and that a later cffi.
+grep -vE '^(cryptography|cffi)' oldest.txt >oldest-for-studies.txt
+check_install oldest-stats "$main" "$wheel" stats -c oldest-for-studies.txt
 url=$(tools/bin/python -c 'import pathlib, sys; print(pathlib.Path(sys.argv[1]).as_uri())' "$root")
 check_install git "$main" "git+$url" numpy
 check_install wheel "$main" "$wheel" torch
