@@ -89,7 +89,8 @@ def test_the_tutorial_trains_over_a_folder_and_on_a_superlink(tmp_path):
     assert len(predictions) == ROWS["va"]
     assert (predictions["prediction"] == predictions["disease"]).mean() > 0.7
 
-    assert "the study has ended, and its models are in" in output, output
+    assert "the study has ended, and its results are in" in output, output
+    assert "Calibration plot" in (server / "flower-run/report.html").read_text()
     assert "secagg: round 1 of 1 is done, by 4 of 4 sites" in output
     assert_sites_hold_the_last_model(configs, server / "flower.terms", server / "flower-run")
     on_flower = pd.read_csv(server / "flower-run/scores.csv")["accuracy"]
