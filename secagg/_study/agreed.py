@@ -1,14 +1,12 @@
 """A study as its terms hold it: what the server and each site work from."""
 
-import json
 from typing import TYPE_CHECKING
 
 from .._base.errors import UsageError
 from .._codec.container import decoding
-from .._protocol.agreement import study_of
 from .._protocol.session import Terms
 from .._protocol.sum_tags import has_sum_tags
-from .description import Description
+from .description import Description, pins_in
 
 if TYPE_CHECKING:
     from .statistics.analyses import Analyses
@@ -23,10 +21,9 @@ class AgreedStudy:
     """
 
     def __init__(self, terms: Terms, *, fixes_seeds: bool = False) -> None:
-        if (study := study_of(terms)) is None:
-            raise UsageError("these terms hold no study; make them with `secagg terms --study`")
+        pins = pins_in(terms)
         with decoding("the study in the terms", UsageError):
-            self.description = Description.parse(json.loads(study.text)["file"])
+            self.description = Description.parse(pins["file"])
         self.terms, self.analyses = terms, analyses_in(self.description)
         self.course: Course | None = None
         if self.description.trains:

@@ -13,6 +13,8 @@ from typing import Any
 from .._base.checks import quoted, real, text, whole
 from .._base.errors import UsageError
 from .._base.files import PathLike, read_file
+from .._protocol.agreement import study_of
+from .._protocol.session import Terms
 from .._tables.cells import clean, is_missing
 from .._tables.columns import category_key, tells_zeros_apart
 from .._tables.names import column_key
@@ -137,6 +139,14 @@ class Description:
         if column.range is not None and column.range[0] < 0:
             raise UsageError(f"a time cannot be negative; start the range of {column.name!r} at 0")
         return column
+
+
+def pins_in(terms: Terms) -> dict[str, Any]:
+    """The study as the terms hold it: its `file`, and for training what else they fix."""
+    if (study := study_of(terms)) is None:
+        raise UsageError("these terms hold no study; make them with `secagg terms --study`")
+    pins: dict[str, Any] = json.loads(study.text)
+    return pins
 
 
 @contextmanager

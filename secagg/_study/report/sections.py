@@ -8,6 +8,7 @@ import numpy as np
 import pandas as pd
 
 from ..description import Column
+from ..statistics.calibration import MOST_TIE_ERROR
 from ..statistics.cox import Cox
 from ..statistics.describe import ALL, Describe
 from ..statistics.glm import Glm
@@ -69,8 +70,8 @@ def calibration_section(table: pd.DataFrame, min_cell: int) -> Section:
     note = (
         "Each point is a bin of rows, with Wilson's 95% interval. The AUC counts the rows of one "
         "bin as tied, and has DeLong's interval. It is left out if the ties could move it by over "
-        f"0.1, and so is a class with under {min_cell} rows. These rows come from the sites that "
-        "trained the model, so this is no external validation."
+        f"{MOST_TIE_ERROR}, and so is a class with under {min_cell} rows. These rows come from "
+        "the sites that trained the model, so this is no external validation."
     )
     text = f"The last model, on {bins['rows'].sum():,} held-out rows."
     heads = "Class", "Rows with it", "AUC", "95% interval", "Most that ties can move it"
@@ -116,12 +117,14 @@ def _model(name: str, analysis: Glm | Cox, table: pd.DataFrame) -> Section:
 
 
 def _references(columns: Sequence[Column]) -> str:
-    parts = [
-        f"{column.name} against {column.levels[0]}"
-        if column.levels
-        else f"{column.name} per {f'unit ({column.unit})' if column.unit else 'unit'}"
-        for column in columns
-    ]
+    parts = []
+    for column in columns:
+        if column.levels:
+            parts.append(f"{column.name} against {column.levels[0]}")
+        elif column.unit:
+            parts.append(f"{column.name} per unit ({column.unit})")
+        else:
+            parts.append(f"{column.name} per unit")
     return f"Effects are for {'; '.join(parts)}."
 
 
@@ -164,7 +167,9 @@ class _TableOne:
             )
         for column in self._analysis.columns:
             if column is not by:
-                lines += self._category(column) if column.levels else self._number(column)
+                lines += (
+                    self._category_lines(column) if column.levels else self._number_lines(column)
+                )
         if steps := self._table.attrs["quartile_steps"]:
             grids = ", ".join(f"{step:g} for {column}" for column, step in steps.items())
             notes.append(f"Quartiles are rounded up, in steps of {grids}.")
@@ -176,7 +181,7 @@ class _TableOne:
         text = "The rows that were analysed" + ("." if by is None else f", by {by.name}.")
         return Section(name, text, heads, lines, notes=notes)
 
-    def _number(self, column: Column) -> list[TableLine]:
+    def _number_lines(self, column: Column) -> list[TableLine]:
         cells = self._of(column, "")
         places = _places(cells[0]["sd"], 3)
         means = [_pair(cell["mean"], places, _number(cell["sd"], places)) for cell in cells]
@@ -194,7 +199,7 @@ class _TableOne:
             *self._missing(cells),
         ]
 
-    def _category(self, column: Column) -> list[TableLine]:
+    def _category_lines(self, column: Column) -> list[TableLine]:
         lines = [self._line(column.name, [""] * len(self._groups), is_indented=False)]
         for level in column.levels:
             cells = self._of(column, level)

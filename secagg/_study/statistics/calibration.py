@@ -28,7 +28,7 @@ _ABOVE_EVEN = np.full(100, 9 / 8).cumprod()  # up to 130,000, with the same bits
 _ODDS = np.concatenate([1 / _ABOVE_EVEN[::-1], [1.0], _ABOVE_EVEN])
 _EDGES = np.log(_ODDS)
 _MOST_BINS = 10
-_MOST_TIE_ERROR = 0.1  # Beyond it the bins say too little of the AUC, as for nearly equal chances.
+MOST_TIE_ERROR = 0.1  # Beyond it the bins say too little of the AUC, as for nearly equal chances.
 
 
 def held_out_rows(labels: Floats, log_odds: Floats) -> OwnRows:
@@ -74,7 +74,7 @@ def _of_class(index: int, name: str, min_cell: int) -> Steps[pd.DataFrame | None
     lower, upper = _wilson(members, sizes)
     auc, auc_lower, auc_upper = _auc_with_interval(sizes - members, members)
     tie_error = _auc.most_error(sizes - members, members)
-    if tie_error > _MOST_TIE_ERROR:
+    if tie_error > MOST_TIE_ERROR:
         auc = auc_lower = auc_upper = math.nan
     return pd.DataFrame(
         {

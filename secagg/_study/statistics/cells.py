@@ -6,24 +6,40 @@ server does see the small counts themselves.
 """
 
 import math
-from collections.abc import Sequence
-from functools import partial
+from collections.abc import Callable, Sequence
+from typing import Any
 
 import numpy as np
 
 from ..._base.errors import AnalysisError
-from ..._tables.columns import Booleans, Codes
+from ..._tables.columns import Booleans, Codes, Floats
 from ..description import Column
 from .questions import OwnRows, Question, Steps
 
 _MOST_NAMED = 6  # cells in one error
 
 
+def pooled_counts(shape: Sequence[int], cell_of: Callable[[OwnRows], Any]) -> Steps[Codes]:
+    """The pooled rows in each cell of an array. `cell_of` gives each row's flat index in it."""
+    size = math.prod(shape)
+
+    def count(rows: OwnRows) -> Codes:
+        return np.bincount(cell_of(rows).astype(np.int64), minlength=size)
+
+    totals = yield Question(size, count)
+    return totals.astype(np.int64).reshape(shape)
+
+
 def cross_table(columns: Sequence[Column]) -> Steps[Codes]:
     """The pooled rows with each combination of the categories' levels. No row may lack one."""
-    shape = [len(column.levels) for column in columns]
-    totals = yield Question(math.prod(shape), partial(_count, columns))
-    return totals.astype(np.int64).reshape(shape)
+
+    def cell_of(rows: OwnRows) -> Floats:
+        cells = np.zeros(rows.count)
+        for column in columns:
+            cells = cells * len(column.levels) + rows[column]
+        return cells
+
+    return pooled_counts([len(column.levels) for column in columns], cell_of)
 
 
 def is_small(counts: Codes, min_cell: int) -> Booleans:
@@ -77,11 +93,3 @@ def _in_words(is_chosen: Booleans, columns: Sequence[Column]) -> str:
     if is_chosen.sum() > _MOST_NAMED:
         cells.append("in further cells")
     return ", or ".join(cells)
-
-
-def _count(columns: Sequence[Column], rows: OwnRows) -> Codes:
-    cells, size = np.zeros(rows.count), 1
-    for column in columns:
-        cells = cells * len(column.levels) + rows[column]
-        size *= len(column.levels)
-    return np.bincount(cells.astype(np.int64), minlength=size)

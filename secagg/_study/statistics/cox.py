@@ -87,8 +87,7 @@ class Cox(Analysis):
 
     def _point(self, scaling: Sequence[Moments], coefficients: Floats, rows: OwnRows) -> Point:
         if not rows[self.event].any():
-            size = len(coefficients)
-            return Point(0.0, np.zeros(size), np.zeros((size, size)))
+            return Point.zero(len(coefficients))
         sets = self._risk_sets(scaling, coefficients, rows)
         evenly = np.ones(len(sets.event_times))
         return Point(sets.likelihood, sets.gradient(evenly), sets.information(evenly))

@@ -24,10 +24,10 @@ from ..._base.checks import quoted
 from ..._base.errors import UsageError
 from ..._tables.columns import Booleans, Codes, Floats
 from ..description import Column, Description, check_keys
-from .cells import is_small
+from .cells import is_small, pooled_counts
 from .moments import Moments, Values, moments
 from .quartiles import grid_step, quartiles
-from .questions import Analysis, OwnRows, Question, Steps, together
+from .questions import Analysis, OwnRows, Steps, together
 
 ALL = "(all)"  # in place of a group
 _WITHOUT_DIFFERENCE = None, 0  # all rows, and the first group, from which the others differ
@@ -61,7 +61,7 @@ class Describe(Analysis):
         )
 
     def counts(self) -> Steps[list[Codes]]:
-        return together(map(self._pooled_counts, self.columns))
+        return together(map(self._counts_of, self.columns))
 
     def values(self, counts: list[Codes], rows: int, sites: int) -> Steps[pd.DataFrame]:
         of_column = dict(zip(self.columns, counts, strict=True))
@@ -85,19 +85,16 @@ class Describe(Analysis):
             ]
         return table.astype(dict.fromkeys(_FIGURES, float))
 
-    def _pooled_counts(self, column: Column) -> Steps[Codes]:
+    def _counts_of(self, column: Column) -> Steps[Codes]:
         """A line for each group. It has each level's rows, or a number's, and last the gaps."""
         shape = len(self.groups) or 1, (len(column.levels) or 1) + 1
 
-        def count(rows: OwnRows) -> Codes:
+        def cell_of(rows: OwnRows) -> Floats:
             values = rows[column]
             cells = np.where(np.isnan(values), shape[1] - 1, values if column.levels else 0)
-            if self.by is not None:
-                cells = cells + rows[self.by] * shape[1]
-            return np.bincount(cells.astype(np.int64), minlength=math.prod(shape))
+            return cells if self.by is None else cells + rows[self.by] * shape[1]
 
-        totals = yield Question(math.prod(shape), count)
-        return totals.astype(np.int64).reshape(shape)
+        return pooled_counts(shape, cell_of)
 
     def _number(self, column: Column, present: Codes) -> Steps[dict[int | None, Summary]]:
         """By group, and under None for all rows, for the cells whose values may leave the sites."""
@@ -188,13 +185,14 @@ def _summary(count: int, found: Moments, quarters: list[float], step: Fraction) 
 
 
 def _is_coarse(summaries: Mapping[int | None, Summary]) -> bool:
-    """Whether a step of the grid is much beside both the median and the quartiles' distance."""
+    """Whether the grid's step is over 1% of the median, and 5% of the interquartile range."""
     if not summaries:
         return False
     whole = summaries[None]
     size = max(abs(whole["median"]), 5 * (whole["q3"] - whole["q1"]))
-    is_much_of_deviation = whole["step"] > whole["sd"] / 10 > 0
-    return whole["step"] > size / 100 and (size > 0 or is_much_of_deviation)
+    if size == 0:  # Most values are zero or just below it, so only the deviation gives a scale.
+        return whole["step"] > whole["sd"] / 10 > 0
+    return whole["step"] > size / 100
 
 
 def _ratio(above: float, below: float) -> float:

@@ -114,10 +114,10 @@ class Glm(Analysis):
     def _point(
         self, scaling: Sequence[Moments], outcome: Moments, coefficients: Floats, rows: OwnRows
     ) -> Point:
-        y, size = (rows[self.outcome] - outcome.mean) / outcome.deviation, len(coefficients)
+        y = (rows[self.outcome] - outcome.mean) / outcome.deviation
         # With one outcome only, the site's intercept is infinite and explains all of its rows.
         if not rows.count or (self.is_binomial and y.min() == y.max()):
-            return Point(0.0, np.zeros(size), np.zeros((size, size)))
+            return Point.zero(len(coefficients))
         x = self.design.matrix(rows, scaling)
         own_fit = _logistic if self.is_binomial else _linear
         likelihood, residuals, weights = own_fit(y, coefficients @ x)

@@ -31,6 +31,11 @@ class Point(NamedTuple):
     gradient: Floats
     information: Floats
 
+    @classmethod
+    def zero(cls, size: int) -> "Point":
+        """That of a site whose rows say nothing about the coefficients."""
+        return cls(0.0, np.zeros(size), np.zeros((size, size)))
+
 
 class Maximum(NamedTuple):
     coefficients: Floats

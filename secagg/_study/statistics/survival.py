@@ -26,7 +26,7 @@ from ..._base.checks import real
 from ..._base.errors import AnalysisError
 from ..._tables.columns import Codes, Floats
 from ..description import Description, check_keys
-from .cells import check_events
+from .cells import check_events, pooled_counts
 from .describe import ALL
 from .newton import NORMAL_95
 from .questions import Analysis, OwnRows, Question, Steps, both
@@ -97,13 +97,13 @@ class Survival(Analysis):
     def _life_tables(self) -> Steps[pd.DataFrame]:
         shape = len(self.groups), 2, len(self._ends)
 
-        def count(rows: OwnRows) -> Codes:
+        def cell_of(rows: OwnRows) -> Any:
             intervals = np.searchsorted(self._ends, rows[self.time], side="right")
             places = self._groups_of(rows), rows[self.event].astype(np.int64), intervals
-            return np.bincount(np.ravel_multi_index(places, shape), minlength=math.prod(shape))
+            return np.ravel_multi_index(places, shape)
 
-        totals = yield Question(math.prod(shape), count)
-        of_groups = zip(self.groups, totals.astype(np.int64).reshape(shape), strict=True)
+        totals = yield from pooled_counts(shape, cell_of)
+        of_groups = zip(self.groups, totals, strict=True)
         tables = [_life_table(group, self._ends, *counts) for group, counts in of_groups]
         return pd.concat(tables, ignore_index=True)
 

@@ -24,10 +24,8 @@ def roles_in_model(course: Course, plan: bytes | None) -> dict[str, Any]:
 def checked_rows(course: Course, extract: Extract, source: Path) -> Extract:
     """Those that the site would train on, with any further notes."""
     assert course.features is not None
-    extract, noise = (
-        labelled_rows(extract, course.features.label.name, source),
-        course.training.noise,
-    )
+    extract = labelled_rows(extract, course.features.label.name, source)
+    noise = course.training.noise
     if noise is not None and course.training.is_joint and extract.count > noise.max_rows:
         raise UsageError(
             f"{source} has {extract.count:,} rows; the study's noise needs a higher max_rows"

@@ -24,7 +24,6 @@ from typing import Any
 from ..._base.checks import real
 from ..._base.errors import PeerError, UsageError
 from ..._codec.container import decoding
-from ..._protocol.agreement import study_of
 from ..._protocol.pinned_study import PinnedStudy
 from ..._protocol.session import Terms
 from ..._protocol.sum_tags import has_sum_tags
@@ -37,7 +36,7 @@ from ..._values.noise import Noise
 from ...training import TrainingArgs, TrainingPlan
 from ...training._api import POOLED_AUC, ServerPlan, needs_sums
 from ...training._site.state import common_id
-from ..description import Description
+from ..description import Description, pins_in
 from ..state import StudyState
 from ..tables.plans import TablePlan, table_model_args
 from ..tables.scaling import Features
@@ -92,10 +91,8 @@ class Course(Recipe):
     """
 
     def __init__(self, terms: Terms, *, fixes_seeds: bool = False) -> None:
-        if (study := study_of(terms)) is None:
-            raise UsageError("these terms hold no study; make them with `secagg terms --study`")
+        pins = pins_in(terms)
         with decoding("the study in the terms", UsageError):
-            pins = json.loads(study.text)
             super().__init__(Description.parse(pins["file"]))
             self.plan_sha256: str | None = pins["plan_sha256"]
             self.first_model: str | None = pins["first_model"]
