@@ -1,5 +1,8 @@
 cmake_minimum_required(VERSION 3.18...3.31)
-project(secagg VERSION 0.1.0 LANGUAGES C)
+file(STRINGS csrc/secagg.h version_line REGEX "^#define SECAGG_VERSION ")
+string(REGEX MATCH "[0-9]+\\.[0-9]+\\.[0-9]+" version "${version_line}")
+set_property(DIRECTORY APPEND PROPERTY CMAKE_CONFIGURE_DEPENDS csrc/secagg.h)
+project(secagg VERSION ${version} LANGUAGES C)
 if(SKBUILD)
   cmake_minimum_required(VERSION 3.26...3.31) # for the stable ABI
   set(BUILD_SHARED_LIBS OFF) # the module carries the library inside it

@@ -7,6 +7,8 @@
 
 enum { HUGE_PAGE_BYTES = 2 << 20, GETENTROPY_LIMIT = 256 };
 
+const char *secagg_version(void) { return SECAGG_VERSION; }
+
 const char *secagg_status_text(secagg_status status) {
     switch (status) {
     case SECAGG_OK: return "success";

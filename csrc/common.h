@@ -3,6 +3,7 @@
 #define SECAGG_COMMON_H
 
 #include <stdbool.h>
+#include <stdlib.h>
 #include <string.h>
 
 #include "secagg.h"
@@ -57,6 +58,16 @@ static inline double double_of(uint64_t bits) {
 
 /* For a function whose callers pass constants, so that each gets a loop of its own. */
 #define SPECIALISED static inline __attribute__((always_inline))
+
+/* Windows has no aligned_alloc, and its own aligned blocks must not go to `free`. */
+#ifdef _WIN32
+#include <malloc.h>
+static inline void *allocate_aligned(size_t to, size_t size) { return _aligned_malloc(size, to); }
+static inline void free_aligned(void *block) { _aligned_free(block); }
+#else
+static inline void *allocate_aligned(size_t to, size_t size) { return aligned_alloc(to, size); }
+static inline void free_aligned(void *block) { free(block); }
+#endif
 
 /* Fills `buffer` from the operating system. */
 secagg_status secagg_random(void *buffer, size_t size);

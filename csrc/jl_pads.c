@@ -120,7 +120,7 @@ static secagg_status make_pads(void *shared, task_queue *queue) {
     size_t whole_bytes = job->ring.whole_bytes, pair_bytes = job->stride * sizeof(mp_limb_t);
     size_t table_bytes = job->tables * ENTRIES * pair_bytes;
     size_t secret_bytes = (job->batch + 1) * pair_bytes;
-    mp_limb_t *memory = aligned_alloc(64, table_bytes + secret_bytes);
+    mp_limb_t *memory = allocate_aligned(64, table_bytes + secret_bytes);
     if (!memory) return SECAGG_NO_MEMORY;
     memset(memory, 0, table_bytes);
     mp_limb_t *secrets = memory + table_bytes / sizeof(mp_limb_t);
@@ -139,7 +139,7 @@ static secagg_status make_pads(void *shared, task_queue *queue) {
     }
     secagg_wipe(secrets, secret_bytes);
     secagg_wipe(&self, sizeof self);
-    free(memory);
+    free_aligned(memory);
     return SECAGG_OK;
 }
 

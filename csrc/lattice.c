@@ -43,7 +43,7 @@ secagg_status secagg_lattice_open(secagg_lattice_pad **pad,
                                   const uint8_t public_seed[SECAGG_KEY_BYTES],
                                   const uint8_t error_seed[SECAGG_KEY_BYTES]) {
     if (!pad || !secret || !public_seed) return SECAGG_BAD_ARGUMENT;
-    secagg_lattice_pad *made = *pad = aligned_alloc(_Alignof(secagg_lattice_pad), sizeof *made);
+    secagg_lattice_pad *made = *pad = allocate_aligned(_Alignof(secagg_lattice_pad), sizeof *made);
     if (!made) return SECAGG_NO_MEMORY;
     secagg_lattice_tables(&made->tables, secret);
     memcpy(made->public_seed, public_seed, SECAGG_KEY_BYTES);
@@ -54,7 +54,7 @@ secagg_status secagg_lattice_open(secagg_lattice_pad **pad,
 
 void secagg_lattice_close(secagg_lattice_pad *pad) {
     if (pad) secagg_wipe(pad, sizeof *pad);
-    free(pad);
+    free_aligned(pad);
 }
 
 /* Reads the start of a block's stream, and leaves `stream` just after it. The block's number is
@@ -153,7 +153,7 @@ static secagg_status make_blocks(const pad_job *job, task_queue *queue, lattice_
 
 static secagg_status pad_worker(void *argument, task_queue *queue) {
     const pad_job *job = argument;
-    lattice_block *block = aligned_alloc(_Alignof(lattice_block), sizeof *block);
+    lattice_block *block = allocate_aligned(_Alignof(lattice_block), sizeof *block);
     if (!block) return SECAGG_NO_MEMORY;
     keystream public_stream = {0}, error_stream = {0};
     secagg_status status = secagg_keystream_open(&public_stream, job->pad->public_seed);
@@ -164,7 +164,7 @@ static secagg_status pad_worker(void *argument, task_queue *queue) {
     secagg_keystream_close(&public_stream);
     secagg_keystream_close(&error_stream);
     secagg_wipe(block, sizeof *block);
-    free(block);
+    free_aligned(block);
     return status;
 }
 

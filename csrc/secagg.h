@@ -16,7 +16,12 @@
 #include <stddef.h>
 #include <stdint.h>
 
-#ifdef SECAGG_BUILDING_SHARED
+/* The version of the whole project. The build and the Python package read it from this line. */
+#define SECAGG_VERSION "0.3.0"
+
+#if defined(SECAGG_BUILDING_SHARED) && defined(_WIN32)
+#define SECAGG_API __declspec(dllexport)
+#elif defined(SECAGG_BUILDING_SHARED)
 #define SECAGG_API __attribute__((visibility("default")))
 #else
 #define SECAGG_API
@@ -65,10 +70,13 @@ typedef struct {
     int portable;     /* nonzero: use the portable kernel even where a faster one would run */
 } secagg_options;
 
+/* Returns the SECAGG_VERSION of the library that is loaded, which may be later than the header's. */
+SECAGG_API const char *secagg_version(void);
+
 /* Returns a static description of `status`. */
 SECAGG_API const char *secagg_status_text(secagg_status status);
 
-/* Returns the name of the kernel that `options` selects: "avx2" or "portable". */
+/* Returns the name of the kernel that `options` selects: "avx2", "neon" or "portable". */
 SECAGG_API const char *secagg_kernel_name(const secagg_options *options);
 
 /* Returns the number of CPUs that the process may use, at most SECAGG_MAX_THREADS. */

@@ -7,6 +7,7 @@ from ._aggregator.driver import drive
 from ._aggregator.handshake import Handshake
 from ._base.errors import DropoutError, PeerError, RangeError, SecaggError, StorageError, UsageError
 from ._link.remote import RemoteSites
+from ._native.base import library_version as _library_version
 from ._node.accounting import noise_multiplier
 from ._node.ledger import Budget
 from ._node.log import Release
@@ -28,7 +29,7 @@ from ._values.patch import apply_patch
 from ._values.patch_making import make_patch
 from ._values.result import Result
 
-__version__ = "0.2.0"
+__version__ = _library_version()
 
 __all__ = [
     "Aggregator",

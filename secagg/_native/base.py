@@ -19,6 +19,7 @@ __all__ = [
     "ffi",
     "kernel_name",
     "lib",
+    "library_version",
     "options",
     "pointer",
     "secret_buffer",
@@ -55,6 +56,10 @@ def options() -> Any:
     if kernel not in ("", "portable"):
         raise UsageError(f"SECAGG_KERNEL is {kernel!r}; set it to 'portable', or unset it")
     return ffi.new("secagg_options *", (thread_count(), bool(kernel)))
+
+
+def library_version() -> str:
+    return str(ffi.string(lib.secagg_version()).decode())
 
 
 def kernel_name() -> str:

@@ -59,6 +59,7 @@ static void small_calls(void) {
     for (secagg_status status = SECAGG_OK; status <= SECAGG_SYSTEM_FAILURE; status++) {
         CHECK(strcmp(secagg_status_text(status), secagg_status_text(status + 1)) != 0);
     }
+    CHECK(strcmp(secagg_version(), SECAGG_VERSION) == 0);
     const char *fastest = "portable";
 #ifdef __x86_64__
     if (__builtin_cpu_supports("avx2") && __builtin_cpu_supports("bmi2")) fastest = "avx2";

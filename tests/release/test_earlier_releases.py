@@ -89,7 +89,7 @@ def party_of(tmp_path_factory):
         return build(COMMITS[release], tmp_path_factory.mktemp("release"))
 
     def start(release):
-        # A checkout has the version number of the release before it, so only paths tell them apart.
+        # A checkout may have the version number of a release, so only paths tell them apart.
         if release is None:
             party = Party(stack, [], [TESTS], home)
             assert Path(party("origin")).is_relative_to(TESTS.parent / "secagg")
