@@ -16,6 +16,18 @@ if(NOT CMAKE_BUILD_TYPE AND NOT CMAKE_CONFIGURATION_TYPES)
   set(CMAKE_BUILD_TYPE Release)
 endif()
 
+if(MSVC)
+  message(FATAL_ERROR "secagg needs 128-bit integers, which Microsoft's compiler lacks. "
+    "Install a wheel, or build with mingw-w64's GCC or Clang.")
+endif()
+
+# Homebrew's prefix depends on the CPU and the user, and its OpenSSL may lie outside it.
+find_program(HOMEBREW brew)
+if(APPLE AND HOMEBREW)
+  execute_process(COMMAND ${HOMEBREW} --prefix OUTPUT_VARIABLE brew OUTPUT_STRIP_TRAILING_WHITESPACE)
+  list(APPEND CMAKE_SYSTEM_PREFIX_PATH ${brew}/opt/openssl@3 ${brew}/opt/gmp)
+endif()
+
 find_package(OpenSSL 1.1.1 REQUIRED COMPONENTS Crypto)
 find_package(Threads REQUIRED)
 include(cmake/secagg-gmp.cmake)
@@ -24,7 +36,6 @@ if(NOT TARGET secagg::gmp)
 endif()
 
 file(GLOB sources CONFIGURE_DEPENDS csrc/*.c)
-file(GLOB avx2_sources CONFIGURE_DEPENDS csrc/*_avx2.c)
 add_library(secagg ${sources})
 add_library(secagg::secagg ALIAS secagg)
 set_target_properties(secagg PROPERTIES
@@ -37,15 +48,20 @@ target_compile_options(secagg PRIVATE ${warnings} -ffp-contract=off)
 target_compile_definitions(secagg PRIVATE _GNU_SOURCE $<$<BOOL:${SECAGG_VALGRIND}>:SECAGG_VALGRIND>)
 target_include_directories(secagg PUBLIC $<BUILD_INTERFACE:${PROJECT_SOURCE_DIR}/csrc>)
 target_link_libraries(secagg PRIVATE OpenSSL::Crypto Threads::Threads secagg::gmp m)
-if(CMAKE_SYSTEM_PROCESSOR MATCHES "^(x86_64|AMD64|amd64)$")
-  set_source_files_properties(${avx2_sources} PROPERTIES COMPILE_OPTIONS "-mavx2;-mbmi2;-mfma")
+if(WIN32)
+  target_link_libraries(secagg PRIVATE bcrypt)
+  # With the compiler's own libraries inside, a DLL needs only those of OpenSSL and GMP beside it.
+  add_link_options(-static)
+  target_link_options(secagg PRIVATE -static)
 endif()
+include(cmake/avx2.cmake)
 
 if(SKBUILD)
-  find_package(Python REQUIRED COMPONENTS Interpreter Development.Module ${SKBUILD_SABI_COMPONENT})
+  # The interpreter is the one that runs the build. In a cross build the headers are another's.
+  set(generator ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bindings/generate.py)
+  find_package(Python REQUIRED COMPONENTS Development.Module ${SKBUILD_SABI_COMPONENT})
   add_custom_command(OUTPUT _libsecagg.c
-    COMMAND Python::Interpreter ${PROJECT_SOURCE_DIR}/bindings/generate.py
-            ${PROJECT_SOURCE_DIR}/csrc/secagg.h _libsecagg.c
+    COMMAND ${generator} ${PROJECT_SOURCE_DIR}/csrc/secagg.h _libsecagg.c
     DEPENDS bindings/generate.py csrc/secagg.h VERBATIM)
   if(SKBUILD_SABI_COMPONENT)
     set(stable_abi USE_SABI 3.10)
@@ -58,6 +74,9 @@ if(SKBUILD)
     target_link_options(_libsecagg PRIVATE LINKER:--exclude-libs,ALL)
   endif()
   install(TARGETS _libsecagg DESTINATION secagg)
+  if(SECAGG_LICENCES) # a folder with the licences of the libraries that the wheel will carry
+    install(DIRECTORY ${SECAGG_LICENCES}/ DESTINATION ${SKBUILD_METADATA_DIR}/licenses)
+  endif()
 else()
   include(cmake/install.cmake)
 endif()

@@ -44,6 +44,7 @@ lint: .venv/lint.done
 	$(BIN)/ruff check
 	$(BIN)/ruff format --check
 	$(BIN)/mypy
+	$(BIN)/mypy --platform win32 --cache-dir .mypy_cache/win32
 
 bench: .venv-bench/built.done
 	.venv-bench/bin/pytest bench $(BENCH)

@@ -2,8 +2,14 @@
 
 #include <errno.h>
 #include <openssl/crypto.h>
+#ifdef _WIN32
+#include <windows.h> /* first, as the next one needs it */
+
+#include <bcrypt.h>
+#else
 #include <sys/mman.h>
 #include <sys/random.h>
+#endif
 
 enum { HUGE_PAGE_BYTES = 2 << 20, GETENTROPY_LIMIT = 256 };
 
@@ -36,16 +42,26 @@ void secagg_advise_large(void *buffer, size_t size) {
 #endif
 }
 
-secagg_status secagg_random(void *buffer, size_t size) {
-    for (uint8_t *at = buffer; size;) {
-#ifdef __linux__
-        ssize_t got = getrandom(at, size, 0);
+/* Fills the start of `buffer`. Returns the number of bytes, which may be 0, or -1 on failure. */
+static ptrdiff_t draw_some(uint8_t *buffer, size_t size) {
+#if defined(_WIN32)
+    const ULONG count = (ULONG)smaller(size, MAXDWORD);
+    const NTSTATUS status = BCryptGenRandom(NULL, buffer, count, BCRYPT_USE_SYSTEM_PREFERRED_RNG);
+    return BCRYPT_SUCCESS(status) ? (ptrdiff_t)count : -1;
+#elif defined(__linux__)
+    const ptrdiff_t count = getrandom(buffer, size, 0);
+    return count < 0 && errno == EINTR ? 0 : count;
 #else
-        ssize_t got = (ssize_t)smaller(size, GETENTROPY_LIMIT);
-        if (getentropy(at, (size_t)got) != 0) got = -1;
+    const size_t count = smaller(size, GETENTROPY_LIMIT);
+    return getentropy(buffer, count) == 0 ? (ptrdiff_t)count : -1;
 #endif
-        if (got < 0 && errno != EINTR) return SECAGG_SYSTEM_FAILURE;
-        if (got > 0) at += got, size -= (size_t)got;
+}
+
+secagg_status secagg_random(void *buffer, size_t size) {
+    for (size_t filled = 0; filled < size;) {
+        const ptrdiff_t count = draw_some((uint8_t *)buffer + filled, size - filled);
+        if (count < 0) return SECAGG_SYSTEM_FAILURE;
+        filled += (size_t)count;
     }
     return SECAGG_OK;
 }

@@ -15,11 +15,30 @@ typedef struct {
     _Atomic uint64_t peak_bits; /* nonnegative doubles order as their bits do */
 } decode_job;
 
+/* Two doubles of at most 26 bits each, whose products are exact (Veltkamp's split). */
+typedef struct {
+    double high, low;
+} halves;
+
+static halves halves_of(double value) {
+    const double scaled = value * (0x1p27 + 1), high = scaled - (scaled - value);
+    return (halves){high, value - high};
+}
+
+/* dividend - quotient * divisor, exactly, by Dekker's product. `fma` should give the same, but
+ * mingw-w64's rounds more than once, and a mean must have the same bits on every machine. */
+static double remainder_of(double dividend, double quotient, double divisor) {
+    const halves q = halves_of(quotient), d = halves_of(divisor);
+    const double product = quotient * divisor;
+    const double lost = q.high * d.high - product + q.high * d.low + q.low * d.high + q.low * d.low;
+    return dividend - product - lost;
+}
+
 /* A correction from the remainder makes a quotient that a double can hold come out exactly. */
 static double divide_wide(int128 word, double divisor) {
     double high = (double)word, quotient = high / divisor;
     if (high == 0x1p127) return quotient;
-    double remainder = fma(-quotient, divisor, high) + (double)(word - (int128)high);
+    double remainder = remainder_of(high, quotient, divisor) + (double)(word - (int128)high);
     return quotient + remainder / divisor;
 }
 

@@ -1,8 +1,12 @@
 #include "parallel.h"
 
-#include <pthread.h>
+#include <pthread.h> /* on Windows, mingw-w64's */
+#ifdef _WIN32
+#include <windows.h>
+#else
 #include <sched.h>
 #include <unistd.h>
+#endif
 
 typedef struct {
     task_worker worker;
@@ -18,19 +22,30 @@ static void *work(void *argument) {
     return NULL;
 }
 
-static unsigned within_limits(long threads) {
+static unsigned within_limits(int64_t threads) {
     return threads < 1 ? 1 : threads > SECAGG_MAX_THREADS ? SECAGG_MAX_THREADS : (unsigned)threads;
 }
 
-unsigned secagg_default_threads(void) {
+#ifdef _WIN32
+static int64_t usable_cpus(void) {
+    /* The mask is empty if the process spans several groups of up to 64 CPUs. */
+    DWORD_PTR allowed, all;
+    if (GetProcessAffinityMask(GetCurrentProcess(), &allowed, &all) && allowed) {
+        return __builtin_popcountll(allowed);
+    }
+    return GetActiveProcessorCount(ALL_PROCESSOR_GROUPS);
+}
+#else
+static int64_t usable_cpus(void) {
 #ifdef CPU_COUNT
     cpu_set_t allowed;
-    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) {
-        return within_limits(CPU_COUNT(&allowed));
-    }
+    if (sched_getaffinity(0, sizeof allowed, &allowed) == 0) return CPU_COUNT(&allowed);
 #endif
-    return within_limits(sysconf(_SC_NPROCESSORS_ONLN));
+    return sysconf(_SC_NPROCESSORS_ONLN);
 }
+#endif
+
+unsigned secagg_default_threads(void) { return within_limits(usable_cpus()); }
 
 unsigned secagg_thread_count(const secagg_options *options) {
     return options && options->threads ? within_limits(options->threads) : secagg_default_threads();

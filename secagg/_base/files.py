@@ -1,24 +1,26 @@
 """Reading files, and writing them so that a crash leaves the old one or the new one, whole."""
 
-import errno
-import fcntl
 import os
-import re
-import secrets
 import shutil
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+import time
+from collections.abc import Callable, Iterator
+from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
-from typing import BinaryIO
+from typing import BinaryIO, ParamSpec, TypeVar
 
 from .errors import StorageError, UsageError
+from .scratch import workshop
+from .system import system
 
 PathLike = str | os.PathLike[str]
 
-_WORKSHOP = re.compile(r"\.secagg-[0-9a-f]{16}\.draft")
-# What network shares, FAT and FUSE answer to a call that they do not offer.
-_NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
+IN_USE_WAIT_SECONDS = 5.0
+
+_IN_USE_PAUSE_SECONDS = 0.02
 _ZEROS_AT_ONCE = 1 << 20
+
+P = ParamSpec("P")
+T = TypeVar("T")
 
 
 def as_path(path: PathLike) -> Path:
@@ -27,9 +29,32 @@ def as_path(path: PathLike) -> Path:
     return Path(path)
 
 
+def names_a_folder(path: str) -> bool:
+    """Whether it ends in a separator. Windows has two."""
+    return path.endswith(("/", os.sep))
+
+
+def patiently(call: Callable[P, T], *args: P.args, **kwargs: P.kwargs) -> T:
+    """Read, rename or remove a file. On Windows, wait a little for a program that has it open.
+
+    Virus scanners and programs that synchronise folders open each new file for a moment.
+    """
+    deadline = time.monotonic() + IN_USE_WAIT_SECONDS
+    while True:
+        try:
+            return call(*args, **kwargs)
+        except OSError as error:
+            if not system.may_be_in_use(error):
+                raise
+            if time.monotonic() >= deadline:
+                error.strerror = f"{error.strerror} (if another program has it open, close it)"
+                raise
+        time.sleep(_IN_USE_PAUSE_SECONDS)
+
+
 def read_file(path: PathLike) -> bytes:
     try:
-        return as_path(path).read_bytes()
+        return patiently(as_path(path).read_bytes)
     except OSError as error:
         raise StorageError(f"cannot read {path}: {error.strerror or error}") from error
 
@@ -44,28 +69,31 @@ def starts_with(path: PathLike, *starts: bytes) -> bool:
 
 
 @contextmanager
-def new_file(path: PathLike, *, private: bool = False, overwrite: bool = False) -> Iterator[Path]:
-    """Yield an empty draft to fill, which then takes the name `path` in one step."""
-    with _writing(path, overwrite) as target, _draft_of(target, overwrite) as draft:
-        draft.touch(mode=_mode(private), exist_ok=False)
+def new_file(
+    path: PathLike, *, private: bool = False, overwrite: bool = False, sync: bool = True
+) -> Iterator[Path]:
+    """Yield an empty draft to fill, which then takes the name `path` in one step.
+
+    Without `sync` it does not wait for the disk, so a power cut may leave the file damaged.
+    """
+    with _writing(path, overwrite) as target, _draft_of(target, overwrite, sync=sync) as draft:
+        system.make_file(draft, private=private)
         yield draft
-        _sync_path(draft)
+        if sync:
+            _sync_file(draft)
 
 
 @contextmanager
 def new_stream(
     path: PathLike, *, private: bool = False, overwrite: bool = False, sync: bool = True
 ) -> Iterator[BinaryIO]:
-    """As `new_file`, with the draft open. On Linux it has no name, so a kill leaves nothing.
-
-    Without `sync` it does not wait for the disk, so a power cut may leave the file damaged.
-    """
+    """As `new_file`, with the draft open. On Linux it has no name, so a kill leaves nothing."""
     with _writing(path, overwrite) as target:
-        descriptor = _open_unnamed(target.parent, _mode(private))
+        descriptor = _open_unnamed(target.parent, private=private)
         if descriptor is None:
             with (
-                new_file(path, private=private, overwrite=overwrite) as draft,
-                draft.open("r+b") as file,
+                new_file(path, private=private, overwrite=overwrite, sync=sync) as draft,
+                patiently(draft.open, "r+b") as file,
             ):
                 yield file
             return
@@ -73,33 +101,33 @@ def new_stream(
             yield file
             file.flush()
             if sync:
-                _sync(descriptor)
+                system.sync(descriptor)
             with _draft_of(target, overwrite, sync=sync) as draft:
-                _give_name(file, draft, _mode(private))
+                _give_name(file, draft, private=private)
 
 
 @contextmanager
 def new_folder(path: PathLike, *, overwrite: bool = False) -> Iterator[Path]:
     """Yield an empty folder to fill with files, which then takes the name `path`."""
-    with _writing(path, overwrite) as target, _workshop(target.parent) as workshop:
-        draft, old = workshop / "draft", workshop / "old"
+    with _writing(path, overwrite) as target, workshop(target.parent) as drafts:
+        draft, old = drafts / "draft", drafts / "old"
         draft.mkdir()
         yield draft
         for entry in draft.rglob("*"):
             if entry.is_dir():
-                _sync_folder(entry)
+                system.sync_folder(entry)
             else:
-                _sync_path(entry)
-        _sync_folder(draft)
+                _sync_file(entry)
+        system.sync_folder(draft)
         try:
             if overwrite and target.is_dir():
-                target.rename(old)
-            draft.rename(target)
+                patiently(target.rename, old)
+            patiently(draft.rename, target)
         except BaseException:
             if old.exists() and draft.exists():
-                old.rename(target)
+                patiently(old.rename, target)
             raise
-        _sync_folder(target.parent)
+        system.sync_folder(target.parent)
 
 
 def write_file(
@@ -122,14 +150,17 @@ def write_once(path: Path, content: bytes) -> None:
 def make_folder(folder: Path, *, private: bool = True) -> None:
     """Make a folder, unless it is there."""
     try:
-        folder.mkdir(mode=0o700 if private else 0o777, parents=True, exist_ok=True)
+        if not folder.is_dir():
+            folder.parent.mkdir(parents=True, exist_ok=True)
+            system.make_folder(folder, private=private)
     except OSError as error:
-        raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
+        if not os.path.isdir(folder):  # Another process may have made it.
+            raise StorageError(f"cannot make the folder {folder}: {error.strerror}") from error
 
 
 def remove_file(path: Path) -> None:
     try:
-        path.unlink(missing_ok=True)
+        patiently(path.unlink, missing_ok=True)
     except OSError as error:
         raise StorageError(f"cannot remove {path}: {error.strerror}") from error
 
@@ -137,22 +168,17 @@ def remove_file(path: Path) -> None:
 @contextmanager
 def locked(path: Path) -> Iterator[None]:
     """Keep other threads and processes out of the block. The lock ends with its process."""
-    try:
-        lock = os.open(path, os.O_RDWR | os.O_CREAT, 0o600)
-    except OSError as error:
-        raise StorageError(f"cannot open {path}: {error.strerror}") from error
-    try:
-        fcntl.flock(lock, fcntl.LOCK_EX)
+    with ExitStack() as held:
+        try:
+            held.enter_context(system.locked(path))
+        except OSError as error:
+            raise StorageError(f"cannot lock {path}: {error.strerror}") from error
         yield
-    finally:
-        # Closing would not do: a process that was forked inside the block shares the lock.
-        fcntl.flock(lock, fcntl.LOCK_UN)
-        os.close(lock)
 
 
 def check_writable(path: PathLike) -> None:
     """Raise now if no file can be made beside `path`. Permissions alone do not tell."""
-    with _writing(path, overwrite=True) as target, _workshop(target.parent):
+    with _writing(path, overwrite=True) as target, workshop(target.parent):
         pass
 
 
@@ -160,18 +186,14 @@ def reserve(file: BinaryIO, size: int) -> None:
     """Take room on the disk for `size` bytes of an empty file, so that a full disk shows now."""
     try:
         if hasattr(os, "posix_fallocate"):
-            return os.posix_fallocate(file.fileno(), 0, size)
+            os.posix_fallocate(file.fileno(), 0, size)
+            return
     except OSError as error:
-        if error.errno not in _NOT_OFFERED:
+        if error.errno not in system.NOT_OFFERED:
             raise
     for start in range(0, size, _ZEROS_AT_ONCE):
         file.write(bytes(min(_ZEROS_AT_ONCE, size - start)))
     file.seek(0)
-    return None
-
-
-def _mode(private: bool) -> int:
-    return 0o600 if private else 0o666
 
 
 @contextmanager
@@ -189,108 +211,34 @@ def _writing(path: PathLike, overwrite: bool) -> Iterator[Path]:
 
 
 @contextmanager
-def _draft_of(target: Path, overwrite: bool, *, sync: bool = True) -> Iterator[Path]:
-    with _workshop(target.parent) as workshop:
-        yield workshop / "draft"
-        (os.replace if overwrite else _take_free_name)(workshop / "draft", target)
+def _draft_of(target: Path, overwrite: bool, *, sync: bool) -> Iterator[Path]:
+    with workshop(target.parent) as drafts:
+        yield drafts / "draft"
+        patiently(os.replace if overwrite else system.take_free_name, drafts / "draft", target)
     if sync:
-        _sync_folder(target.parent)
+        system.sync_folder(target.parent)
 
 
-@contextmanager
-def _workshop(parent: Path) -> Iterator[Path]:
-    """A hidden folder for drafts, locked while its process lives. The next writer clears others."""
-    _clear_abandoned(parent)
-    while True:
-        folder = parent / f".secagg-{secrets.token_hex(8)}.draft"
-        lock = None
-        try:
-            folder.mkdir()
-            with suppress(FileNotFoundError):
-                lock = _open_lock(folder)
-                with suppress(OSError):  # where there are no locks, nobody clears either
-                    fcntl.flock(lock, fcntl.LOCK_EX)
-            if (folder / "lock").exists():  # else it was cleared before we had locked it
-                yield folder
-                return
-        finally:
-            if lock is not None:
-                os.close(lock)  # first, as NFS cannot remove a folder that holds an open file
-            shutil.rmtree(folder, ignore_errors=True)
-
-
-def _open_lock(folder: Path) -> int:
-    return os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
-
-
-def _clear_abandoned(parent: Path) -> None:
-    names = []
-    with suppress(OSError):
-        names = os.listdir(parent)
-    for folder in (parent / name for name in filter(_WORKSHOP.fullmatch, names)):
-        with suppress(OSError):
-            if folder.is_symlink() or folder.stat().st_uid != os.geteuid():
-                continue
-            lock = _open_lock(folder)
-            try:
-                fcntl.flock(lock, fcntl.LOCK_EX | fcntl.LOCK_NB)
-                # Under another name, its maker can no longer take it for its own.
-                cleared = folder.rename(parent / f".secagg-{secrets.token_hex(8)}.draft")
-            finally:
-                os.close(lock)
-            shutil.rmtree(cleared, ignore_errors=True)
-
-
-def _open_unnamed(folder: Path, mode: int) -> int | None:
+def _open_unnamed(folder: Path, *, private: bool) -> int | None:
     if hasattr(os, "O_TMPFILE") and os.path.isdir("/proc/self/fd"):
         with suppress(OSError):  # a named draft then meets the same fault, if there is one
-            return os.open(folder, os.O_TMPFILE | os.O_RDWR, mode)
+            return os.open(folder, os.O_TMPFILE | os.O_RDWR, 0o600 if private else 0o666)
     return None
 
 
-def _give_name(unnamed: BinaryIO, name: Path, mode: int) -> None:
+def _give_name(unnamed: BinaryIO, name: Path, *, private: bool) -> None:
     descriptor = unnamed.fileno()
     try:
         # Only when it is given a descriptor does os.link follow the link under /proc.
         os.link(f"/proc/self/fd/{descriptor}", name, src_dir_fd=descriptor)
     except OSError:
-        name.touch(mode=mode, exist_ok=False)
+        system.make_file(name, private=private)
         unnamed.seek(0)
         with name.open("wb") as copy:
             shutil.copyfileobj(unnamed, copy)
-        _sync_path(name)
+        _sync_file(name)
 
 
-def _take_free_name(draft: Path, target: Path) -> None:
-    """Unlike a rename, both ways fail if the name was taken in the meantime."""
-    try:
-        os.link(draft, target)
-    except OSError as error:
-        if error.errno not in (errno.EPERM, *_NOT_OFFERED):
-            raise
-        target.touch(exist_ok=False)  # FAT and some network shares have no links
-        os.replace(draft, target)
-
-
-def _sync(descriptor: int) -> None:
-    if hasattr(fcntl, "F_FULLFSYNC"):  # macOS: fsync stops at the drive's cache
-        with suppress(OSError):
-            fcntl.fcntl(descriptor, fcntl.F_FULLFSYNC)
-            return
-    os.fsync(descriptor)
-
-
-def _sync_path(path: Path) -> None:
-    descriptor = os.open(path, os.O_RDONLY)
-    try:
-        _sync(descriptor)
-    finally:
-        os.close(descriptor)
-
-
-def _sync_folder(folder: Path) -> None:
-    try:
-        _sync_path(folder)
-    except OSError as error:
-        if error.errno not in (errno.EACCES, *_NOT_OFFERED):  # EACCES: a drop box, for writing only
-            raise
+def _sync_file(path: Path) -> None:
+    with patiently(path.open, "r+b") as file:  # Windows syncs only a file that is open for writing
+        system.sync(file.fileno())

@@ -1,7 +1,8 @@
 """Throwaway folders. A killed run cannot remove its own, so the next run does."""
 
-import fcntl
 import os
+import re
+import secrets
 import shutil
 import tempfile
 from collections.abc import Iterator
@@ -9,45 +10,60 @@ from contextlib import ExitStack, contextmanager, suppress
 from pathlib import Path
 
 from .errors import StorageError
+from .system import system
 
-MEMORY_FOLDER = "/dev/shm"
-IN_USE = ".secagg-scratch"
+MEMORY_FOLDER = Path("/dev/shm")
+
+_WORKSHOP = re.compile(r"\.secagg-[0-9a-f]{16}\.draft")
 
 
 @contextmanager
 def scratch_folder(*, in_memory: bool = False) -> Iterator[Path]:
-    """A private folder, locked while it is in use. The system drops a dead process's locks."""
+    """An empty, private folder among the system's temporary files."""
     with ExitStack() as cleanup:
         try:
             parent = MEMORY_FOLDER if in_memory and _has_memory() else tempfile.gettempdir()
-            _remove_abandoned(Path(parent))
-            folder = Path(tempfile.mkdtemp(prefix="secagg-", dir=parent))
+            folder = cleanup.enter_context(workshop(Path(parent), private=True)) / "scratch"
+            folder.mkdir()
         except OSError as error:
             raise StorageError(f"cannot make a temporary folder: {error}; set TMPDIR") from error
-        # Named only once it is locked, so that no other run takes it for abandoned.
-        with suppress(OSError):
-            cleanup.enter_context(_locked(folder))
-            folder = folder.rename(folder.with_suffix(IN_USE))
-        cleanup.callback(shutil.rmtree, folder, ignore_errors=True)
         yield folder
 
 
-def _remove_abandoned(parent: Path) -> None:
-    for folder in parent.glob(f"secagg-*{IN_USE}"):
-        with suppress(OSError), _locked(folder):
-            if folder.stat().st_uid == os.getuid():
-                shutil.rmtree(folder)
-
-
 @contextmanager
-def _locked(folder: Path) -> Iterator[None]:
-    descriptor = os.open(folder, os.O_RDONLY | os.O_DIRECTORY | os.O_NOFOLLOW)
-    try:
-        fcntl.flock(descriptor, fcntl.LOCK_EX | fcntl.LOCK_NB)
-        yield
-    finally:
-        os.close(descriptor)
+def workshop(parent: Path, *, private: bool = False) -> Iterator[Path]:
+    """A hidden folder, held while its process lives. Making one clears those that nobody holds."""
+    _clear_abandoned(parent)
+    while True:
+        folder, hold = _new_name(parent), None
+        try:
+            system.make_folder(folder, private=private)
+            with suppress(FileNotFoundError):
+                hold = system.hold_folder(folder)
+            if (folder / "lock").exists():  # else it was cleared before we held it
+                yield folder
+                return
+        finally:
+            if hold is not None:
+                os.close(hold)  # first, as NFS and Windows cannot remove an open file's folder
+            shutil.rmtree(folder, ignore_errors=True)
+
+
+def _new_name(parent: Path) -> Path:
+    return parent / f".secagg-{secrets.token_hex(8)}.draft"
+
+
+def _clear_abandoned(parent: Path) -> None:
+    names = []
+    with suppress(OSError):
+        names = os.listdir(parent)
+    for name in filter(_WORKSHOP.fullmatch, names):
+        with suppress(OSError):
+            system.remove_unless_held(parent / name, _new_name(parent))
 
 
 def _has_memory() -> bool:
-    return os.access(MEMORY_FOLDER, os.W_OK) and shutil.disk_usage(MEMORY_FOLDER).free > 2**30
+    """On Windows the path has no drive, and would be any folder that a user had made there."""
+    if not (MEMORY_FOLDER.is_absolute() and os.access(MEMORY_FOLDER, os.W_OK)):
+        return False
+    return shutil.disk_usage(MEMORY_FOLDER).free > 2**30

@@ -1,12 +1,12 @@
 """Checking a patch from files that are too large to hold, and that others may write to meanwhile.
 
 What is written must come from the very bytes that were checked. So the patch is copied to a file
-that has no name, and each tensor of the base is copied and hashed again just before it is used.
+that no other program can open, and each tensor of the base is copied and hashed again just before
+it is used.
 """
 
 import mmap
 import shutil
-import tempfile
 from pathlib import Path
 from typing import Any
 
@@ -14,6 +14,7 @@ from blake3 import blake3
 from numpy.typing import NDArray
 
 from .._base.errors import StorageError
+from .._base.system import system
 from .._native.base import Buffer
 from .._values.base import Base, Snapshot, bytes_of
 
@@ -21,7 +22,7 @@ from .._values.base import Base, Snapshot, bytes_of
 def private_copy(path: str, folder: Path) -> Buffer:
     """The file's bytes, mapped from a copy in `folder` that goes when they are no longer used."""
     try:
-        with open(path, "rb") as file, tempfile.TemporaryFile(dir=folder) as copy:
+        with open(path, "rb") as file, system.temporary_file(folder) as copy:
             shutil.copyfileobj(file, copy)
             copy.flush()
             if copy.tell() == 0:  # which cannot be mapped

@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .._base.errors import StorageError, UsageError
 from .._base.files import PathLike, check_writable
+from .._base.system import system
 
 _LONGEST_STEM = 200  # most file systems stop at 255 bytes
 
@@ -42,4 +43,6 @@ def file_stem(name: str) -> str:
         else "".join(f"%{byte:02X}" for byte in char.encode())
         for index, char in enumerate(name)
     )
+    if system.is_device_name(stem):  # such as AUX, on Windows
+        stem = f"%{ord(stem[0]):02X}{stem[1:]}"
     return stem.encode()[:_LONGEST_STEM].decode(errors="ignore")

@@ -5,6 +5,7 @@ from argparse import Namespace
 
 from .. import Identity, Node, Session
 from .._base.errors import UsageError
+from .._base.files import names_a_folder
 from .._node.site_folder import SiteFolder
 from .._protocol import hybrid
 from .._protocol.session import Terms
@@ -28,7 +29,7 @@ def declare_identity(commands: Commands) -> None:
 def _identity(arguments: Namespace) -> None:
     identity = Identity.generate(arguments.name)
     stem = arguments.out or file_stem(identity.name)
-    if os.path.isdir(stem) and stem.endswith(os.sep):
+    if os.path.isdir(stem) and names_a_folder(stem):
         stem += file_stem(identity.name)
     private, public = f"{stem}.identity", f"{stem}.public"
     if arguments.out and arguments.out.endswith(".key"):

@@ -4,10 +4,12 @@ Processes exclude each other through SQLite's file locks. Many network file syst
 those locks, so these files belong on a local disk.
 """
 
+import os
 import sqlite3
 from collections.abc import Callable
 from pathlib import Path
 from typing import TypeVar
+from urllib.parse import quote
 
 from .._base.errors import StorageError
 
@@ -27,7 +29,8 @@ def connected(path: Path, work: Work[T], unusable: Unusable) -> T:
     database = None
     try:
         try:
-            uri = f"{path.absolute().as_uri()}?mode=rw"
+            # Not `as_uri`: that makes a host of the server in \\server\share, which SQLite refuses.
+            uri = f"file:{quote(os.fsencode(path.absolute()), safe='')}?mode=rw"
             database = sqlite3.connect(
                 uri, uri=True, timeout=LOCK_WAIT_SECONDS, isolation_level=None
             )

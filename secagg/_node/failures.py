@@ -8,7 +8,7 @@ import secrets
 from pathlib import Path
 
 from .._base.errors import StorageError
-from .._base.files import make_folder, remove_file, write_file
+from .._base.files import make_folder, patiently, remove_file, write_file
 from .._base.openssl import new_sha256
 
 _UNDER_WAY, _FAILED = ".running", ".failure"
@@ -38,7 +38,7 @@ class Failures:
 
     def confirm(self, mark: Path) -> None:
         try:
-            mark.rename(mark.with_suffix(_FAILED))
+            patiently(mark.rename, mark.with_suffix(_FAILED))
         except FileNotFoundError:
             pass  # The operator has reset the count since.
         except OSError as error:

@@ -10,6 +10,7 @@ from typing import Any
 from .._base.checks import instance
 from .._base.errors import PeerError, RuleError, SecaggError, StorageError, UsageError
 from .._base.files import PathLike, as_path, write_file, write_once
+from .._base.system import system
 from .._base.unpicklable import Unpicklable
 from .._protocol import hybrid
 from .._protocol.agreement import differences, options_in_words
@@ -52,7 +53,8 @@ class SiteFolder(Unpicklable):
         """Write a strict configuration, and a new key beside it. Nothing is overwritten."""
         identity, target = Identity.generate(name), as_path(path).absolute()
         # A site's name is the user's text, so only a harmless one becomes a file's name.
-        stem = name if re.fullmatch(r"\w[\w.-]*", name) else target.stem
+        is_harmless = re.fullmatch(r"\w[\w.-]*", name) and not system.is_device_name(name)
+        stem = name if is_harmless else target.stem
         defaults = {"version": 2, "identity": f"{stem}.key", "state": f"{stem}-state"}
         settings = defaults | _without_none(settings)
         key = SiteConfig.parse(settings, path).identity

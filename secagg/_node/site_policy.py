@@ -6,6 +6,7 @@ from pathlib import Path
 
 from .._base.errors import RuleError, StorageError
 from .._base.files import read_file, write_file, write_once
+from .._base.system import system
 from .._protocol.session import Session
 from .accounting import Cost
 from .ledger import Budget, ledger_id
@@ -67,7 +68,7 @@ def _budget(config: SiteConfig, path: Path) -> Budget:
 def _remember_ledger(path: Path, own_id: str, *, was_in_use: bool) -> None:
     settings = read_settings(path) | {"ledger_id": own_id}
     try:
-        is_private = path.stat().st_mode & 0o077 == 0
+        is_private = system.is_private(path)
         write_file(path.resolve(), as_json(settings), private=is_private, overwrite=True)
     except StorageError as error:
         advice = (

@@ -13,7 +13,15 @@ from datetime import datetime, timezone
 from pathlib import Path
 
 from .._base.errors import StorageError
-from .._base.files import locked, make_folder, read_file, remove_file, write_file, write_once
+from .._base.files import (
+    locked,
+    make_folder,
+    patiently,
+    read_file,
+    remove_file,
+    write_file,
+    write_once,
+)
 
 # Anybody can ask for a ticket, so only the newest unused ones are kept.
 MOST_UNUSED_TICKETS = 256
@@ -73,7 +81,7 @@ class Runs:
     def use_up(self, ticket: str) -> bool:
         """True for one caller only, who may then make the run's node file."""
         try:
-            self._unused(ticket).rename(self._used(ticket))
+            patiently(self._unused(ticket).rename, self._used(ticket))
         except FileNotFoundError:
             return False
         except OSError as error:

@@ -6,7 +6,6 @@ and nothing waits for the disk. A crash may therefore leave one torn, which a fa
 
 import json
 import math
-import mmap
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -15,7 +14,8 @@ import numpy as np
 from numpy.typing import NDArray
 
 from .._base.errors import StorageError
-from .._base.files import new_stream, reserve
+from .._base.files import new_stream, patiently, reserve
+from .._base.system import system
 from .._codec import wire
 from .._codec.container import decoding
 from .._codec.kinds import Kind
@@ -49,14 +49,13 @@ def write_arrays(path: Path, arrays: Any, fields: Mapping[str, Any]) -> None:
 
 
 def read_arrays(path: Path) -> tuple[Snapshot, dict[str, Any]]:
-    """Undo `write_arrays`. The file is mapped, and nothing can be written back to it.
+    """Undo `write_arrays`. Nothing can be written back to the file.
 
     Raises:
         StorageError: the file is missing or damaged.
     """
     with decoding(str(path), StorageError):
-        with path.open("rb") as file:
-            content = memoryview(mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_COPY))
+        content = patiently(system.load, path)
         reader = wire.open_message(content, Kind.ARRAY_FILE)
         listing = reader.blob()
         start = content[: len(content) - reader.remaining]

@@ -6,6 +6,8 @@ from collections.abc import Collection
 from contextlib import suppress
 from pathlib import Path
 
+from .._base.files import patiently
+from .._base.system import system
 from .._codec import wire
 from .._node.node import Node, file_of
 from .._protocol.session import Session
@@ -26,7 +28,8 @@ class RunFiles:
     """
 
     def __init__(self, folder: Path, run: str, suffix: str) -> None:
-        self.folder, self._run, self._suffix = folder, run, suffix
+        self.folder = system.for_long_names(folder)  # A name here has up to 168 characters.
+        self._run, self._suffix = run, suffix
 
     def path(self, request_id: str, part: str = "") -> Path:
         """`part` tells apart several files of one request. Both are hex digits."""
@@ -49,7 +52,7 @@ class RunFiles:
                 else:
                     is_over = time.time() - path.stat().st_mtime > KEEP_SECONDS
                 if is_over:
-                    path.unlink()
+                    patiently(path.unlink)
 
 
 def erase_updates(folder: Path, run: str) -> None:

@@ -6,6 +6,7 @@ from typing import NamedTuple
 
 from .._base.errors import StorageError
 from .._base.openssl import new_sha256
+from .._base.system import system
 from .._codec import wire
 
 _BYTES_AT_ONCE = 2**20
@@ -39,13 +40,14 @@ def _files_in(folder: Path) -> list[Path]:
 
     # A plan reads through links, so what lies behind them counts.
     walked = os.walk(folder, onerror=fail, followlinks=True)
-    return sorted(Path(parent, name) for parent, _, names in walked for name in names)
+    files = (Path(parent, name) for parent, _, names in walked for name in names)
+    return sorted(files, key=lambda file: file.parts)  # Windows would ignore the letters' case.
 
 
 def _stamp_of(file: Path) -> bytes:
-    """A program can set the time of the last write back, but not `ctime`."""
+    """A copy that keeps times sets the time of the last write back, but not that of the change."""
     found = file.stat()
-    return f"{found.st_size} {found.st_mtime_ns} {found.st_ctime_ns};".encode()
+    return f"{found.st_size} {found.st_mtime_ns} {system.changed_at(file)};".encode()
 
 
 def _sha256_of(file: Path) -> bytes:

@@ -19,7 +19,7 @@ from pathlib import Path
 
 from .._base.checks import quoted
 from .._base.errors import PeerError, StorageError
-from .._base.files import make_folder, remove_file
+from .._base.files import make_folder, patiently, remove_file
 from .._codec import wire
 from .._codec.kinds import Kind
 from .._link.messages import wait_for
@@ -77,7 +77,7 @@ class ExchangeFolder:
         """For a site: answer each of its messages, until the study is over."""
         wait = _Wait()
         while True:
-            is_over = self._finished.exists()  # Looked at first, so that no message is missed.
+            is_over = _exists(self._finished)  # Looked at first, so that no message is missed.
             if self._answer_next(self._stems[name], handle):
                 wait = _Wait()
             elif is_over:
@@ -87,13 +87,13 @@ class ExchangeFolder:
 
     def _answer_next(self, stem: str, handle: Callable[[bytes], bytes]) -> bool:
         for reply in list(self._folder.glob(f"{stem}-*.reply")):
-            if not reply.with_suffix(".message").exists():
+            if not _exists(reply.with_suffix(".message")):
                 with suppress(StorageError):  # It may be another writer's.
                     remove_file(reply)
         for path in sorted(self._folder.glob(f"{stem}-*.message")):
             reply = path.with_suffix(".reply")
-            if not reply.exists() and (message := _read(path)) is not None:
-                with unless_abandoned(lambda: not path.exists()):  # noqa: B023 (it ends the loop)
+            if not _exists(reply) and (message := _read(path)) is not None:
+                with unless_abandoned(lambda: not _exists(path)):  # noqa: B023 (it ends the loop)
                     _write(reply, handle(message))
                 return True
         return False
@@ -117,6 +117,10 @@ class _Wait:
         self._pause = min(1.2 * self._pause, _LONGEST_PAUSE)
 
 
+def _exists(path: Path) -> bool:
+    return patiently(path.exists)  # A Windows share denies access to a file that is being removed.
+
+
 def _write(path: Path, content: bytes) -> None:
     """Not by `write_file`, which clears away drafts that it takes for abandoned by their locks."""
     draft = path.with_name(f"{path.name}.part")
@@ -125,7 +129,7 @@ def _write(path: Path, content: bytes) -> None:
             file.writelines(wire.checksummed([Kind.EXCHANGE_FILE.prefix(), content]))
             file.flush()
             os.fsync(file.fileno())
-        draft.replace(path)
+        patiently(draft.replace, path)
     except OSError as error:
         raise StorageError(f"cannot write {path}: {error.strerror}") from error
 
@@ -133,7 +137,7 @@ def _write(path: Path, content: bytes) -> None:
 def _read(path: Path) -> bytes | None:
     """None until the file is there, and whole."""
     try:
-        reader = wire.open_checksummed(path.read_bytes(), Kind.EXCHANGE_FILE)
+        reader = wire.open_checksummed(patiently(path.read_bytes), Kind.EXCHANGE_FILE)
     except (FileNotFoundError, PeerError):
         return None
     except OSError as error:

@@ -12,9 +12,20 @@ static bool no_memory, no_aligned_memory, no_randomness, no_threads;
     type __wrap_##name parameters { return failing ? failure : __real_##name arguments; }
 WRAP(void *, malloc, (size_t size), (size), no_memory, NULL)
 WRAP(void *, calloc, (size_t count, size_t size), (count, size), no_memory, NULL)
+#ifdef _WIN32
+WRAP(long, BCryptGenRandom, (void *how, void *to, unsigned long size, unsigned long flags),
+     (how, to, size, flags), no_randomness, -1)
+/* This one is called through a pointer that the loader fills in. */
+extern void *(*__real___imp__aligned_malloc)(size_t size, size_t to);
+static void *aligned_or_none(size_t size, size_t to) {
+    return no_aligned_memory ? NULL : __real___imp__aligned_malloc(size, to);
+}
+void *(*__wrap___imp__aligned_malloc)(size_t size, size_t to) = aligned_or_none;
+#else
 WRAP(void *, aligned_alloc, (size_t to, size_t size), (to, size), no_aligned_memory, NULL)
 WRAP(long, getrandom, (void *to, size_t size, unsigned flags), (to, size, flags), no_randomness,
      (errno = EIO, -1))
+#endif
 WRAP(int, pthread_create,
      (pthread_t * id, const pthread_attr_t *how, void *(*run)(void *), void *on),
      (id, how, run, on), no_threads, EAGAIN)

@@ -303,7 +303,7 @@ def test_sizes_are_checked_before_memory_is_taken(secagg, monkeypatch):
     with zipfile.ZipFile("liar.npz", "w") as archive, archive.open("w.npy", "w") as member:
         header = {"descr": "<f4", "fortran_order": False, "shape": (10**9,)}
         np.lib.format.write_array_header_1_0(member, header)
-    monkeypatch.setattr(os, "sysconf", lambda name: 1000)
+    monkeypatch.setattr("secagg._base.system.system.memory_bytes", lambda: 10**6)
     tracemalloc.start()
     try:
         for path in ("packed.npz", "plain.safetensors"):

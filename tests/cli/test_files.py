@@ -1,6 +1,7 @@
 """Files appear whole or not at all, whatever kills the writer and whatever the disk lacks."""
 
 import errno
+import fcntl
 import os
 import signal
 import stat
@@ -78,7 +79,7 @@ def test_a_folder_that_cannot_be_synced_is_no_error_but_a_failing_disk_is(folder
 
 def test_a_disk_without_links_or_locks(folder, monkeypatch):
     monkeypatch.setattr(os, "link", refuse(errno.EINVAL))
-    monkeypatch.setattr(files.fcntl, "flock", refuse(errno.ENOLCK))
+    monkeypatch.setattr(fcntl, "flock", refuse(errno.ENOLCK))
     files.write_file(folder / "a", b"x", private=True)
     assert [path.read_bytes() for path in folder.iterdir()] == [b"x"]
     assert stat.S_IMODE((folder / "a").stat().st_mode) == 0o600

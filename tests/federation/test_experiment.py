@@ -78,12 +78,12 @@ def test_a_resumed_run_equals_an_unbroken_one(tmp_path, strategy):
 
 
 KILLED_RUN = """
-import os, signal, sys
+import os, pathlib, signal, sys
 from digits_plan import Personal, digits
 from secagg._base import scratch
 from secagg.federation import Experiment, Scaffold
 
-scratch.MEMORY_FOLDER = os.getcwd()
+scratch.MEMORY_FOLDER = pathlib.Path.cwd()
 
 def strategy(round):
     model = Scaffold()(round)
@@ -103,13 +103,13 @@ def test_a_killed_run_resumes_to_the_same_model_and_leaves_no_keys(tmp_path, mon
     environment = {**os.environ, "PYTHONPATH": str(ROOT / "tests"), "TMPDIR": str(tmp_path)}
     command = [sys.executable, "-c", KILLED_RUN, tmp_path / "run"]
     assert subprocess.run(command, env=environment, cwd=tmp_path).returncode == -signal.SIGKILL
-    assert list(tmp_path.glob("secagg-*"))
+    assert list(tmp_path.glob(".secagg-*/scratch/*"))
     monkeypatch.setattr(scratch, "MEMORY_FOLDER", tmp_path)
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     rounds, data = [], digits(dict.fromkeys("abc", 50))
     Experiment(Personal, data, strategy=strategy, out=tmp_path / "run").run(4, resume=True)
     assert rounds == [3, 4]
-    assert not list(tmp_path.glob("secagg-*"))
+    assert not list(tmp_path.glob(".secagg-*"))
     whole = Experiment(Personal, data, strategy="scaffold").run(4)
     assert same(safetensors.torch.load_file(tmp_path / "run/last.safetensors"), whole.parameters)
 
@@ -117,7 +117,7 @@ def test_a_killed_run_resumes_to_the_same_model_and_leaves_no_keys(tmp_path, mon
 def test_a_scratch_folder_in_use_is_left_alone(tmp_path, monkeypatch):
     monkeypatch.setattr(tempfile, "tempdir", str(tmp_path))
     with scratch.scratch_folder() as one, scratch.scratch_folder() as other:
-        assert set(tmp_path.iterdir()) == {one, other}
+        assert set(tmp_path.iterdir()) == {one.parent, other.parent}
     assert not list(tmp_path.iterdir())
 
 

@@ -12,7 +12,7 @@ from numpy.typing import NDArray
 
 from ..._base.checks import quoted
 from ..._base.errors import SecaggError, StorageError, UsageError
-from ..._base.files import check_writable, new_folder, new_stream
+from ..._base.files import check_writable, names_a_folder, new_folder, new_stream
 from ..._base.openssl import new_sha256
 from ..outputs import check_output
 from . import folder, folder_writing, npz_file, safetensors_file, torch_file
@@ -143,7 +143,7 @@ def check_destination(
 
 def _format(path: str, packing: ModelPacking) -> str:
     suffix = Path(path).suffix.lower()
-    if path.endswith(os.sep) or (packing.folder and suffix not in _FORMATS):
+    if names_a_folder(path) or (packing.folder and suffix not in _FORMATS):
         return "folder"
     if suffix not in _FORMATS:
         raise UsageError(

@@ -1,6 +1,5 @@
 """A checkpoint as it was read, and its tensors' names as another party has them."""
 
-import os
 from collections import Counter
 from collections.abc import Callable, Collection, Iterable, Mapping
 from dataclasses import dataclass, field, replace
@@ -10,6 +9,7 @@ import numpy as np
 from numpy.typing import NDArray
 
 from ..._base.errors import UsageError
+from ..._base.system import system
 
 # What DataParallel and torch.compile put before every name.
 _WRAPPER_PREFIXES = ("module.", "_orig_mod.")
@@ -117,8 +117,7 @@ def numpy_dtype(name: str) -> np.dtype[Any]:
 
 def check_memory(path: str, size: int) -> None:
     """A small packed file can claim any size."""
-    memory = os.sysconf("SC_PAGE_SIZE") * os.sysconf("SC_PHYS_PAGES")
-    if size > memory:
+    if size > system.memory_bytes():
         raise UsageError(
             f"{path} unpacks to {size:,} bytes, more than this machine's memory; if that is "
             "meant, save it as safetensors, which is read from the disk as it is needed"

@@ -110,7 +110,7 @@ def _write_index(folder: Path, writers: Mapping[str, Writer]) -> None:
         metadata |= writer.metadata  # huggingface_hub looks for ties here
     index = {"metadata": metadata, "weight_map": weight_map}
     text = json.dumps(index, indent=2, sort_keys=True) + "\n"
-    (folder / first.parent / _index_name(first.name)).write_text(text)
+    (folder / first.parent / _index_name(first.name)).write_bytes(text.encode())
 
 
 def _index_name(shard: str) -> str:

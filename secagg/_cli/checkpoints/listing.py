@@ -81,7 +81,7 @@ def list_folder(folder: Path) -> Listing:
 
 
 def _walk(folder: Path, place: PurePosixPath, listing: Listing) -> None:
-    entries = sorted(folder.iterdir())
+    entries = sorted(folder.iterdir(), key=lambda entry: entry.name)  # the same on every system
     files = [entry.name for entry in entries if not entry.is_dir()]
     weights = _weights_among(files)
     usual = [part for part in _USUAL_PARTS if part in weights]

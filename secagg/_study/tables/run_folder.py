@@ -49,7 +49,7 @@ def in_label_units(result: "ExperimentResult", scale: float) -> "ExperimentResul
 
 
 def write_scores(folder: Path, result: "ExperimentResult") -> None:
-    write_file(folder / _SCORES, result.table.to_csv().encode(), overwrite=True)
+    write_file(folder / _SCORES, result.table.to_csv(lineterminator="\n").encode(), overwrite=True)
     result.plot(folder / _PLOT, overwrite=True)
 
 
