@@ -4,15 +4,16 @@ export PYTHON
 
 BIN := .venv/bin
 INSTALL := $(BIN)/pip install --quiet
-NATIVE := CMakeLists.txt pyproject.toml bindings/generate.py $(wildcard csrc/*)
+NATIVE := CMakeLists.txt pyproject.toml bindings/generate.py $(wildcard csrc/* cmake/*)
 
-.PHONY: demo test test-long test-integrations test-c test-model test-packaging lint bench wheel docs reference
+.PHONY: demo test test-long test-integrations test-c test-model test-packaging test-windows lint bench
+.PHONY: wheel wheel-windows docs reference
 
 demo: .venv/demo.done
 	$(BIN)/python examples/demo.py
 
 test: .venv/test.done
-	$(BIN)/pytest -n auto --dist loadfile -m "not runtime and not release and not long"
+	$(BIN)/pytest -n auto --dist loadfile -m "not runtime and not release and not wine and not long"
 
 test-long: .venv/test.done
 	$(BIN)/pytest -n auto -m long
@@ -31,8 +32,14 @@ test-packaging: .venv/test.done
 	tests/packaging.sh
 	$(BIN)/pytest -m release tests/release
 
+test-windows: .venv/test.done
+	tests/windows/run
+
 wheel: .venv/pip.done
 	bindings/wheel.sh dist
+
+wheel-windows:
+	bindings/windows-wheel.sh dist
 
 docs: .venv/docs.done
 	$(BIN)/mkdocs build --strict

@@ -11,6 +11,12 @@ ready() {
 } 2>/dev/null
 has() { command -v "$1" >/dev/null; }
 
+# On macOS the compiler looks in none of Homebrew's folders, and Homebrew must not run as root.
+if [ "$(uname)" = Darwin ] && has brew; then
+    brew list --versions gmp openssl@3 >/dev/null || brew install gmp openssl@3
+    CFLAGS="${CFLAGS:-} -I$(brew --prefix gmp)/include -I$(brew --prefix openssl@3)/include"
+fi
+
 ready && exit 0
 if has apt-get; then
     line="apt-get update && apt-get install -y build-essential libssl-dev libgmp-dev python3-dev python3-venv"

@@ -55,7 +55,8 @@ def is_private(path: Path) -> bool:
     entries = security.GetSecurityDescriptorDacl()
     if entries is None:  # No list lets everybody in.
         return False
-    return all(entries.GetAce(index)[-1] == _user() for index in range(entries.GetAceCount()))
+    trusted = [_user(), win32security.CreateWellKnownSid(win32security.WinLocalSystemSid)]
+    return all(entries.GetAce(index)[-1] in trusted for index in range(entries.GetAceCount()))
 
 
 def temporary_file(folder: Path) -> IO[bytes]:

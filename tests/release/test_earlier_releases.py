@@ -9,6 +9,7 @@ from functools import cache
 from pathlib import Path
 
 import pytest
+from party_process import Party, RefusedError, set_up
 
 pytestmark = pytest.mark.release
 
@@ -27,45 +28,6 @@ every_mix = pytest.mark.parametrize(
         ("new", "old new old"),
     ],
 )
-
-
-class RefusedError(Exception):
-    pass
-
-
-class Party:
-    """The other end of party.py."""
-
-    def __init__(self, stack, options, path, home):
-        process = subprocess.Popen(
-            [sys.executable, *options, Path(__file__).with_name("party.py")],
-            env=os.environ
-            | {
-                "PYTHONPATH": os.pathsep.join(map(str, path)),
-                "OMP_NUM_THREADS": "1",
-                "FLWR_HOME": str(home),
-                "FLWR_TELEMETRY_ENABLED": "0",
-            },
-            stdin=subprocess.PIPE,
-            stdout=subprocess.PIPE,
-            text=True,
-        )
-        self.process = stack.enter_context(process)
-
-    def __call__(self, *call, deliver=None):
-        """`deliver(name, message)` returns a site's reply, for calls that run a server."""
-        outcome = self._send(call)
-        while "deliver" in outcome:
-            outcome = self._send(["delivered", deliver(*outcome["deliver"])])
-        if "error" in outcome:
-            raise RefusedError(outcome["error"])
-        return outcome["value"]
-
-    def _send(self, call):
-        print(json.dumps(call), file=self.process.stdin, flush=True)
-        line = self.process.stdout.readline()
-        assert line, "the party has died; its traceback is in the captured stderr"
-        return json.loads(line)
 
 
 def build(commit, folder):
@@ -88,15 +50,20 @@ def party_of(tmp_path_factory):
     def built(release):
         return build(COMMITS[release], tmp_path_factory.mktemp("release"))
 
+    def launch(options, folders):
+        path = os.pathsep.join(map(str, [Path(__file__).parent, *folders]))
+        flower = {"FLWR_HOME": str(home), "FLWR_TELEMETRY_ENABLED": "0"}
+        return Party(stack, [sys.executable, *options], path, **flower)
+
     def start(release):
         # A checkout may have the version number of a release, so only paths tell them apart.
         if release is None:
-            party = Party(stack, [], [TESTS], home)
+            party = launch([], [])
             assert Path(party("origin")).is_relative_to(TESTS.parent / "secagg")
             return party
         # Without `site`, the editable install of this checkout stays out of the way.
         libraries = [entry for entry in sys.path if entry.endswith("site-packages")]
-        party = Party(stack, ["-S"], [built(release), TESTS, *libraries], home)
+        party = launch(["-S"], [built(release), *libraries])
         assert Path(party("origin")).is_relative_to(built(release))
         return party
 
@@ -124,14 +91,6 @@ def releases(party_of, release, tmp_path):
 
 
 # Single rounds
-
-
-def set_up(hub, nodes, options):
-    for name, party in {"hub": hub, **nodes}.items():
-        party("rounds.identity", name)
-    hub("rounds.session", list(nodes), options)
-    for name, party in nodes.items():
-        party("rounds.node", name)
 
 
 @every_release

@@ -1,4 +1,4 @@
-"""A process that plays any party, in whichever release is on its path.
+"""A process that plays any party, in whichever release is on its path, on any system.
 
 Each line of input is a JSON list: the name of a function, and its arguments. "study.run" is `run`
 in party_study.py. Each line of output is a JSON object with one of these keys:
