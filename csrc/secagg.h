@@ -41,6 +41,9 @@ extern "C" {
 #define SECAGG_MAX_WORD_BYTES 4096
 #define SECAGG_MAX_DIMENSIONS 32
 #define SECAGG_MAX_FRACTION_BITS 149
+#define SECAGG_SIZE_BYTES 64
+#define SECAGG_MAX_SIZE_BITS 230
+#define SECAGG_EXACT_WORD_BYTES 16
 #define SECAGG_MAX_HOLDERS 255
 #define SECAGG_MAX_THREADS 256
 #define SECAGG_NOISE_MIN_DEVIATION 4
@@ -243,6 +246,53 @@ SECAGG_API secagg_status secagg_decode_change(const secagg_options *options, voi
                                               double *peak, const uint8_t *words,
                                               const secagg_run *run, secagg_dtype dtype,
                                               const void *origin, double factor);
+
+/* ---- The rest of a sized round: sizes, and changes in exact words ---- */
+
+/* What a tensor's size follows from. All but the dtype are secret. */
+typedef struct {
+    secagg_dtype dtype; /* of the node's values */
+    double largest;     /* from secagg_largest_changes */
+    double peak;        /* the same with a NULL origin; read only for float16 and bfloat16 */
+    uint64_t weight;
+} secagg_extent;
+
+/* Writes each tensor's blurred size, as a plain unsigned word of SECAGG_SIZE_BYTES. The caller
+ * masks the sizes, and keeps them for a second sum. A size has room for a dither whose cap is
+ * `largest`. docs/reference/format.md defines the least size m. The size is
+ * m + floor(r * ceil(m / 8) / 2^640), for 640 secret bits r.
+ * `seed` is NULL, for a fresh one from the system; one that is given must serve one vector only.
+ * Size i takes draw number i, of 80 bytes, from the seed's stream at the counter 64 * 2^64.
+ * Returns SECAGG_OUT_OF_RANGE unless each weight * largest, in doubles, is at most
+ * 2^SECAGG_MAX_SIZE_BITS. `bad_tensor` and failures are as for secagg_encode. The caller's
+ * floating-point modes are ignored, and timing is as for a secagg_change. */
+SECAGG_API secagg_status secagg_draw_sizes(uint8_t *sizes, size_t *bad_tensor,
+                                           const secagg_extent *extents, size_t count,
+                                           const uint8_t seed[SECAGG_KEY_BYTES]);
+
+/* Sets each of `scales` to the least double that is not below its size / 2^256. For a sum of sizes
+ * that is the tensor's scale. For a node's own size, `scale > range` holds exactly if the size is
+ * over that range, and so gives a change's `random`, in the first sum and in the second. */
+SECAGG_API secagg_status secagg_decode_sizes(double *scales, const uint8_t *sizes, size_t count);
+
+/* Writes the exact changes of float tensors end to end, as plain signed words of
+ * SECAGG_EXACT_WORD_BYTES, which the caller masks. A change's `factor` and `random` are not read.
+ * There is a secret weight for each change. `nodes` is the n of the sum, from 1 to 2^32 - 2.
+ * A word is round(weight * d * 2^64) + round(weight * e * 2^64), where e is what d lost when it was
+ * rounded to a double. A float16 or bfloat16 value first gets a dither, whose cap is its tensor's
+ * greatest |d|. docs/reference/format.md defines each step.
+ * `seed` is NULL, for a fresh one from the system; one that is given must serve one call only.
+ * The dither of the call's word i takes draw number i, of 4 bytes, from the seed's stream at the
+ * counter 32 * 2^64.
+ * Returns SECAGG_OUT_OF_RANGE if a d is not finite, or unless nodes + 1 of its word fit in a word.
+ * `bad_tensor` and failures are as for secagg_encode. The caller's floating-point modes are
+ * ignored, and timing is as for a secagg_change. */
+SECAGG_API secagg_status secagg_encode_exact_changes(const secagg_options *options, uint8_t *words,
+                                                     size_t *bad_tensor,
+                                                     const secagg_change *changes,
+                                                     const uint64_t *weights, size_t change_count,
+                                                     uint32_t nodes,
+                                                     const uint8_t seed[SECAGG_KEY_BYTES]);
 
 /* ---- Discrete Gaussian noise ---- */
 

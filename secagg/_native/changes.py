@@ -3,15 +3,18 @@
 import math
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
+from itertools import accumulate, pairwise
 from typing import Any, NamedTuple
 
 import numpy as np
 from numpy.typing import NDArray
 
 from .._base.errors import UsageError
-from .base import Buffer, check, ffi, lib, options, pointer, seed_pointer
+from .base import Buffer, check, ffi, lib, options, pointer, secret_buffer, seed_pointer
 from .sum_tags import Hashing, hash_arguments
-from .vectors import DTYPES, STORAGE, Mask, Run, mask_array
+from .vectors import DTYPES, STORAGE, Mask, OutOfRange, Run, mask_array
+
+EXACT_WORD_BYTES: int = lib.SECAGG_EXACT_WORD_BYTES
 
 
 class Change(NamedTuple):
@@ -70,6 +73,27 @@ def encode(
         inputs = (base, tensors, caps, spans, len(tensors), seeds, len(seeds), offset, key)
         status = lib.secagg_encode_changes_and_hash(options(), output, handle, *inputs)
     check(status)
+
+
+def exact_words(
+    changes: Sequence[Change], weights: Sequence[int], nodes: int, *, seed: bytes | None = None
+) -> list[bytes]:
+    """Return the plain words of each change, times its weight, with room for a sum over `nodes`.
+
+    16-bit values get a dither from `seed`, which is fresh unless it is given.
+    """
+    if len(weights) != len(changes):
+        raise UsageError(f"expected a weight for each of {len(changes)} tensors")
+    starts = [0, *accumulate(EXACT_WORD_BYTES * change.values.size for change in changes)]
+    bad = ffi.new("size_t *")
+    with secret_buffer(starts[-1]) as words, _change_array(changes) as tensors:
+        inputs = (tensors, list(weights), len(tensors), nodes, seed_pointer(seed))
+        output = pointer(words, len(words))
+        status = lib.secagg_encode_exact_changes(options(), output, bad, *inputs)
+        if status == lib.SECAGG_OUT_OF_RANGE:
+            raise OutOfRange(bad[0])
+        check(status)
+        return [bytes(words[start:stop]) for start, stop in pairwise(starts)]
 
 
 def decode(

@@ -5,36 +5,29 @@ from dataclasses import dataclass
 
 from .._base.errors import StorageError
 from .._codec import wire
-from .._values import encoder, sizes
+from .._native.sizes import SIZE_BYTES
+from .._values import encoder
 from .._values.base import Base
 from .._values.layout import Layout
 from .._values.update import Update
 
 _WEIGHT_BYTES = 8
-_ENTRY = struct.Struct(f"<d{sizes.SIZE_BYTES}s")
+_ENTRY = struct.Struct(f"<d{SIZE_BYTES}s")
 
 
 @dataclass(frozen=True, repr=False)
 class OwnSizes:
     weight: int
     largest: dict[str, float]  # each sized tensor's max|d|
-    blurred: dict[str, int]  # and the size that went into the sum
+    blurred: dict[str, bytes]  # and the size that went into the sum
 
     @classmethod
     def measure(cls, layout: Layout, update: Update, base: Base) -> "OwnSizes":
         largest = encoder.largest_changes(layout, update, base)
-        dithers = encoder.largest_dithers(layout, update, largest)
-        blurred = {
-            name: sizes.blurred_size(change + dithers.get(name, 0), update.weight_of(layout, name))
-            for name, change in largest.items()
-        }
-        return cls(update.weight, largest, blurred)
+        return cls(update.weight, largest, encoder.blurred_sizes(layout, update, largest))
 
     def to_bytes(self) -> bytes:
-        entries = (
-            _ENTRY.pack(change, wire.uint(self.blurred[name], sizes.SIZE_BYTES))
-            for name, change in self.largest.items()
-        )
+        entries = (_ENTRY.pack(change, self.blurred[name]) for name, change in self.largest.items())
         return wire.uint(self.weight, _WEIGHT_BYTES) + b"".join(entries)
 
     @classmethod
@@ -45,5 +38,5 @@ class OwnSizes:
         return cls(
             int.from_bytes(data[:_WEIGHT_BYTES], "little"),
             {name: change for name, (change, _) in entries.items()},
-            {name: int.from_bytes(size, "little") for name, (_, size) in entries.items()},
+            {name: size for name, (_, size) in entries.items()},
         )

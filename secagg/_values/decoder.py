@@ -19,6 +19,7 @@ from .._base.errors import PeerError, RangeError
 from .._base.limits import MAX_INTEGER
 from .._native import vectors
 from .._native.base import Buffer
+from .._native.sizes import decode_sizes
 from .._native.vectors import FLOATS, STORAGE
 from .._schemes.scheme import Opened
 from .._schemes.vector import CHECK_WORDS, HEAD
@@ -56,9 +57,7 @@ class WordSums:
         self.weight = int.from_bytes(head[CHECK_WORDS.size : HEAD.size], "little")
         if self.weight > MAX_INTEGER:
             raise PeerError("the weights add up to an impossible total: a node broke the protocol")
-        starts = range(HEAD.size, len(head), sizes.SIZE_BYTES)
-        summed = (int.from_bytes(head[at : at + sizes.SIZE_BYTES], "little") for at in starts)
-        self.scales = dict(zip(layout.sized, map(sizes.as_scale, summed), strict=True))
+        self.scales = dict(zip(layout.sized, decode_sizes(head[HEAD.size :]), strict=True))
         if max(self.scales.values(), default=0) > sizes.MAX_RANGE:
             raise PeerError("the sizes add up to an impossible total: a node broke the protocol")
         self.to_sum_again = {

@@ -17,22 +17,21 @@ import secrets
 from collections.abc import Callable, Iterable, Mapping
 
 import numpy as np
-from numpy.typing import NDArray
 
 from .._base.errors import RangeError
 from .._codec import wire
-from .._native import changes, vectors
-from .._native.changes import Change
+from .._native import changes
+from .._native.changes import EXACT_WORD_BYTES, Change
+from .._native.sizes import MAX_SIZE, SIZE_BYTES, Extent, decode_sizes, draw_sizes
 from .._native.vectors import FLOATS, OutOfRange, Source
 from .._schemes.vector import HEAD
 from . import sizes
 from .base import Base
-from .dither import dithered, most_half_gap
 from .encoding import WIDE_BITS, WIDE_FRACTION_BITS, admitted, summands
 from .layout import Layout
 from .noise import NoisePlan
-from .tensors import as_float64, widened
-from .update import Update, not_finite, range_error
+from .tensors import widened
+from .update import Update, not_finite, too_large
 from .words import Encoded, Piece, PlainWords, flat
 
 _MEASURED_AT_ONCE = 2**24  # values; bounds the copies of strided tensors
@@ -55,7 +54,7 @@ def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, flo
     for name, largest in found.items():
         if math.isinf(largest):
             raise not_finite(name)
-        limit = sizes.MAX_SIZE
+        limit = MAX_SIZE
         if layout.declared[name].is_exact:
             # Its words may first be made in a second sum, where a refusal would not count as a
             # failure. So they must be known to fit now, with room for a dither.
@@ -68,16 +67,20 @@ def largest_changes(layout: Layout, update: Update, base: Base) -> dict[str, flo
     return found
 
 
-def largest_dithers(
-    layout: Layout, update: Update, largest: Mapping[str, float]
-) -> dict[str, float]:
-    """For each tensor with a size that gets a dither, the most that this adds to a change."""
-    names = [name for name in layout.sized if update.is_dithered(layout, name)]
-    peaks = _measure(changes.largest, layout, update, Base(None), names)
-    return {
-        name: min(largest[name], most_half_gap(update.dtype_of(layout, name), max(peaks[name])))
-        for name in names
-    }
+def blurred_sizes(layout: Layout, update: Update, largest: Mapping[str, float]) -> dict[str, bytes]:
+    """A fresh size for each tensor that has one. `largest` is from `largest_changes`."""
+    dithered = [name for name in layout.sized if update.is_dithered(layout, name)]
+    peaks = _measure(changes.largest, layout, update, Base(None), dithered)
+    extents = [
+        Extent(
+            update.dtype_of(layout, name),
+            largest[name],
+            max(peaks.get(name, [0.0])),
+            update.weight_of(layout, name),
+        )
+        for name in layout.sized
+    ]
+    return dict(zip(layout.sized, draw_sizes(extents), strict=True))
 
 
 def sized_words(
@@ -85,27 +88,26 @@ def sized_words(
     update: Update,
     base: Base,
     largest: Mapping[str, float],
-    own_sizes: Mapping[str, int],
+    own_sizes: Mapping[str, bytes],
 ) -> PlainWords:
-    size_words = b"".join(wire.uint(own_sizes[name], sizes.SIZE_BYTES) for name in layout.sized)
-    pieces: list[tuple[str, Piece]] = [
-        ("", _head(update)),
-        ("", Encoded(size_words, sizes.SIZE_BYTES)),
-    ]
+    size_words = b"".join(own_sizes[name] for name in layout.sized)
+    pieces: list[tuple[str, Piece]] = [("", _head(update)), ("", Encoded(size_words, SIZE_BYTES))]
+    own_scales = dict(zip(own_sizes, decode_sizes(b"".join(own_sizes.values())), strict=True))
+    exact = _exact_changes(layout, update, base)
     for name in layout.offsets:
         encoding = layout.encodings[name]
         if name in update.spoiled:
             pieces.append((name, _spoiled(layout, update, name)))
         elif encoding.step is not None:
             # A node that left this tensor out, or clipped it, would let the server single it out.
-            random = sizes.exceeds(own_sizes[name], layout.declared[name].range)
+            random = own_scales[name] > layout.declared[name].range
             weight, dither = update.weight_of(layout, name), 0.0
             if update.is_dithered(layout, name):
                 # The size has room for all of it, unless release 0.2 drew that size.
                 dither = min(largest[name], sizes.room_in(own_sizes[name], largest[name], weight))
             pieces += _stepped(layout, update, base, name, weight / encoding.step, random, dither)
-        elif encoding.dtype in FLOATS:
-            pieces.append((name, _exact_change(layout, update, base, name)))
+        elif name in exact:
+            pieces.append((name, exact[name]))
         else:
             pieces.append((name, _source(layout, update, name)))
     return PlainWords(layout, pieces)
@@ -191,43 +193,25 @@ def _stepped(
     return [(name, change), (name, change._replace(values=padding, base=None, dither=0.0))]
 
 
-def _exact_change(layout: Layout, update: Update, base: Base, name: str) -> Encoded:
-    """The change of a small tensor or of a normalisation layer's statistic, in wide words.
-
-    A difference of two doubles is not always a double, but it is always the sum of two. Each of
-    those is encoded, and their words are added.
-    """
-    source, start = _source(layout, update, name), base.get(name)
-    new = source.values.ravel()
-    old = np.zeros_like(new) if start is None else widened(start.ravel(), new)
-    values, old_values = as_float64(new, source.dtype), as_float64(old, source.dtype)
-    # Bits are compared, so that an infinity or a NaN that stayed as it was is no change.
-    bits = f"u{new.itemsize}"
-    stayed = (new.view(bits) == old.view(bits)) & ~np.isfinite(values)
-    values[stayed] = old_values[stayed] = 0
-    if update.is_dithered(layout, name):
-        with np.errstate(invalid="ignore"):  # A change that is not finite is refused below.
-            largest = float(np.abs(values - old_values).max(initial=0))
-        values = np.where(stayed, 0, dithered(values, source.dtype, largest))
-    terms = _two_sum(values, -old_values)
-    words = bytearray(source.word_bytes * values.size)
-    for term in terms:
-        # One more summand leaves room for the second term, which is 2^-53 of the first at most.
-        exact = source._replace(values=term, dtype="float64", summands=layout.nodes + 1)
-        try:
-            vectors.encode(memoryview(words), [exact], accumulate=True)
-        except OutOfRange:
-            raise range_error(layout, name, exact) from None
-    return Encoded(bytes(words), source.word_bytes)
-
-
-def _two_sum(a: NDArray[np.float64], b: NDArray[np.float64]) -> list[NDArray[np.float64]]:
-    """`a + b` as it is rounded, and exactly what the rounding lost (Knuth's TwoSum)."""
-    with np.errstate(all="ignore"):
-        rounded = a + b
-        from_b = rounded - a
-        from_a = rounded - from_b
-        return [rounded, (a - from_a) + (b - from_b)]
+def _exact_changes(layout: Layout, update: Update, base: Base) -> dict[str, Encoded]:
+    """The changes of small tensors and of normalisation layers' statistics, in wide words."""
+    listed = {}
+    for name in layout.offsets:
+        encoding = layout.encodings[name]
+        if encoding.step is None and encoding.dtype in FLOATS and name not in update.spoiled:
+            values, start = update.arrays[name].ravel(), base.get(name)
+            old = None if start is None else widened(start.ravel(), values)
+            listed[name] = Change(values, old, update.dtype_of(layout, name))
+    weights = [update.weight_of(layout, name) for name in listed]
+    try:
+        words = changes.exact_words(list(listed.values()), weights, layout.nodes)
+    except OutOfRange as error:
+        name = list(listed)[error.index]
+        if math.isinf(changes.largest([listed[name]])[0]):
+            raise not_finite(name) from None
+        source = _source(layout, update, name)._replace(summands=layout.nodes + 1)
+        raise too_large(layout, name, source) from None
+    return {name: Encoded(each, EXACT_WORD_BYTES) for name, each in zip(listed, words, strict=True)}
 
 
 def _measure(

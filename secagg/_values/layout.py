@@ -9,6 +9,7 @@ from typing import Any, NamedTuple
 from .._base.checks import whole
 from .._base.errors import UsageError
 from .._base.limits import MAX_INTEGER, MAX_TENSORS, MAX_VALUES
+from .._native.sizes import SIZE_BYTES
 from .._native.vectors import FLOATS, MAX_DIMENSIONS, Run
 from .._schemes.vector import HEAD, NARROW_ALIGNMENT, Vector
 from . import sizes
@@ -134,7 +135,7 @@ class Layout:
 
     def _place(self) -> Vector:
         """Wide words come first, so that the vector is a few long runs."""
-        head = (HEAD, Run(sizes.SIZE_BYTES, len(self.sized))) if self.sized else (HEAD,)
+        head = (HEAD, Run(SIZE_BYTES, len(self.sized))) if self.sized else (HEAD,)
         offset = sum(run.size for run in head)
         exact: dict[int, int] = {}
         narrow = []

@@ -3,13 +3,14 @@
 A node's size for a tensor is its weight times its largest change. Sizes travel masked, so the
 aggregator learns only their sum, the tensor's scale. No sum of changes exceeds the scale, so it
 gives a range in which narrow words cannot wrap. Each node first blurs its size by a secret factor,
-so that the scale cannot be split into its terms.
+from 1 to under 1.125, so that the scale cannot be split into its terms. The factor fills every
+lower bit. Otherwise an exact sum of a large and a small size could still be split.
 
-A size is a whole number of units of 2^-256, so that sizes add and compare exactly.
+A size is a whole number of units of 2^-256, so that sizes add and compare exactly. libsecagg draws
+sizes, and turns them into scales.
 """
 
 import math
-import secrets
 from fractions import Fraction
 from typing import Any
 
@@ -17,10 +18,7 @@ from .._base.errors import UsageError
 
 BITS = (8, 16, 32)
 UNSIZED_VALUES = 256  # the size of a tensor this small would tell too much about its values
-SIZE_BYTES = 64
 _UNITS = 1 << 256  # in a size of 1
-# Any float32 times any weight is under 2^193. With this bound, 2^17 sizes add up to under 2^248.
-MAX_SIZE = 2.0**230
 MIN_RANGE, MAX_RANGE = 1 / _UNITS, 2.0**250
 MARGIN = 2  # a tensor's scale may grow this much from one round to the next without a second sum
 _FADING = 0.98  # the share of a large scale that is still remembered one round later
@@ -36,33 +34,12 @@ def checked_bits(bits: Any) -> int:
     return int(bits)
 
 
-def blurred_size(largest: float, weight: int) -> int:
-    """`weight * largest`, times a fresh secret factor from 1 to under 1.125.
-
-    The factor fills every lower bit. Otherwise an exact sum of a large and a small size could be
-    split into its terms.
-    """
-    size = math.ceil(Fraction(largest) * weight * _UNITS)
-    eighth = (size + 7) // 8  # rounded up
-    return size + secrets.randbelow(max(eighth, 1))
-
-
-def room_in(size: int, largest: float, weight: int) -> float:
+def room_in(size: bytes, largest: float, weight: int) -> float:
     """How much may be added to a change of `largest`, without passing its size. Rounded down."""
     if not weight:
         return 0.0
-    room = Fraction(size, _UNITS * weight) - Fraction(largest)
+    room = Fraction(int.from_bytes(size, "little"), _UNITS * weight) - Fraction(largest)
     return float(room) if float(room) <= room else math.nextafter(float(room), 0)
-
-
-def exceeds(size: int, range_: float) -> bool:
-    return size > Fraction(range_) * _UNITS
-
-
-def as_scale(size: int) -> float:
-    """Rounded up, so that it serves as a range that the size does not exceed."""
-    scale = size / _UNITS
-    return math.nextafter(scale, math.inf) if exceeds(size, scale) else scale
 
 
 def range_for(scale: float) -> float:

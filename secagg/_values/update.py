@@ -83,6 +83,10 @@ def not_finite(name: str) -> RangeError:
 def range_error(layout: Layout, name: str, source: Source) -> RangeError:
     if not tensors.is_finite(source.values, source.dtype):
         return not_finite(name)
+    return too_large(layout, name, source)
+
+
+def too_large(layout: Layout, name: str, source: Source) -> RangeError:
     if clip := layout.encodings[name].clip:
         return RangeError(
             f"tensor {name!r} holds a value beyond clip={clip:g}, and nothing is clipped "

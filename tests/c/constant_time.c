@@ -83,6 +83,36 @@ static void changes(const secagg_options *options) {
     }
 }
 
+static void sizes(void) {
+    for (secagg_dtype dtype = SECAGG_FLOAT16; dtype <= SECAGG_UINT64; dtype++) {
+        secagg_extent extent = {dtype, 0.3, 2.5, 77};
+        SECRET(&extent.largest, sizeof extent.largest), SECRET(&extent.peak, sizeof extent.peak);
+        SECRET(&extent.weight, sizeof extent.weight);
+        uint8_t size[SECAGG_SIZE_BYTES];
+        double scale;
+        OK(secagg_draw_sizes(size, NULL, &extent, 1, NULL));
+        still_secret(size, sizeof size);
+        OK(secagg_decode_sizes(&scale, size, 1));
+        still_secret(&scale, sizeof scale);
+    }
+}
+
+static void exact_changes(const secagg_options *options) {
+    enum { VALUES = 37 };
+    uint8_t values[8 * VALUES] = {1}, origin[8 * VALUES] = {2};
+    uint8_t words[SECAGG_EXACT_WORD_BYTES * VALUES];
+    uint64_t weight = 77;
+    SECRET(values, sizeof values), SECRET(origin, sizeof origin), SECRET(&weight, sizeof weight);
+    for (secagg_dtype dtype = SECAGG_FLOAT16; dtype <= SECAGG_FLOAT64; dtype++) {
+        const secagg_change listed[] = {{{0, VALUES}, dtype, values, origin, 0, 0},
+                                        {{0, VALUES}, dtype, values, NULL, 0, 0}};
+        for (size_t i = 0; i < COUNT(listed); i++) {
+            OK(secagg_encode_exact_changes(options, words, NULL, &listed[i], &weight, 1, 3, NULL));
+            still_secret(words, sizeof words);
+        }
+    }
+}
+
 static void noise(const secagg_options *options) {
     secagg_noise tables;
     OK(secagg_prepare_noise(&tables, 1e7));
@@ -211,11 +241,13 @@ int main(int argc, char **argv) {
     for (int portable = 0; portable < 2; portable++) {
         vectors(&(secagg_options){1, portable});
         changes(&(secagg_options){1, portable});
+        exact_changes(&(secagg_options){1, portable});
         noise(&(secagg_options){1, portable});
         sum_tags(&(secagg_options){1, portable});
         shares(&(secagg_options){1, portable}, false);
         lattice(&(secagg_options){1, portable});
     }
+    sizes();
     tags();
     joye_libert(256);
     joye_libert(264);

@@ -196,6 +196,37 @@ static bool encode_change(input *in) {
     return !status[0][0] && !status[0][1] && !status[0][2];
 }
 
+/* The aggregator chooses the base, and the number of nodes. */
+static bool exact_change(input *in) {
+    const uint64_t weight = number(in, 8);
+    const uint32_t nodes = (uint32_t)number(in, 4);
+    const secagg_change change = take_change(in);
+    const size_t size = change.run.count * SECAGG_EXACT_WORD_BYTES;
+    uint8_t *one = take(in, size), *two = take(in, size), seed[SECAGG_KEY_BYTES] = {1};
+    secagg_status status =
+        secagg_encode_exact_changes(&fast, one, NULL, &change, &weight, 1, nodes, seed);
+    assert(status ==
+           secagg_encode_exact_changes(&portable, two, NULL, &change, &weight, 1, nodes, seed));
+    assert(status == SECAGG_BAD_ARGUMENT || !memcmp(one, two, size));
+    return status == SECAGG_OK;
+}
+
+/* The aggregator supplies sums of sizes. A node's own size covers its change, and a blur and a
+ * dither cannot make it three times as large. */
+static bool sizes(input *in) {
+    secagg_extent extent;
+    extent.dtype = (secagg_dtype)(number(in, 1) % 14);
+    extent.largest = take_double(in), extent.peak = take_double(in), extent.weight = number(in, 8);
+    uint8_t *size = take(in, SECAGG_SIZE_BYTES), seed[SECAGG_KEY_BYTES] = {1};
+    double scale;
+    assert(secagg_decode_sizes(&scale, size, 1) == SECAGG_OK && scale >= 0 && scale <= 0x1p256);
+    if (secagg_draw_sizes(size, NULL, &extent, 1, seed) != SECAGG_OK) return false;
+    const double weighted = fabs(extent.largest) * (double)extent.weight;
+    assert(secagg_decode_sizes(&scale, size, 1) == SECAGG_OK);
+    assert(scale >= weighted * (1 - 0x1p-50) && scale <= 3 * weighted + 0x1p-255);
+    return true;
+}
+
 static bool decode_change(input *in) {
     const secagg_change change = take_change(in);
     const size_t size = change.run.count * dtype_bytes[change.dtype];
@@ -278,6 +309,8 @@ static const struct {
     {lattice, {2, 2, 1, 7, 0x5a, 1, 2, 3}},
     {encode_change, {[8] = 2, 19, SECAGG_BFLOAT16, 2, 0x40, 0x59, [20] = 0x80, 0x3f}},
     {encode_change, {[8] = 2, 9, SECAGG_FLOAT16, 0, 0x40, 0xc0, [21] = 0x3c, [38] = 0x3f, 0xf0}},
+    {exact_change, {[7] = 5, [11] = 3, 0, 4, SECAGG_FLOAT16, 2, [25] = 0x3c, [33] = 0x3b}},
+    {sizes, {SECAGG_BFLOAT16, 0x3f, 0xf0, [9] = 0x40, [24] = 5}},
     {decode_change, {2, 19, SECAGG_FLOAT16, 2, 0x3f, 0x59}},
     {noise, {0x40, 0xf0, [8] = 8, 9}},
     {sum_tag, {0, 2, 19, [10] = 3, 0xfa, [19] = 3, [22] = 1}},

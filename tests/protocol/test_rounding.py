@@ -11,6 +11,7 @@ from parties import Parties
 
 import secagg
 from secagg import Collector
+from secagg._native.sizes import draw_sizes
 
 ROWS = {"a": 1103, "b": 2417, "c": 5281}
 
@@ -204,7 +205,10 @@ def test_a_size_leaves_room_for_the_dither(tmp_path):
 
 
 def test_no_dither_passes_a_size_that_release_0_2_drew(tmp_path, monkeypatch):
-    monkeypatch.setattr("secagg._values.encoder.largest_dithers", lambda *arguments: {})
+    def without_room(extents):
+        return draw_sizes([extent._replace(dtype="float32") for extent in extents])
+
+    monkeypatch.setattr("secagg._values.encoder.draw_sizes", without_room)
     base, unit = np.full(3000, 1.5, np.float16), 2.0**-10
     result = Parties(tmp_path).run(1, dict.fromkeys("abc", base + unit), base=base, bits=16)
     assert np.abs(result.change - unit).max() < unit / 7

@@ -137,7 +137,8 @@ def test_rounding_is_unbiased_so_no_step_hides_the_smaller_nodes(parties):
 
 @pytest.mark.parametrize("bits", [8, 16, 32])
 def test_the_sum_does_not_wrap_when_it_fills_the_range(parties, bits, monkeypatch):
-    monkeypatch.setattr("secagg._values.sizes.secrets.randbelow", lambda limit: 0)
+    unblurred = (2**256).to_bytes(64, "little")
+    monkeypatch.setattr("secagg._values.encoder.draw_sizes", lambda extents: [unblurred])
     values = np.resize(np.float32([1, -1]), COUNT)
     result = parties.run(1, dict.fromkeys("abc", values), bits=bits, scales={"values": 1.5})
     assert result.scales == {"values": 3.0}
