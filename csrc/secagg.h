@@ -73,7 +73,7 @@ typedef struct {
     int portable;     /* nonzero: use the portable kernel even where a faster one would run */
 } secagg_options;
 
-/* Returns the SECAGG_VERSION of the library that is loaded, which may be later than the header's. */
+/* Returns the SECAGG_VERSION of the loaded library, which may be later than the header's. */
 SECAGG_API const char *secagg_version(void);
 
 /* Returns a static description of `status`. */

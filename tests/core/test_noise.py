@@ -3,11 +3,12 @@
 import math
 from decimal import Decimal, localcontext
 from fractions import Fraction
-from itertools import accumulate, pairwise
+from itertools import pairwise
 
+import noise_model
 import numpy as np
 import pytest
-from change_model import stream
+from noise_model import BATCH, ONE, true_chances
 from scipy import stats
 
 from secagg import SecaggError, UsageError
@@ -16,7 +17,6 @@ from secagg._native.base import ffi, lib, options
 from secagg._native.vectors import Run
 
 SEED = bytes(range(32))
-ONE, BATCH, LEVEL_BYTES = 2**112, 256, 113 * 32
 VARIANCES = [16, Fraction(100, 3), 399.999, 400, 6479.99, 6480, 10**9, 3 * 2**80, 2**112]
 
 
@@ -29,17 +29,6 @@ def samples(variance, count, seed=SEED, offset=0, width=8):
 
 def entries(table):
     return [int.from_bytes(bytes(entry), "little") for entry in table]
-
-
-def decimal(fraction):
-    return Decimal(fraction.numerator) / fraction.denominator
-
-
-def true_chances(variance, reach):
-    """The chances of 0 to `reach`, to the context's precision."""
-    weights = [(-Decimal(x * x) / decimal(2 * Fraction(variance))).exp() for x in range(reach + 1)]
-    total = 2 * sum(weights) - 1
-    return [weight / total for weight in weights]
 
 
 def table_chances(table):
@@ -73,9 +62,7 @@ def test_the_tables_are_correctly_rounded_and_meet_the_bound(asked):
         smoothing += 2.01 * math.exp(-2 * math.pi**2 * spread)
     bound = Decimal(smoothing)
     for table, each, uses in ((tables.top, variance, 1), (tables.lower, 80, tables.levels)):
-        chances = true_chances(each, 500)
-        tails = [1 + chances[0] - 2 * within for within in accumulate(chances[:256])]
-        assert entries(table) == [round(tail * ONE) for tail in tails]
+        assert entries(table) == noise_model.table(each)
         bound += uses * distance(table_chances(table), 2 * ONE, each)
     assert bound < Decimal(2) ** -101
 
@@ -91,21 +78,9 @@ def test_two_levels_add_up_to_a_gaussian_where_the_split_is_tightest():
     assert distance(joint, 4 * ONE**2, 400) < Decimal(2) ** -105
 
 
-def draws(width, number):
-    """The u and the sign of each sample, from one level's part of the stream."""
-    planes = np.frombuffer(stream(SEED, (width << 100) + number * LEVEL_BYTES, LEVEL_BYTES), "u1")
-    bits = np.unpackbits(planes.reshape(113, 1, 32), axis=1, bitorder="little").reshape(113, BATCH)
-    numbers = [int.from_bytes(np.packbits(each, bitorder="little"), "little") for each in bits.T]
-    return [(number % ONE, -1 if number >= ONE else 1) for number in numbers]
-
-
 def model_batch(tables, width, batch):
-    totals = [0] * BATCH
-    for level in range(tables.levels + 1):
-        table = entries(tables.lower if level else tables.top)
-        for i, (u, sign) in enumerate(draws(width, batch * (tables.levels + 1) + level)):
-            totals[i] = 4 * totals[i] + sign * sum(u < entry for entry in table)
-    return totals
+    listed = [entries(tables.top), *[entries(tables.lower)] * tables.levels]
+    return noise_model.batch(listed, SEED, width, batch)
 
 
 @pytest.mark.usefixtures("kernel")
@@ -122,7 +97,7 @@ def test_samples_match_the_model(variance, width):
 @pytest.mark.usefixtures("kernel")
 def test_every_bit_of_an_entry_counts_and_so_does_every_entry():
     # Random draws never come near an entry, or reach the last ones, so this table is made to fit.
-    drawn = draws(8, 0)
+    drawn = noise_model.draws(SEED, 8, 0)
     near = [u + sign * 2 ** (i % 112) for i, (u, sign) in enumerate(drawn[:224])]
     near += [u for u, _ in drawn[224:252]]
     tables, words = ffi.new("secagg_noise *", noise.tables(Fraction(16))[0]), np.zeros(BATCH, "<i8")
