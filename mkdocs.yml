@@ -57,3 +57,4 @@ nav:
       - reference/format-schemes.md
       - reference/format-training.md
       - reference/format-study.md
+      - reference/vectors.md

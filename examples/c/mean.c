@@ -5,7 +5,6 @@
 #include <secagg.h>
 #include <stdio.h>
 #include <stdlib.h>
-#include <sys/random.h>
 
 enum { NODES = 3, VALUES = 4, WORD_BYTES = 8, VECTOR_BYTES = VALUES * WORD_BYTES };
 
@@ -49,7 +48,8 @@ static void lom(void) {
     for (int later = 1; later < NODES; later++) {
         for (int earlier = 0; earlier < later; earlier++) {
             secagg_mask *added = &masks[earlier][later - 1], *subtracted = &masks[later][earlier];
-            if (getentropy(added->seed, SECAGG_KEY_BYTES) != 0) check(SECAGG_SYSTEM_FAILURE);
+            /* A key of 256 bits is a seed too, and this call draws one on every system. */
+            check(secagg_jl_draw_keys(added->seed, 1, SECAGG_KEY_BYTES, 8 * SECAGG_KEY_BYTES));
             *subtracted = *added;
             added->subtract = 0, subtracted->subtract = 1;
         }

@@ -76,7 +76,8 @@ def awkward_pair(dtype, count, most):
     rng = np.random.default_rng(count)
     magnitudes = 2.0 ** rng.integers(-90, most, (2, count))
     values, base = (stored(each, dtype) for each in rng.uniform(-1, 1, (2, count)) * magnitudes)
-    values[:12] = stored([0, -0.0, np.inf, -np.inf, np.nan, 1, -2, 2**-14, 2**-24, 3, 0, 0], dtype)
+    special = [0, -0.0, np.inf, -np.inf, np.nan, 2**-6, -(2**-7), 2**-14, 2**-24, 0.01, 0, 0]
+    values[:12] = stored(special, dtype)
     base[:9], base[::3] = values[:9], values[::3]
     return values, base
 
@@ -85,12 +86,10 @@ def awkward_pair(dtype, count, most):
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("weight", WEIGHTS)
 def test_exact_words_match_the_model(dtype, weight):
-    values, base = awkward_pair(dtype, 531, most=15)
-    if weight > 2**32:
-        values, base = (it[12:] for it in awkward_pair(dtype, 531, most=-5))
+    values, base = awkward_pair(dtype, 531, most=15 if weight < 2**32 else -5)
+    # In this one the largest change, and not the gap, bounds most dithers.
     barely_moved = base.copy()
-    barely_moved[-1:] = stored([0], dtype)
-    base[-1:] = stored([2**-20], dtype)  # so its dither is cut by the largest change
+    barely_moved[-1:], base[-1:] = stored([0], dtype), stored([2**-20], dtype)
     listed = [
         Change(values, base, dtype),
         Change(values[:0], None, dtype),
