@@ -88,6 +88,12 @@ int main(void) {
     FAILS(secagg_encode_changes(NULL, small, NULL, &change, 1, &mask, 1, 0, NULL),
           SECAGG_SYSTEM_FAILURE, small);
     FAILS(secagg_add_noise(NULL, small, &change.run, &noise, 0, NULL), SECAGG_SYSTEM_FAILURE, small);
+    uint8_t size[SECAGG_SIZE_BYTES], exact[4 * SECAGG_EXACT_WORD_BYTES];
+    const secagg_extent extent = {SECAGG_FLOAT32, 1, 0, 1};
+    const uint64_t weight = 1;
+    FAILS(secagg_draw_sizes(size, NULL, &extent, 1, NULL), SECAGG_SYSTEM_FAILURE, size);
+    FAILS(secagg_encode_exact_changes(NULL, exact, NULL, &change, &weight, 1, 3, NULL),
+          SECAGG_SYSTEM_FAILURE, exact);
     FAILS(secagg_lattice_draw(lattice_secret, error_seed), SECAGG_SYSTEM_FAILURE, lattice_secret);
     FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_SYSTEM_FAILURE, small);
     FAILS(secagg_jl_draw_keys(small, 2, 8, 64), SECAGG_SYSTEM_FAILURE, small);
@@ -102,6 +108,9 @@ int main(void) {
     secagg_sum_hash_close(other_hash);
     FAILS(secagg_encode_changes(NULL, small, NULL, &change, 1, &mask, 1, 0, mask.seed),
           SECAGG_NO_MEMORY, small);
+    const secagg_change halves = {{0, 4}, SECAGG_FLOAT16, base, NULL, 0, 0};
+    FAILS(secagg_encode_exact_changes(NULL, exact, NULL, &halves, &weight, 1, 3, mask.seed),
+          SECAGG_NO_MEMORY, exact);
     CHECK(secagg_largest_changes(NULL, &(double){0}, &change, 1) == SECAGG_NO_MEMORY);
     FAILS(secagg_apply_masks(NULL, words, words, &run, 1, &mask, 1), SECAGG_NO_MEMORY, words);
     FAILS(secagg_shamir_split(NULL, small, 2, secret, 8, 2), SECAGG_NO_MEMORY, small);
