@@ -22,6 +22,7 @@ validation:
 nav:
   - index.md
   - Start:
+      - start/install.md
       - start/tutorial.md
       - start/loop-tutorial.md
       - start/choosing.md

@@ -194,7 +194,7 @@ class Collector(RoundFacts):
         return self._patch(into, with_aux=True)
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the round so far (mode 0600), less its base. It replaces an earlier save.
+        """Write the round so far, less its base, to a private file. It replaces an earlier save.
 
         Raises:
             StorageError: the file cannot be written, or holds something else and `overwrite` is

@@ -45,7 +45,7 @@ class Stored(ABC):
         return parsed
 
     def save(self, path: PathLike, *, overwrite: bool = False) -> None:
-        """Write the file atomically. One that holds secrets gets mode 0600.
+        """Write the file atomically. Only its owner can read one that holds secrets.
 
         Raises:
             StorageError: it exists and `overwrite` is not set, or it cannot be written.

@@ -62,7 +62,7 @@ class Node(Unpicklable):
     def create(
         cls, path: PathLike, session: Session, identity: Identity, *, rules: Rules | None = None
     ) -> "Node":
-        """Make the node's file (mode 0600), once per session. An existing file is refused.
+        """Make the node's private file, once per session. An existing file is refused.
 
         The file keeps the identity and the `rules`. They hold for every request of the session.
 

@@ -112,6 +112,14 @@ def test_a_version_1_file_keeps_its_policy_until_it_accepts_terms(path):
     assert sorted(json.loads(path.read_text())) == ["identity", "state", "terms", "version"]
 
 
+def test_keys_and_state_are_their_owners_alone(tmp_path):
+    site = SiteFolder.create(tmp_path / "a.json", "a")
+    terms = terms_for(site)
+    node_file = site.accept(terms).create_node(terms.new_session())
+    modes = [path.stat().st_mode & 0o777 for path in (site.config.identity, node_file, site.state)]
+    assert modes == [0o600, 0o600, 0o700]
+
+
 def test_a_run_file_holds_no_private_key(site, tmp_path):
     session = terms_for(site).new_session()
     join(site, site.ticket_for(), session).joined.protect(np.ones(2))

@@ -193,12 +193,14 @@ def test_statistics_through_a_folder_match_a_rehearsal(start, server):
     agree(parties[server], sites, "--study", "study.toml", data=True)
 
     with ExitStack() as stack:
+        processes = []
         for name, system in systems.items():
             serve = [*python(system), "-m", "secagg", "serve", f"{name}.json", "--folder", "shared"]
-            process = stack.enter_context(subprocess.Popen(serve, stdout=subprocess.PIPE))
-            stack.callback(process.kill)
+            processes.append(stack.enter_context(subprocess.Popen(serve)))
+            stack.callback(processes[-1].kill)
         run = ["run", "terms", "--identity", "hub.key", "--folder", "shared", "--out", "real"]
-        parties[server]("command", *run)
+        parties[server]("command", *run, "--timeout", "300")
+        assert [process.wait(60) for process in processes] == [0] * len(systems)
 
     data = [f"{name}.csv" for name in systems]
     parties["linux"]("command", "run", "study.toml", *data, "--out", "rehearsed")
