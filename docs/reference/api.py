@@ -51,7 +51,9 @@ def page() -> str:
             else:
                 shown[value] = f"{module.__name__}.{name}"
                 parts.append(_entry(name, value))
-                parts += _members(value, shown)
+                if members := list(_members(value, shown)):
+                    # Or they would go on with the list that ends the docstring.
+                    parts += ["Members:\n", *members]
     return "\n".join(parts)
 
 
@@ -74,7 +76,7 @@ def _members(owner: Any, shown: dict[Any, str]) -> Iterator[str]:
     if not inspect.isclass(owner):
         return
     if issubclass(owner, Enum):
-        yield f"Its members are {', '.join(f'`{each.name}`' for each in owner)}.\n"
+        yield f"- {', '.join(f'`{each.name}`' for each in owner)}\n"
         return
     fields = {f.name for f in dataclasses.fields(owner)} if dataclasses.is_dataclass(owner) else ()
     ours = [vars(base) for base in reversed(owner.__mro__) if base.__module__.startswith("secagg")]

@@ -37,7 +37,7 @@ class ExperimentResult:
     """`score` is the last model's `metric`, over the held-out rows of all nodes.
 
     `maximize` tells which way was taken as better. `epsilon` is the most privacy that any site
-    has spent, or None in a run without noise. docs/guides/studies.md describes the `table`.
+    has spent, or None in a run without noise. The guide to studies describes the `table`.
     """
 
     metric: str

@@ -196,8 +196,8 @@ def _clip(update: NodeUpdate) -> Tensors:
 class RegSimAgg:
     """Per tensor, a node's weight is its share of the samples plus its share of similarity.
 
-    With `u_i = sum(d) / (d_i + eps)`, the factor `sum(d)` cancels from `u_i / sum(u)`, so it is
-    never revealed, and nodes that all agree get equal shares rather than 0 / 0.
+    Similarity is the sum of all nodes' distances from the mean, over the node's own. That sum
+    cancels from the shares, so it is never revealed, and nodes that all agree get equal shares.
     """
 
     def __call__(self, round: Round) -> Tensors:

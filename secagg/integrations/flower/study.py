@@ -35,7 +35,7 @@ _MESSAGE_TYPE = f"{MessageType.QUERY}.{KEY}"
 
 
 class GridSites(RemoteSites):
-    """The SuperNodes of `grid`, as an `Experiment`'s sites.
+    """The SuperNodes of `grid`, as the sites of an `Experiment` or a `Study`.
 
     Args:
         identity: the server's private key file.

@@ -20,7 +20,7 @@ def zero_controls(plan: TrainingPlan) -> dict[str, torch.Tensor]:
     """The aux vars that start SCAFFOLD: a zero control variate per shared, trainable tensor.
 
     Raises:
-        PlanError: The model's `state_dict` does not show which of its entries are parameters.
+        UsageError: The model's `state_dict` does not show which of its entries are parameters.
     """
     check_training_is_named(plan.model, "SCAFFOLD")
     return zero_controls_like(shared_trainable(plan))

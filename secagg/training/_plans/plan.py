@@ -47,7 +47,9 @@ STEP_METHODS = ("training_step", "forward", "__call__")  # what a step calls, of
 
 
 class TrainingPlan:
-    """Subclass this, and write the first four hooks. A node builds a new instance each round.
+    """Subclass this. A node builds a new instance each round.
+
+    Write `init_model`, `init_optimizer`, `training_data` and `training_step`. All else is optional.
 
     `local` and `persistent` list the layers that never leave the node, by module name, tensor
     name or glob. Local ones start afresh each round; persistent ones are kept on the node.
@@ -56,7 +58,7 @@ class TrainingPlan:
     `higher_is_better` maps the plan's own metrics to their direction. Both are guessed if not set.
 
     Raises:
-        PlanError: A hook is missing or has a wrong signature, a setting is invalid, or
+        UsageError: A hook is missing or has a wrong signature, a setting is invalid, or
             `init_model` returns no module, or one with a lazy layer, or one whose state outside
             `local` is not all dense tensors.
     """
@@ -127,7 +129,7 @@ class TrainingPlan:
         """A copy of the model's `state_dict`, without the local and persistent layers.
 
         Raises:
-            PlanError: `local` or `persistent` is no list of names, or names no layer.
+            UsageError: `local` or `persistent` is no list of names, or names no layer.
         """
         shared = _shared(self)
         return _roles(self, shared).with_values(detached(shared))
@@ -136,7 +138,7 @@ class TrainingPlan:
         """Load what `shared_parameters` gives, and leave the other layers as they are.
 
         Raises:
-            PlanError: The names, shapes or dtypes are not those of the shared parameters, or the
+            UsageError: The names, shapes or dtypes are not those of the shared parameters, or the
                 model does not take one of the values.
         """
         load_into(self.model, parameters, _shared(self), "the global parameters")
@@ -146,7 +148,7 @@ class TrainingPlan:
 
         Raises:
             StorageError: The file cannot be written, or it exists and `overwrite` is false.
-            PlanError: A local layer's state is not all dense tensors.
+            UsageError: A local layer's state is not all dense tensors.
         """
         state = self.model.state_dict()
         if unfit := [name for name, entry in state.items() if not can_travel(entry)]:
@@ -158,7 +160,7 @@ class TrainingPlan:
 
         Raises:
             StorageError: The file cannot be read, or is no safetensors file.
-            PlanError: Its tensors do not fit the model.
+            UsageError: Its tensors do not fit the model.
         """
         content = read_file(path)
         with decoding(f"{path} as safetensors", StorageError):
