@@ -27,9 +27,15 @@ from .arguments import Parser
 from .core_warnings import warnings_to
 from .terminal import warn
 
-# For a checkpoint whose tensors are not the round's.
-_PYTHON_HINT = "`.encoding` lists what the round takes"
-_OUR_HINT = "compare it with the round's --base or --like, by `secagg inspect`"
+# The library's errors give ways out in Python. These are the same on the command line.
+_OUR_HINTS = {
+    "`.encoding` lists what the round takes": (
+        "compare it with the round's --base or --like, by `secagg inspect`"
+    ),
+    "base= belongs": "--base belongs",
+    "also pass bits=16": "also pass --bits 16",
+    "with bits= and base=": "with --bits and --base",
+}
 
 
 def main(argv: Sequence[str] | None = None) -> int:
@@ -62,7 +68,10 @@ def main(argv: Sequence[str] | None = None) -> int:
 
 def _explain(error: Exception) -> str:
     if isinstance(error, SecaggError | OSError):
-        return str(error).replace(_PYTHON_HINT, _OUR_HINT)
+        text = str(error)
+        for in_python, ours in _OUR_HINTS.items():
+            text = text.replace(in_python, ours)
+        return text
     if isinstance(error, MemoryError):
         return "out of memory"
     return f"{type(error).__name__}: {error} (SECAGG_TRACEBACK=1 shows where)"

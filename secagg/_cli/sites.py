@@ -1,5 +1,6 @@
 """Setting up a federation: a site's key and rules, the terms, and each site's consent."""
 
+import os
 import sys
 from argparse import Namespace
 from pathlib import Path
@@ -59,6 +60,11 @@ def _site(arguments: Namespace) -> None:
         if settings:
             raise UsageError(f"--rekey keeps the site's rules; to change them, edit {path}")
         site = site.rekey()
+    elif os.path.lexists(path):
+        raise UsageError(
+            f"{path} exists already; pass --rekey to give that site a new key, or choose another "
+            "name for a new site"
+        )
     else:
         site = SiteFolder.create(path, arguments.name, **settings)
     key = site.config.identity

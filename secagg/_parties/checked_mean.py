@@ -78,8 +78,9 @@ def report_other_tensors(node: Node, what: str) -> None:
 def _doubt(checked: CheckedMean | None) -> str:
     if checked is None:
         return (
-            "The server has changed the last sum, as its optimizer would, or this site has missed "
-            "a round"
+            "It came without a sum to check it by. That is so if the server has changed the last "
+            "sum, as its optimizer would, if this site has missed a round, or if a study has "
+            "check_model = false"
         )
     number, skipped = checked.result.round, checked.result.skipped
     if skipped:

@@ -225,7 +225,8 @@ class Responder:
             if admitted.joined.spent:
                 raise SpentError(
                     f"the node has already protected an update for round {admitted.joined.round}, "
-                    "and never sends a second, which could expose both; go on to a new round"
+                    "or has failed in it. It never sends a second, which could expose both; go on "
+                    "to a new round"
                 )
         return Step(admitted, self._outbox, file, task.after)
 

@@ -117,7 +117,7 @@ def test_new_terms_end_the_old_session_and_a_new_key_keeps_the_log(secagg):
     set_up(secagg)
     open_round(secagg, 1)
     secagg(protect("north"))
-    assert "exists already" in secagg.fails("site north")
+    assert "north.json exists already; pass --rekey" in secagg.fails("site north")
     assert "belongs to" in secagg.fails("site south --rekey -o north.json")
     secagg("site north --rekey")
     secagg("site west")
