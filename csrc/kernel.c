@@ -8,7 +8,11 @@ const kernel *secagg_select_kernel(const secagg_options *options) {
         return &secagg_avx2_kernel;
     }
 #endif
+#ifdef __aarch64__
+    return &secagg_neon_kernel;
+#else
     return &secagg_portable_kernel;
+#endif
 }
 
 const char *secagg_kernel_name(const secagg_options *options) {

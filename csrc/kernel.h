@@ -34,7 +34,7 @@ typedef struct {
                       size_t first, size_t count);
 } change_kernel;
 
-extern const change_kernel secagg_portable_changes, secagg_avx2_changes;
+extern const change_kernel secagg_portable_changes, secagg_avx2_changes, secagg_neon_changes;
 
 /* The sum tags' hash has a factor of this many bits for each block, and for each place in one. */
 enum { HASH_BLOCK_WORDS = 1024, HASH_FACTOR_BITS = 60 };
@@ -47,7 +47,7 @@ enum { HASH_DIGIT_BYTES = 4, HASH_UNSIGNED_WORD_BYTES = 64 };
 typedef int128 weigh_loop(const uint8_t *words, secagg_run run, size_t digit_at,
                           const uint64_t *factors);
 
-weigh_loop secagg_portable_weigh, secagg_avx2_weigh;
+weigh_loop secagg_portable_weigh, secagg_avx2_weigh, secagg_neon_weigh;
 
 struct noise_table;
 struct noise_scratch;
@@ -69,7 +69,7 @@ typedef struct {
     const change_kernel *changes;
 } kernel;
 
-extern const kernel secagg_portable_kernel, secagg_avx2_kernel;
+extern const kernel secagg_portable_kernel, secagg_avx2_kernel, secagg_neon_kernel;
 
 const kernel *secagg_select_kernel(const secagg_options *options);
 

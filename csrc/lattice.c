@@ -106,6 +106,12 @@ static void run_kernel(const kernel *loops, lattice_block *block, const lattice_
         return;
     }
 #endif
+#ifdef __aarch64__
+    if (loops == &secagg_neon_kernel) {
+        secagg_lattice_neon(block, tables);
+        return;
+    }
+#endif
     (void)loops;
     secagg_lattice_portable(block, tables);
 }

@@ -1,6 +1,6 @@
-/* One block of a lattice pad: the ring's constants, the prepared tables and the two kernels.
+/* One block of a lattice pad: the ring's constants, the prepared tables and the kernels.
  *
- * Both kernels work on V = (a * s + e) * 2^32, whose factor is part of the prepared secret. If r is
+ * All kernels work on V = (a * s + e) * 2^32, whose factor is part of the prepared secret. If r is
  * the residue of V nearest to zero, then V = y * q + r for the wanted y = round(V / q). As q is
  * 1 modulo 2^32 and V a multiple of 2^32, y = -r modulo 2^32: rounding needs no division. */
 #ifndef SECAGG_LATTICE_H
@@ -45,10 +45,10 @@ typedef struct {
     uint8_t a[DEGREE * RESIDUE_BYTES + READ_AHEAD];
 } lattice_block;
 
-/* Sets `pad` from `a`, whose residues are below q, and `error_bits`. The vector kernel needs the
+/* Sets `pad` from `a`, whose residues are below q, and `error_bits`. The AVX2 kernel needs the
  * CPU to round to nearest. */
 typedef void lattice_kernel(lattice_block *block, const lattice_tables *tables);
-lattice_kernel secagg_lattice_portable, secagg_lattice_avx2;
+lattice_kernel secagg_lattice_portable, secagg_lattice_avx2, secagg_lattice_neon;
 
 void secagg_lattice_tables(lattice_tables *tables,
                            const uint8_t secret[SECAGG_LATTICE_SECRET_BYTES]);

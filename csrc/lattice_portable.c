@@ -1,4 +1,4 @@
-/* The ring in 64-bit integers: the tables of both kernels, and the portable one. */
+/* The ring in 64-bit integers: the tables of all kernels, and the portable one. */
 #include "lattice.h"
 
 /* 3^((q - 1) / 8192), where 3 is the least generator modulo q. Its 4096th power is -1. */
