@@ -1,14 +1,15 @@
 """The C passes over changes from a base, against their slow model."""
 
 import hashlib
+import itertools
 import math
 import random
 from fractions import Fraction
 
 import change_model as model
+import ml_dtypes
 import numpy as np
 import pytest
-import torch
 
 from secagg import SecaggError, UsageError
 from secagg._native import changes, hashing, vectors
@@ -29,6 +30,10 @@ def stored(numbers, dtype):
 
 def any_bits(rng, count, dtype):
     return np.frombuffer(rng.bytes(count * STORAGE[dtype].itemsize), STORAGE[dtype]).copy()
+
+
+def every_pattern(dtype):
+    return np.arange(2**16, dtype=np.uint16).view(STORAGE[dtype])
 
 
 def awkward_pair(dtype, count, seed=0):
@@ -134,7 +139,7 @@ def test_the_dither_is_uniform_and_independent_of_the_rounding(dtype, gap, cap, 
 @pytest.mark.parametrize("dtype", HALVES)
 @pytest.mark.parametrize("weights", [[1], [3, 1], [7, 300, 41]])
 def test_values_that_no_node_changed_are_decoded_as_they_were(dtype, weights):
-    base = np.arange(2**16, dtype=np.uint16).view(STORAGE[dtype])
+    base = every_pattern(dtype)
     run = Run(4, base.size)
     for step in (2.0**-30, 2.0**-12, 0.37):
         total = memoryview(bytearray(run.size))
@@ -267,7 +272,76 @@ def test_decoding_rounds_once(dtype, bits):
     assert steps.tolist() == [0, 0, 1, 1, 2, 2] * 8
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_lengths_around_each_vector_edge_match_the_model(dtype, width):
+    counts = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65)
+    factor = 0.3 * 2 ** (8 * width - 1)
+    for count in counts:
+        values, base = awkward_pair(dtype, count, seed=count)
+        change = Change(values, base, dtype, width, factor, dither=1.0)
+        words = encode([change], MASKS[:2])
+        assert words == model.encode([change], MASKS[:2], 0, SEED)
+        assert changes.largest([change]) == [model.largest(change)]
+        decoded, peak = changes.decode(words, Run(width, count), dtype, base, 1 / factor)
+        expected = model.decode(
+            np.frombuffer(words, f"<i{width}").tolist(), dtype, base, 1 / factor
+        )
+        assert (decoded.tobytes(), peak) == (expected[0].tobytes(), expected[1])
+
+
+@pytest.mark.parametrize("width", WIDTHS)
+def test_float32_rounding_is_exact_where_the_draw_just_reaches_the_next_word(width):
+    """No float32 is that close to an edge, but the difference of two can be."""
+    count, size = 64, max(width, 4)
+    draws = np.frombuffer(model.stream(SEED, width << 68, count * size), "<u4")[:: size // 4]
+    for whole, nudge in itertools.product((0, 1, -100), (-(2**-34), 0, 2**-34)):
+        edge = whole - draws / 2**32 + nudge
+        values = edge.astype(np.float32)
+        listed = [Change(values, (values - edge).astype(np.float32), "float32", width, 1.0)]
+        assert encode(listed) == model.encode(listed, [], 0, SEED)
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_16_bit_pattern_is_dithered_as_in_the_model(dtype):
+    """Each run of 1,024 patterns has a factor that lets its values and their gaps show."""
+    listed = []
+    for values in np.split(every_pattern(dtype), 64):
+        base = values[::-1].copy()
+        base[::3] = values[::3]
+        greatest = max(filter(math.isfinite, np.abs(model.numbers(values, dtype))), default=1)
+        listed.append(Change(values, base, dtype, 4, 2**29 / greatest, dither=math.inf))
+    assert encode(listed) == model.encode(listed, [], 0, SEED)
+    assert changes.largest(listed) == [model.largest(change) for change in listed]
+
+
+@pytest.mark.parametrize("dtype", HALVES)
+def test_every_midpoint_of_two_16_bit_floats_is_decoded_to_the_even_one(dtype):
+    """Words of 2^30 move a value half way to the next, and one more or less breaks the tie."""
+    info = ml_dtypes.finfo(model.numpy_dtype(dtype))
+    for base in np.split(every_pattern(dtype), 2**16 >> info.nmant):
+        first, second = model.numbers(base[:2], dtype)
+        gap = second - first if math.isfinite(first) else 1.0
+        bits = base.view(np.uint16)
+        # Beyond the greatest finite value there is no next one.
+        next_ones = np.where(np.isfinite(model.numbers(bits + 1, dtype)), bits + 1, bits)
+        if not math.isfinite(first):
+            next_ones = bits
+        for nudge, expected in (
+            (-1, bits),
+            (0, np.where(bits % 2, next_ones, bits)),
+            (1, next_ones),
+        ):
+            words = np.full(base.size, 2**30 + nudge, "<i4").tobytes()
+            values, _ = changes.decode(words, Run(4, base.size), dtype, base, gap / 2**31)
+            assert values.tobytes() == expected.tobytes()
+            ends = [0, 1, -2, -1]
+            modelled, _ = model.decode([2**30 + nudge] * 4, dtype, base[ends], gap / 2**31)
+            assert values[ends].tobytes() == modelled.tobytes()
+
+
 def test_a_caller_that_flushes_subnormals_gets_the_same_bytes():
+    torch = pytest.importorskip("torch")  # under qemu, tests/c/test_neon.c sets the mode
     values = np.arange(40, dtype=np.uint32).view(np.float32)
     listed = [Change(values, None, "float32", 2, 2.0**149)]
     torch.set_flush_denormal(True)

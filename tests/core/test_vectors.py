@@ -1,6 +1,7 @@
 """The C passes over vectors, against the reference model."""
 
 import os
+import platform
 import random
 from concurrent.futures import ThreadPoolExecutor
 from fractions import Fraction
@@ -9,7 +10,6 @@ import ml_dtypes
 import numpy as np
 import pytest
 import reference
-import torch
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from hypothesis import given, settings
 from hypothesis import strategies as st
@@ -58,6 +58,11 @@ def mask_stream(seed, size):
     words, view = base.allocate(size)
     vectors.apply_masks(view, None, [Run(4, size // 4)], [Mask(seed, False)])
     return words
+
+
+@pytest.mark.skipif(platform.machine() not in ("aarch64", "arm64"), reason="needs 64-bit Arm")
+def test_arm_gets_the_neon_kernel_unless_told_otherwise():
+    assert base.kernel_name() == (os.environ["SECAGG_KERNEL"] or "neon")
 
 
 def test_the_stream_is_nists_aes_256_ctr():
@@ -156,6 +161,7 @@ def test_float32_at_every_magnitude_that_fits(weight, word_bytes):
 
 
 def test_words_do_not_depend_on_whether_the_cpu_flushes_subnormals():
+    torch = pytest.importorskip("torch")  # under qemu, tests/c/test_neon.c sets the mode
     tiny = [np.arange(1, 99, dtype=f"u{size}").view(f"f{size}") for size in (2, 4)]
     sources = [source(each, 8, bits, 2**28) for each, bits in zip(tiny, (20, 140), strict=True)]
     wanted = expected(sources)
