@@ -35,7 +35,8 @@ static uint32_t quantize(uint8_t *words, secagg_run run, const uint8_t *floats, 
     return (uint32_t)larger64(vmaxvq_u32(peaks), rest);
 }
 
-#define COMBINE_AS(type) (uint8x16_t)(subtract ? (type)left - (type)right : (type)left + (type)right)
+#define COMBINE_AS(type) \
+    (uint8x16_t)(subtract ? (type)left - (type)right : (type)left + (type)right)
 
 SPECIALISED uint8x16_t combine(uint8x16_t left, uint8x16_t right, size_t width, bool subtract) {
     switch (width) {

@@ -44,7 +44,7 @@ static inline uint32x4_t high_halves(uint64x2_t first, uint64x2_t second) {
     return vuzp2q_u32(vreinterpretq_u32_u64(first), vreinterpretq_u32_u64(second));
 }
 
-/* Half 0 or 1 of four floats. */
+/* The first two of four floats if `half` is 0, or else the last two. */
 SPECIALISED float64x2_t half_as_doubles(float32x4_t floats, size_t half) {
     return half ? vcvt_high_f64_f32(floats) : vcvt_f64_f32(vget_low_f32(floats));
 }

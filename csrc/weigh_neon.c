@@ -10,7 +10,8 @@ _Static_assert(HASH_FACTOR_BITS == 60, "cut_factors spells its shifts out");
 
 /* Cuts each of four factors into two pieces of 30 bits or three of 20, the lowest first. */
 SPECIALISED void cut_factors(uint32x4_t *pieces, int piece_count, const uint64_t *factors) {
-    const uint64x2_t first = vld1q_u64(factors), second = vld1q_u64(factors + 2);
+    const uint8_t *from = (const uint8_t *)factors;
+    const uint64x2_t first = load_64s(from), second = load_64s(from + VECTOR_BYTES);
     const uint32x4_t mask = vdupq_n_u32((1 << HASH_FACTOR_BITS / piece_count) - 1);
     pieces[0] = vandq_u32(low_halves(first, second), mask);
     if (piece_count == 2) {
