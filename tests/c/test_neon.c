@@ -81,7 +81,9 @@ static void work_on_words(results *got, const secagg_options *options, secagg_ch
     /* A value that is out of range leaves zeros. */
     const secagg_tensor tensor = {.encoding = {run, change.dtype, 20}, .values = change.values,
                                   .weight = 3, .summands = 1};
-    if (run.word_bytes >= 4) secagg_encode(options, got->quantized, NULL, NULL, &tensor, 1, NULL, 0);
+    if (run.word_bytes < 4) return;
+    CHECK(secagg_encode(options, got->quantized, NULL, NULL, &tensor, 1, NULL, 0) !=
+          SECAGG_BAD_ARGUMENT);
 }
 
 static results work_out(int portable, uint64_t modes, secagg_change change) {

@@ -83,6 +83,18 @@ def test_rounding_is_exact_where_the_draw_just_reaches_the_next_word(width):
             assert encode(listed) == model.encode(listed, [], 0, SEED)
 
 
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", WIDTHS)
+def test_a_change_that_just_reaches_the_limit_of_its_word_counts_as_zero(dtype, width):
+    limit = 2.0 ** (8 * width - 1)
+    values = stored([1, -1] * 8, dtype)
+    at, under = (
+        [Change(values, None, dtype, width, factor)] for factor in (limit, math.nextafter(limit, 0))
+    )
+    assert not any(encode(at))
+    assert encode(under) == model.encode(under, [], 0, SEED) != encode(at)
+
+
 def test_rounding_is_fresh_and_unbiased_and_leaves_no_change_at_zero():
     values = np.repeat(np.float32([0.25, -0.75, 0, np.inf]), 40_000)
     listed = [Change(values, np.where(values == np.inf, values, 0), "float32", 2, 1.0)]
@@ -111,6 +123,16 @@ def test_dithered_words_match_the_model(dtype, width):
     ]
     for offset in (0, 2**63 + 5):
         assert encode(listed, MASKS, offset) == model.encode(listed, MASKS, offset, SEED)
+
+
+@pytest.mark.parametrize(("dtype", "gap"), [("float16", 2**-10), ("bfloat16", 2**-7)])
+def test_an_unchanged_value_stays_below_a_bound_that_is_exactly_whole(dtype, gap):
+    values = stored(np.full(64, 1.5), dtype)
+    factor = 4 / gap * (1 + 2**-40)  # which cancels the margin, so the bound is 2
+    listed = [Change(values, values, dtype, 1, factor, dither=math.inf)]
+    words = encode(listed)
+    assert words == model.encode(listed, [], 0, SEED)
+    assert set(np.frombuffer(words, np.int8)) == {-1, 0, 1}
 
 
 @pytest.mark.parametrize("dtype", FLOATS)
@@ -274,6 +296,15 @@ def test_decoding_rounds_once(dtype, bits):
 
 @pytest.mark.parametrize("dtype", FLOATS)
 @pytest.mark.parametrize("width", WIDTHS)
+def test_decoding_rounds_the_product_before_it_adds(dtype, width):
+    """3 * (1 / 3) rounds to 1, where a fused multiply-add would leave a remainder."""
+    base, words = stored([-1] * 16, dtype), np.full(16, 3, f"<i{width}").tobytes()
+    values, peak = changes.decode(words, Run(width, 16), dtype, base, 1 / 3)
+    assert (values.tobytes(), peak) == (bytes(base.nbytes), 0)
+
+
+@pytest.mark.parametrize("dtype", FLOATS)
+@pytest.mark.parametrize("width", WIDTHS)
 def test_lengths_around_each_vector_edge_match_the_model(dtype, width):
     counts = (1, 3, 4, 5, 7, 8, 9, 15, 16, 17, 31, 32, 33, 63, 64, 65)
     factor = 0.3 * 2 ** (8 * width - 1)
@@ -317,26 +348,23 @@ def test_every_16_bit_pattern_is_dithered_as_in_the_model(dtype):
 
 @pytest.mark.parametrize("dtype", HALVES)
 def test_every_midpoint_of_two_16_bit_floats_is_decoded_to_the_even_one(dtype):
-    """Words of 2^30 move a value half way to the next, and one more or less breaks the tie."""
-    info = ml_dtypes.finfo(model.numpy_dtype(dtype))
+    """Words of 2^30 move a value half way to the next, and one more or less breaks the tie.
+
+    The model is too slow for every value, so it takes those at the ends of each exponent's range.
+    """
+    info, ends = ml_dtypes.finfo(model.numpy_dtype(dtype)), [0, 1, -2, -1]
     for base in np.split(every_pattern(dtype), 2**16 >> info.nmant):
         first, second = model.numbers(base[:2], dtype)
-        gap = second - first if math.isfinite(first) else 1.0
+        factor = (second - first) / 2**31 if math.isfinite(first) else 1.0
         bits = base.view(np.uint16)
-        # Beyond the greatest finite value there is no next one.
-        next_ones = np.where(np.isfinite(model.numbers(bits + 1, dtype)), bits + 1, bits)
-        if not math.isfinite(first):
-            next_ones = bits
-        for nudge, expected in (
-            (-1, bits),
-            (0, np.where(bits % 2, next_ones, bits)),
-            (1, next_ones),
-        ):
-            words = np.full(base.size, 2**30 + nudge, "<i4").tobytes()
-            values, _ = changes.decode(words, Run(4, base.size), dtype, base, gap / 2**31)
+        has_next = np.isfinite(model.numbers(bits + 1, dtype)) & math.isfinite(first)
+        further = np.where(has_next, bits + 1, bits)
+        even = np.where(bits % 2, further, bits)
+        for word, expected in ((2**30 - 1, bits), (2**30, even), (2**30 + 1, further)):
+            words = np.full(base.size, word, "<i4").tobytes()
+            values, _ = changes.decode(words, Run(4, base.size), dtype, base, factor)
             assert values.tobytes() == expected.tobytes()
-            ends = [0, 1, -2, -1]
-            modelled, _ = model.decode([2**30 + nudge] * 4, dtype, base[ends], gap / 2**31)
+            modelled, _ = model.decode([word] * len(ends), dtype, base[ends], factor)
             assert values[ends].tobytes() == modelled.tobytes()
 
 
