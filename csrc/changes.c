@@ -87,13 +87,13 @@ static double measure_part(const measure_job *job, const secagg_change *change, 
 
 static secagg_status measure_worker(void *argument, task_queue *queue) {
     const measure_job *job = argument;
-    const fenv_t modes = use_default_modes();
+    const float_modes modes = use_default_modes();
     const secagg_change *change = job->changes;
     for (size_t task, passed = 0; next_task(queue, &task);) {
         while (task - passed >= task_count(change)) passed += task_count(change++);
         job->parts[task] = measure_part(job, change, (task - passed) * TASK_VALUES);
     }
-    fesetenv(&modes);
+    restore_modes(modes);
     return SECAGG_OK;
 }
 
@@ -122,11 +122,11 @@ static secagg_status measure(const secagg_options *options, double *results,
     measure_job job = {secagg_select_kernel(options)->changes, changes, squares, parts};
     const secagg_options crew = secagg_at_most(options, values / VALUES_PER_THREAD);
     secagg_status status = secagg_run_tasks(&crew, measure_worker, &job, tasks);
-    const fenv_t modes = use_default_modes();
+    const float_modes modes = use_default_modes();
     for (size_t i = 0, passed = 0; i < change_count; passed += task_count(&changes[i++])) {
         store64(results + i, bits_of(join_parts(parts + passed, task_count(&changes[i]), squares)));
     }
-    fesetenv(&modes);
+    restore_modes(modes);
     secagg_wipe(parts, tasks * sizeof *parts);
     free(parts);
     return status;
@@ -152,14 +152,14 @@ typedef struct {
 
 static secagg_status restore_worker(void *argument, task_queue *queue) {
     restore_job *job = argument;
-    const fenv_t modes = use_default_modes();
+    const float_modes modes = use_default_modes();
     for (size_t task; next_task(queue, &task);) {
         const size_t first = task * TASK_VALUES;
         const size_t count = smaller(TASK_VALUES, job->change.run.count - first);
         double peak = job->loops->restore(job->values, job->words, &job->change, first, count);
         raise_to(&job->peak_bits, bits_of(peak));
     }
-    fesetenv(&modes);
+    restore_modes(modes);
     return SECAGG_OK;
 }
 

@@ -2,8 +2,8 @@
 #ifndef SECAGG_CHANGES_H
 #define SECAGG_CHANGES_H
 
-#include <fenv.h>
-
+#include "float_modes.h"
+#include "formats.h"
 #include "streams.h"
 
 /* The square of anything smaller is left out, as it might be subnormal and slow. */
@@ -13,12 +13,13 @@
  * can lose to rounding, so a mean never reaches the midpoint between two floats. */
 #define DITHER_MARGIN (1 - 0x1p-40)
 
-/* Rounding to nearest, with subnormals, whatever the caller has set. Returns what to restore. */
-static inline fenv_t use_default_modes(void) {
-    fenv_t modes;
-    fegetenv(&modes);
-    fesetenv(FE_DFL_ENV);
-    return modes;
+/* Half the smaller gap from a 16-bit value to a neighbouring float, or 0 if it is not finite. That
+ * gap is the last place of the next float towards zero. */
+SPECIALISED double half_gap(uint64_t value, dtype_format format) {
+    const uint64_t size = value & 0x7fff;
+    const uint64_t exponent = larger64((larger64(size, 1) - 1) >> format.mantissa_bits, 1);
+    const uint64_t power = exponent + 1022 - (uint64_t)format.bias - format.mantissa_bits;
+    return double_of(mask_if(size < infinity_bits(format)) & power << 52);
 }
 
 static inline size_t draw_bytes(size_t word_bytes) { return word_bytes == 8 ? 8 : 4; }

@@ -161,7 +161,7 @@ static inline float64x2_t scaled(float64x2_t d, double factor, double limit) {
     return zero_unless(is_below(x, limit), x);
 }
 
-/* As half_gap in the portable loops, but gives the doubles' exponent fields. */
+/* As half_gap, but gives the doubles' exponent fields. */
 SPECIALISED int32x4_t half_gap_exponents(uint32x4_t stored, dtype_format format) {
     const int mantissa_bits = (int)format.mantissa_bits;
     const int32x4_t one = vdupq_n_s32(1);

@@ -68,15 +68,6 @@ static inline double scaled(double d, double factor, uint64_t limit) {
     return zero_unless(magnitude_bits(x) < limit, x);
 }
 
-/* Half the smaller gap from a value to a neighbouring float, or 0 if it is not finite. That gap is
- * the last place of the next float towards zero. */
-SPECIALISED double half_gap(uint64_t value, dtype_format format) {
-    const uint64_t size = value & 0x7fff;
-    const uint64_t exponent = larger64((larger64(size, 1) - 1) >> format.mantissa_bits, 1);
-    const uint64_t power = exponent + 1022 - (uint64_t)format.bias - format.mantissa_bits;
-    return zero_unless(size < infinity_bits(format), double_of(power << 52));
-}
-
 /* The greatest whole double below |bound|, or 0. No word needs one beyond 2^63. */
 static inline double whole_below(double bound) {
     const uint64_t bits = lesser64(magnitude_bits(bound), bits_of(0x1p63));

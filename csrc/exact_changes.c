@@ -24,15 +24,6 @@ typedef struct {
 
 static bool is_dithered(const secagg_change *change) { return format_of(change->dtype).bytes == 2; }
 
-/* Half the smaller gap from a 16-bit value to a neighbouring float, or 0 if it is not finite. That
- * gap is the last place of the next float towards zero. */
-static double half_gap_of(uint64_t value, dtype_format format) {
-    const uint64_t size = value & 0x7fff;
-    const uint64_t exponent = larger64((larger64(size, 1) - 1) >> format.mantissa_bits, 1);
-    const uint64_t power = exponent + 1022 - (uint64_t)format.bias - format.mantissa_bits;
-    return double_of(select64(size < infinity_bits(format), power << 52, 0));
-}
-
 /* Cuts towards zero, to a multiple of 2^-64. Rounding to a word then cannot take a dither up to
  * its reach, at which an unchanged value might be decoded as its neighbour. */
 static double in_whole_steps(double dither) {
@@ -58,8 +49,8 @@ static void split_changes(exact_scratch *own, const secagg_change *change, size_
             mask_if(new_bits != old_bits) | mask_if(bits_of(fabs(value)) < bits_of(INFINITY));
         double a = double_of(bits_of(value) & kept), b = -double_of(bits_of(origin) & kept);
         if (is_dithered(change)) {
-            const double half_gap = half_gap_of(new_bits, format);
-            const double reach = double_of(lesser64(bits_of(half_gap), bits_of(own->cap)));
+            const double gap = half_gap(new_bits, format);
+            const double reach = double_of(lesser64(bits_of(gap), bits_of(own->cap)));
             a += in_whole_steps(reach * ((own->draws[i] + 0.5) * 0x1p-31));
         }
         /* Knuth's TwoSum: a + b as it is rounded, and exactly what the rounding lost. */
@@ -143,13 +134,13 @@ secagg_status secagg_encode_exact_changes(const secagg_options *options, uint8_t
     if (size && !words) return SECAGG_BAD_ARGUMENT;
 
     uint8_t chosen[SECAGG_KEY_BYTES];
-    const fenv_t modes = use_default_modes();
+    const float_modes modes = use_default_modes();
     secagg_status status = secagg_choose_seed(chosen, seed);
     if (status == SECAGG_OK) {
         status = encode_tensors(options, words, bad_tensor, changes, weights, change_count, nodes,
                                 chosen);
     }
-    fesetenv(&modes);
+    restore_modes(modes);
     if (status != SECAGG_OK) secagg_wipe(words, size);
     secagg_wipe(chosen, sizeof chosen);
     return status;

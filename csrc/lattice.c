@@ -3,6 +3,7 @@
 
 #include <stdlib.h>
 
+#include "float_modes.h"
 #include "parallel.h"
 #include "streams.h"
 
@@ -11,7 +12,6 @@ enum {
     WORD_BYTES = 4,
     AES_BYTES = 16,
     SCAN_RESIDUES = 64,
-    DEFAULT_MXCSR = 0x1f80, /* round to nearest, and trap nothing */
     BLOCKS_PER_TASK = 8 /* several times the 50 us that a thread takes to start */
 };
 #define MAX_WORDS ((uint64_t)1 << 60) /* keeps positions and sizes from wrapping */
@@ -99,10 +99,9 @@ static secagg_status expand_a(keystream *stream, uint8_t *a, uint64_t number) {
 static void run_kernel(const kernel *loops, lattice_block *block, const lattice_tables *tables) {
 #ifdef __x86_64__
     if (loops == &secagg_avx2_kernel) {
-        const unsigned callers = __builtin_ia32_stmxcsr();
-        __builtin_ia32_ldmxcsr(DEFAULT_MXCSR);
+        const float_modes modes = use_default_modes();
         secagg_lattice_avx2(block, tables);
-        __builtin_ia32_ldmxcsr(callers);
+        restore_modes(modes);
         return;
     }
 #endif

@@ -106,10 +106,10 @@ secagg_status secagg_draw_sizes(uint8_t *sizes, size_t *bad_tensor, const secagg
         if ((unsigned)extents[i].dtype > SECAGG_UINT64) return SECAGG_BAD_ARGUMENT;
     }
     uint8_t chosen[SECAGG_KEY_BYTES];
-    const fenv_t modes = use_default_modes();
+    const float_modes modes = use_default_modes();
     secagg_status status = secagg_choose_seed(chosen, seed);
     if (status == SECAGG_OK) status = write_sizes(sizes, bad_tensor, extents, count, chosen);
-    fesetenv(&modes);
+    restore_modes(modes);
     if (status != SECAGG_OK) secagg_wipe(sizes, count * SECAGG_SIZE_BYTES);
     secagg_wipe(chosen, sizeof chosen);
     return status;

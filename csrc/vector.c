@@ -143,7 +143,7 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
     _Alignas(64) struct {
         uint8_t block[BLOCK_BYTES], stream[BLOCK_BYTES];
     } scratch;
-    const fenv_t modes = use_default_modes();
+    const float_modes modes = use_default_modes();
     change_draws draws = {0};
     hasher hashing = {0};
     mask_streams streams;
@@ -167,7 +167,7 @@ static secagg_status change_worker(void *argument, task_queue *queue) {
     secagg_draws_close(&draws);
     secagg_streams_close(&streams);
     secagg_wipe(&scratch, sizeof scratch);
-    fesetenv(&modes);
+    restore_modes(modes);
     return status;
 }
 

@@ -49,16 +49,17 @@ static void round_to_even(mpz_t rounded, const mpq_t value) {
 /* Returns whether the value is in range. */
 static bool model_encode(mpz_t word, const uint8_t *bytes, const secagg_tensor *tensor) {
     mpq_t value;
-    mpz_t sum;
-    mpq_init(value), mpz_init(sum);
+    mpz_t weight, sum; /* The calls that end in _ui take only 32 bits on Windows. */
+    mpq_init(value), mpz_init(weight), mpz_init(sum);
     bool in_range = read_value(value, bytes, tensor->encoding.dtype);
     if (tensor->clip) in_range &= fabs(mpq_get_d(value)) <= tensor->clip;
-    mpz_mul_ui(mpq_numref(value), mpq_numref(value), tensor->weight);
+    mpz_import(weight, 1, 1, sizeof tensor->weight, 0, 0, &tensor->weight);
+    mpz_mul(mpq_numref(value), mpq_numref(value), weight);
     mpz_mul_2exp(mpq_numref(value), mpq_numref(value), tensor->encoding.fraction_bits);
     round_to_even(word, value);
     mpz_mul_ui(sum, word, tensor->summands);
     in_range &= mpz_sizeinbase(sum, 2) < 8 * tensor->encoding.run.word_bytes;
-    mpq_clear(value), mpz_clear(sum);
+    mpq_clear(value), mpz_clear(weight), mpz_clear(sum);
     return in_range;
 }
 
@@ -251,7 +252,21 @@ static void bad_arguments(void) {
     CHECK(all_zero(words, sizeof words));
 }
 
+/* A mean that lies halfway between two doubles shows the least error in a quotient's remainder. */
+static void ties_in_wide_words_go_to_even(void) {
+    for (int i = 0; i < 10000; i++) {
+        const uint64_t halfway = next_random() >> 10 | (uint64_t)1 << 53 | 1;
+        const uint64_t divisor = next_random() >> 12 | 1;
+        const unsigned __int128 word = (unsigned __int128)halfway * divisor;
+        const secagg_encoding encoding = {{16, 1}, SECAGG_FLOAT64, 0};
+        double mean;
+        OK(secagg_decode(NULL, &mean, NULL, (const uint8_t *)&word, &encoding, divisor));
+        CHECK(mean == (double)halfway);
+    }
+}
+
 int main(void) {
+    ties_in_wide_words_go_to_even();
     encoding_is_exact();
     every_short_value_round_trips();
     decoding_rounds_to_even();

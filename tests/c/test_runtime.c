@@ -95,6 +95,21 @@ static void small_calls(void) {
     release(large);
 }
 
+#ifdef __x86_64__
+/* Some C libraries' fenv calls see only the x87 unit, so this looks at the vector unit itself. */
+static void a_callers_modes_are_ignored_and_kept(void) {
+    const unsigned usual = __builtin_ia32_stmxcsr(), flushing = usual | 0x8040;
+    const float subnormal = 0x1p-149f;
+    const secagg_change change = {{0, 1}, SECAGG_FLOAT32, &subnormal, NULL, 0, 0};
+    double largest;
+    __builtin_ia32_ldmxcsr(flushing);
+    OK(secagg_largest_changes(NULL, &largest, &change, 1));
+    CHECK(__builtin_ia32_stmxcsr() == flushing);
+    __builtin_ia32_ldmxcsr(usual);
+    CHECK(largest == 0x1p-149);
+}
+#endif
+
 static void only_allowed_cpus_count(void) {
 #if defined(_WIN32)
     CHECK(SetProcessAffinityMask(GetCurrentProcess(), (DWORD_PTR)1 << GetCurrentProcessorNumber()));
@@ -118,5 +133,8 @@ int main(void) {
     a_child_works_and_has_its_own_randomness();
 #endif
     small_calls();
+#ifdef __x86_64__
+    a_callers_modes_are_ignored_and_kept();
+#endif
     only_allowed_cpus_count();
 }

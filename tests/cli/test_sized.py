@@ -171,6 +171,13 @@ def test_options_that_do_not_fit_together(secagg, options, message):
     assert message in secagg.fails(f"simulate a.npz a.npz {options}")
 
 
+def test_an_error_names_flags_and_not_pythons_arguments(secagg):
+    set_up(secagg)
+    np.savez("a", w=np.ones(2))
+    error = secagg.fails(f"open 1 --base a.npz {HUB} -o r")
+    assert "--base belongs to a sized round; also pass --bits 16" in error
+
+
 def test_a_round_opened_in_python_with_aux_vars_writes_only_its_mean(secagg):
     set_up(secagg)
     hub, values = Aggregator(Session.load("s"), Identity.load("hub.key")), {"w": torch.ones(2)}
