@@ -84,7 +84,7 @@ def write_study(folder, text, plan=PLAN, names=NAMES):
     """Write the study's files and made-up data. Return the data's paths, by site."""
     folder.mkdir(exist_ok=True)
     (folder / "study.toml").write_text(text)
-    (folder / "plan.py").write_text(plan)
+    (folder / "plan.py").write_bytes(plan.encode())
     paths = {}
     for seed, name in enumerate(names):
         if "[columns]" in text:
