@@ -8,7 +8,7 @@ cd "$(dirname "$0")/.."
 source bindings/shell.sh
 kit=$PWD/build/windows/kit
 
-need gcc-mingw-w64-x86-64-posix
+need gcc-mingw-w64-x86-64-posix python3-venv
 [ "$kit/done" -nt bindings/windows-kit.sh ] && exit
 if ! command -v micromamba >/dev/null; then
     echo "Install micromamba, which fetches conda-forge's Python and OpenSSL for Windows." >&2

@@ -191,7 +191,7 @@ typedef struct {
     secagg_run run; /* only secagg_encode_changes reads word_bytes: 1, 2, 4 or 8 */
     secagg_dtype dtype;
     const void *values; /* contiguous */
-    const void *origin; /* contiguous, or NULL for zeros */
+    const void *origin; /* contiguous and of the same dtype, or NULL for zeros */
     double factor;      /* secret */
     int random;         /* secret; nonzero: send uniform words in place of this change */
 } secagg_change;
@@ -253,7 +253,9 @@ SECAGG_API secagg_status secagg_decode_change(const secagg_options *options, voi
 typedef struct {
     secagg_dtype dtype; /* of the node's values */
     double largest;     /* from secagg_largest_changes */
-    double peak;        /* the same with a NULL origin; read only for float16 and bfloat16 */
+    /* For float16 and bfloat16: the same with a NULL origin. 0 is safe too, at the cost of a size
+     * that is up to twice as large. */
+    double peak;
     uint64_t weight;
 } secagg_extent;
 
@@ -261,7 +263,7 @@ typedef struct {
  * masks the sizes, and keeps them for a second sum. A size has room for a dither whose cap is
  * `largest`. docs/reference/format.md defines the least size m. The size is
  * m + floor(r * ceil(m / 8) / 2^640), for 640 secret bits r.
- * `seed` is NULL, for a fresh one from the system; one that is given must serve one vector only.
+ * `seed` is NULL, for a fresh one from the system; one that is given must serve one call only.
  * Size i takes draw number i, of 80 bytes, from the seed's stream at the counter 64 * 2^64.
  * Returns SECAGG_OUT_OF_RANGE unless each weight * largest, in doubles, is at most
  * 2^SECAGG_MAX_SIZE_BITS. `bad_tensor` and failures are as for secagg_encode. The caller's
@@ -284,9 +286,9 @@ SECAGG_API secagg_status secagg_decode_sizes(double *scales, const uint8_t *size
  * `seed` is NULL, for a fresh one from the system; one that is given must serve one call only.
  * The dither of the call's word i takes draw number i, of 4 bytes, from the seed's stream at the
  * counter 32 * 2^64.
- * Returns SECAGG_OUT_OF_RANGE if a d is not finite, or unless nodes + 1 of its word fit in a word.
- * `bad_tensor` and failures are as for secagg_encode. The caller's floating-point modes are
- * ignored, and timing is as for a secagg_change. */
+ * Returns SECAGG_OUT_OF_RANGE if a d is not finite, or if a rounded product's magnitude is over
+ * (2^127 - 1) / (nodes + 1). `bad_tensor` and failures are as for secagg_encode. The caller's
+ * floating-point modes are ignored, and timing is as for a secagg_change. */
 SECAGG_API secagg_status secagg_encode_exact_changes(const secagg_options *options, uint8_t *words,
                                                      size_t *bad_tensor,
                                                      const secagg_change *changes,

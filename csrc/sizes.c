@@ -32,7 +32,10 @@ static double with_allowance(const secagg_extent *extent) {
     if (!is_float(extent->dtype) || format.bytes != 2) return largest;
     const double half_last_place = ldexp(1, -1 - (int)format.mantissa_bits);
     const double half_least_float = ldexp(1, -format.bias - (int)format.mantissa_bits);
-    const double most_half_gap = fabs(extent->peak) * half_last_place + half_least_float;
+    /* A caller may have left the peak out, so 0 sets no bound. */
+    const uint64_t given = bits_of(fabs(extent->peak));
+    const double peak = double_of(select64(given == 0, bits_of(INFINITY), given));
+    const double most_half_gap = peak * half_last_place + half_least_float;
     return largest + double_of(lesser64(bits_of(most_half_gap), bits_of(largest)));
 }
 

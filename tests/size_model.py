@@ -14,6 +14,7 @@ DRAW_BYTES = 80
 
 def allowance(dtype, largest, peak):
     """The `A` of a size: room for the largest dither."""
+    peak = peak or math.inf
     if dtype == "float16":
         return min(largest, peak * 2.0**-11 + 2.0**-25)
     if dtype == "bfloat16":

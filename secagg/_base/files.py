@@ -69,39 +69,34 @@ def starts_with(path: PathLike, *starts: bytes) -> bool:
 
 
 @contextmanager
-def new_file(
-    path: PathLike, *, private: bool = False, overwrite: bool = False, sync: bool = True
-) -> Iterator[Path]:
-    """Yield an empty draft to fill, which then takes the name `path` in one step.
-
-    Without `sync` it does not wait for the disk, so a power cut may leave the file damaged.
-    """
-    with _writing(path, overwrite) as target, _draft_of(target, overwrite, sync=sync) as draft:
+def new_file(path: PathLike, *, private: bool = False, overwrite: bool = False) -> Iterator[Path]:
+    """Yield an empty draft to fill, which then takes the name `path` in one step."""
+    with _writing(path, overwrite) as target, _draft_of(target, overwrite, sync=True) as draft:
         system.make_file(draft, private=private)
         yield draft
-        if sync:
-            _sync_file(draft)
+        _sync_file(draft)
 
 
 @contextmanager
 def new_stream(
     path: PathLike, *, private: bool = False, overwrite: bool = False, sync: bool = True
 ) -> Iterator[BinaryIO]:
-    """As `new_file`, with the draft open. On Linux it has no name, so a kill leaves nothing."""
+    """As `new_file`, with the draft open. On Linux it has no name, so a kill leaves nothing.
+
+    Without `sync` it does not wait for the disk, so a power cut may leave the file damaged.
+    """
     with _writing(path, overwrite) as target:
         descriptor = _open_unnamed(target.parent, private=private)
         if descriptor is None:
-            with (
-                new_file(path, private=private, overwrite=overwrite, sync=sync) as draft,
-                patiently(draft.open, "r+b") as file,
-            ):
-                yield file
+            with _draft_of(target, overwrite, sync=sync) as draft:
+                system.make_file(draft, private=private)
+                with patiently(draft.open, "r+b") as file:
+                    yield file
+                    _flush(file, sync=sync)
             return
         with open(descriptor, "r+b") as file:
             yield file
-            file.flush()
-            if sync:
-                system.sync(descriptor)
+            _flush(file, sync=sync)
             with _draft_of(target, overwrite, sync=sync) as draft:
                 _give_name(file, draft, private=private)
 
@@ -213,8 +208,9 @@ def _writing(path: PathLike, overwrite: bool) -> Iterator[Path]:
 @contextmanager
 def _draft_of(target: Path, overwrite: bool, *, sync: bool) -> Iterator[Path]:
     with workshop(target.parent) as drafts:
-        yield drafts / "draft"
-        patiently(os.replace if overwrite else system.take_free_name, drafts / "draft", target)
+        draft = drafts / "draft"
+        yield draft
+        patiently(os.replace if overwrite else system.take_free_name, draft, target)
     if sync:
         system.sync_folder(target.parent)
 
@@ -237,6 +233,12 @@ def _give_name(unnamed: BinaryIO, name: Path, *, private: bool) -> None:
         with name.open("wb") as copy:
             shutil.copyfileobj(unnamed, copy)
         _sync_file(name)
+
+
+def _flush(file: BinaryIO, *, sync: bool) -> None:
+    file.flush()
+    if sync:
+        system.sync(file.fileno())
 
 
 def _sync_file(path: Path) -> None:

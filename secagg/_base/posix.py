@@ -17,6 +17,8 @@ assert sys.platform != "win32"  # which tells a type checker to skip the rest th
 # What network shares, FAT and FUSE answer to a call that they do not offer.
 NOT_OFFERED = (errno.EINVAL, errno.ENOTSUP, errno.EOPNOTSUPP, errno.ENOSYS)
 
+JOURNAL_MODE = "DELETE"  # SQLite commits by removing its journal, and then syncs the folder
+
 
 def make_file(path: Path, *, private: bool) -> None:
     """Make a new, empty file. A private one is its owner's alone from the start."""
@@ -30,6 +32,11 @@ def make_folder(path: Path, *, private: bool) -> None:
 
 def is_private(path: Path) -> bool:
     return path.stat().st_mode & 0o077 == 0
+
+
+def prepare_journal(path: Path) -> None:
+    """See to it that the journal which SQLite is about to write is as private as its database."""
+    # Nothing to do here: SQLite gives it the database's mode.
 
 
 def temporary_file(folder: Path) -> IO[bytes]:
@@ -138,7 +145,7 @@ def is_device_name(stem: str) -> bool:
 
 
 def expand_wildcards(arguments: list[str]) -> list[str]:
-    """A command's arguments, with `*.pub` as the files that it stands for."""
+    """A command's list of files, with `*.pub` as those that it stands for."""
     return arguments  # The shell has done it.
 
 

@@ -13,8 +13,9 @@ import secrets
 import shutil
 import stat
 import sys
+import time
 from collections.abc import Iterator
-from contextlib import AbstractContextManager, closing, contextmanager
+from contextlib import AbstractContextManager, closing, contextmanager, suppress
 from pathlib import Path
 from typing import IO, Any
 
@@ -24,11 +25,17 @@ import pywintypes
 import win32api
 import win32file
 import win32security
+import winerror
 
 assert sys.platform == "win32"  # which tells a type checker to skip the rest elsewhere
 
 NOT_OFFERED = (errno.EINVAL, errno.EACCES)
 
+# SQLite syncs no folder here, so a power cut could bring back a journal that it has removed, and
+# undo a commit. In this mode it commits by emptying the journal, and syncs that.
+JOURNAL_MODE = "TRUNCATE"
+
+_SCANNER_WAIT_SECONDS, _SCANNER_PAUSE_SECONDS = 600, 0.02
 _READ_AND_WRITE = win32file.GENERIC_READ | win32file.GENERIC_WRITE
 _SHARED = win32file.FILE_SHARE_READ | win32file.FILE_SHARE_WRITE | win32file.FILE_SHARE_DELETE
 _DEVICES = re.compile(r"(con|prn|aux|nul|(com|lpt)[0-9¹²³])(\..*)?", re.IGNORECASE)
@@ -59,6 +66,12 @@ def is_private(path: Path) -> bool:
     return all(entries.GetAce(index)[-1] in trusted for index in range(entries.GetAceCount()))
 
 
+def prepare_journal(path: Path) -> None:
+    # One that SQLite made would take the folder's access list.
+    with suppress(FileExistsError):
+        make_file(path, private=True)
+
+
 def temporary_file(folder: Path) -> IO[bytes]:
     # It has a name, but is shared with nobody.
     path = folder / f".secagg-{secrets.token_hex(8)}.copy"
@@ -74,7 +87,17 @@ def load(path: Path) -> memoryview:
 
 
 def take_free_name(draft: Path, target: Path) -> None:
-    draft.rename(target)  # which replaces nothing here
+    # Only a scanner opens a draft, and it lets go in the end. The draft may be the only copy of a
+    # spent round's reply, so it is worth a long wait.
+    deadline = time.monotonic() + _SCANNER_WAIT_SECONDS
+    while True:
+        try:
+            draft.rename(target)  # which replaces nothing here
+            return
+        except PermissionError as error:
+            if error.winerror != winerror.ERROR_SHARING_VIOLATION or time.monotonic() > deadline:
+                raise
+        time.sleep(_SCANNER_PAUSE_SECONDS)
 
 
 def may_be_in_use(error: OSError) -> bool:

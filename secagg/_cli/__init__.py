@@ -7,7 +7,6 @@ from collections.abc import Sequence
 
 from .. import __version__
 from .._base.errors import SecaggError
-from .._base.system import system
 from . import (
     aggregator,
     audit,
@@ -41,8 +40,6 @@ _OUR_HINTS = {
 def main(argv: Sequence[str] | None = None) -> int:
     if isinstance(sys.stdout, io.TextIOWrapper):
         sys.stdout.reconfigure(errors="backslashreplace")  # any name prints under any locale
-    if argv is None:
-        argv = system.expand_wildcards(sys.argv[1:])
     arguments = _parser().parse_args(argv)
     try:
         notes: list[str] = []  # said at the end, where no progress bar is in their way

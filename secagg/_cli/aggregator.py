@@ -93,7 +93,7 @@ def _open(arguments: Namespace) -> None:
 def declare_follow_up(commands: Commands) -> None:
     summary = "with a threshold or --bits: close a phase, and write the asks of the next"
     parser = add_command(commands, "follow-up", _follow_up, summary)
-    parser.add_argument("messages", nargs="*", metavar="MESSAGE", help="all uploads, or answers")
+    parser.add_files("messages", "MESSAGE", "all uploads, or answers")
     _add_aggregator(parser, "the round's state, which this command updates")
     parser.add_argument("--again", action="store_true", help="write the open phase's asks again")
     parser.add_output("the folder for the asks, one per node", metavar="FOLDER")
@@ -122,9 +122,7 @@ def _follow_up(arguments: Namespace) -> None:
 
 def declare_aggregate(commands: Commands) -> None:
     parser = add_command(commands, "aggregate", _aggregate, "finish a round: write the mean")
-    parser.add_argument(
-        "messages", nargs="*", metavar="MESSAGE", help="the uploads, or the last phase's answers"
-    )
+    parser.add_files("messages", "MESSAGE", "the uploads, or the last phase's answers")
     _add_aggregator(parser, "the round's state")
     parser.add_argument("--base", metavar="FILE", help="the round's base, if it has moved")
     parser.add_argument(

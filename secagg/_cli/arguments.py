@@ -8,6 +8,7 @@ from fractions import Fraction
 from typing import Any, NoReturn, TypeAlias, get_args
 
 from .._base.errors import UsageError
+from .._base.system import system
 from .._node.accounting import Unit
 from .._schemes.registry import SCHEMES
 from .terminal import warn
@@ -15,6 +16,13 @@ from .terminal import warn
 Commands: TypeAlias = "argparse._SubParsersAction[Parser]"
 
 _DELTA = 1e-5
+
+
+class _Files(argparse.Action):
+    def __call__(
+        self, parser: object, arguments: argparse.Namespace, words: Any, option: object = None
+    ) -> None:
+        setattr(arguments, self.dest, system.expand_wildcards(words))
 
 
 class Parser(argparse.ArgumentParser):
@@ -28,6 +36,11 @@ class Parser(argparse.ArgumentParser):
 
     def add_file(self, option: str, help: str) -> None:
         self.add_argument(option, required=True, metavar="FILE", help=help)
+
+    def add_files(self, name: str, metavar: str, help: str, *, required: bool = False) -> None:
+        """A list of files, among which wildcards work on every system."""
+        count = "+" if required else "*"
+        self.add_argument(name, nargs=count, action=_Files, metavar=metavar, help=help)
 
     def add_output(self, help: str, *, required: bool = True, metavar: str = "FILE") -> None:
         self.add_argument("-o", "--out", required=required, metavar=metavar, help=help)

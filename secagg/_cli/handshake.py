@@ -25,9 +25,7 @@ def handshake_path(session_path: str) -> str:
 def declare_handshake(commands: Commands) -> None:
     summary = "before a session's rounds: give the nodes fresh keys, in three exchanges"
     parser = add_command(commands, "handshake", _handshake, summary)
-    parser.add_argument(
-        "messages", nargs="*", metavar="MESSAGE", help="all answers to the last asks; none to start"
-    )
+    parser.add_files("messages", "MESSAGE", "all answers to the last asks; none to start")
     add_aggregator(parser)
     parser.add_argument(
         "--without",

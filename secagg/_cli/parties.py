@@ -44,7 +44,7 @@ def _identity(arguments: Namespace) -> None:
 
 def declare_session(commands: Commands) -> None:
     parser = add_command(commands, "session", _session, "start a run of rounds under the terms")
-    parser.add_argument("nodes", nargs="*", metavar="PUB", help="without terms: each node's .pub")
+    parser.add_files("nodes", "PUB", "without terms: each node's .pub")
     source = parser.add_mutually_exclusive_group(required=True)
     source.add_argument("--terms", metavar="FILE", help="the terms that the sites accepted")
     source.add_argument("--aggregator", metavar="FILE", help="without terms: its .pub file")

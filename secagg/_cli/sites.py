@@ -86,7 +86,7 @@ def _settings(arguments: Namespace) -> dict[str, Any]:
 
 def declare_terms(commands: Commands) -> None:
     parser = add_command(commands, "terms", _terms, "build the terms from the public keys")
-    parser.add_argument("nodes", nargs="+", metavar="PUB", help="each site's .pub file")
+    parser.add_files("nodes", "PUB", "each site's .pub file", required=True)
     parser.add_file("--aggregator", "the aggregator's .pub file")
     parser.add_argument("--study", metavar="FILE", help="the study that the sites are to compute")
     agreement.add_options(parser, min_nodes="all, but 3 with --threshold, --group or --sparse")

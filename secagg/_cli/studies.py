@@ -50,7 +50,7 @@ def declare_run(commands: Commands) -> None:
     parser = add_command(commands, "run", _run, "run a study, or rehearse it on this machine")
     add = parser.add_argument
     add("study", metavar="STUDY", help="the terms; for a rehearsal, the study's file")
-    add("data", nargs="*", metavar="DATA", help="for a rehearsal: each site's file or folder")
+    parser.add_files("data", "DATA", "for a rehearsal: each site's file or folder")
     add("--out", "-o", metavar="DIR", help="for all results; a run in it is resumed")
     add("--identity", metavar="FILE", help="the server's private key")
     add("--folder", metavar="DIR", help="the folder that is shared with the sites")

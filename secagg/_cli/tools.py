@@ -28,11 +28,11 @@ from .terminal import progress, show, warn
 def declare_simulate(commands: Commands) -> None:
     summary = "average checkpoints in one go, playing every party"
     parser = add_command(commands, "simulate", _simulate, summary)
-    parser.add_argument(
+    parser.add_files(
         "checkpoints",
-        nargs="+",
-        metavar="CHECKPOINT",
-        help=".safetensors, .npz or .pt files, or Hugging Face folders",
+        "CHECKPOINT",
+        ".safetensors, .npz or .pt files, or Hugging Face folders",
+        required=True,
     )
     parser.add_argument(
         "--weights",

@@ -15,7 +15,7 @@ from .terminal import show
 
 def declare_train(commands: Commands) -> None:
     parser = add_command(commands, "train", _train, "run a federated experiment on tables")
-    parser.add_argument("files", nargs="+", metavar="FILE", help="a table, or one for each site")
+    parser.add_files("files", "FILE", "a table, or one for each site", required=True)
     parser.add_argument("--out", "-o", metavar="DIR", help="keep models, scores and a checkpoint")
     parser.add_argument("--resume", action="store_true", help="go on from the checkpoint in DIR")
     parser.add_argument("--json", action="store_true", help="print one JSON object")

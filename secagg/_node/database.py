@@ -12,6 +12,8 @@ from typing import TypeVar
 from urllib.parse import quote
 
 from .._base.errors import StorageError
+from .._base.files import patiently
+from .._base.system import system
 
 LOCK_WAIT_SECONDS = 60
 # For a file that is not yet in its place. A draft that fails is thrown away.
@@ -53,8 +55,13 @@ def transaction(path: Path, work: Work[T], unusable: Unusable, *, changes: bool)
         database.execute("PRAGMA synchronous = EXTRA")
         database.execute("PRAGMA fullfsync = ON")
         if changes:  # If some tool has switched the file to WAL, old pages would linger there.
-            database.execute("PRAGMA journal_mode = DELETE")
+            database.execute(f"PRAGMA journal_mode = {system.JOURNAL_MODE}")
         database.execute("BEGIN IMMEDIATE" if changes else "BEGIN")
+        if changes:
+            try:
+                patiently(system.prepare_journal, Path(f"{path}-journal"))
+            except OSError as error:
+                raise unusable(error) from None
         result = work(database)
         database.execute("COMMIT")
         return result

@@ -103,7 +103,7 @@ def simulate(
         return hub.open_round(1, **(round_options | current))
 
     report, steps = progress or no_progress, len(trees) + 1
-    with tempfile.TemporaryDirectory(prefix="secagg-") as folder:
+    with tempfile.TemporaryDirectory(prefix="secagg-", ignore_cleanup_errors=True) as folder:
 
         @cache
         def node(name: str) -> Node:

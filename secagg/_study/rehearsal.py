@@ -9,7 +9,7 @@ from typing import Any
 
 from .._base.checks import text
 from .._base.errors import SecaggError, StorageError, UsageError, in_words
-from .._base.files import make_folder
+from .._base.files import make_folder, patiently
 from .._link.remote import RemoteSites, throwaway_server
 from .._node.site_folder import SiteFolder
 from .._protocol.agreement import study_of
@@ -69,7 +69,7 @@ def rehearse(
     except SecaggError:
         _discard(out, terms)
         raise
-    shutil.rmtree(folder)
+    patiently(shutil.rmtree, folder)
     return outcome
 
 
@@ -112,4 +112,4 @@ def _discard(out: Path, terms: Terms) -> None:
     saved.load()
     if len(saved.notes.get("rows", ())) < 2:  # No round has trained.
         shutil.rmtree(out / progress.FOLDER, ignore_errors=True)
-        shutil.rmtree(out / FOLDER)
+        patiently(shutil.rmtree, out / FOLDER)

@@ -41,6 +41,11 @@ def test_sizes_match_the_model(dtype):
     assert list(map(number, draw_sizes(extents, seed=SEED))) == expected
 
 
+def test_a_size_without_a_peak_has_room_for_the_largest_dither():
+    (scale,) = decode_sizes(*draw_sizes([Extent("float16", 2.0**-10, 0.0, 1)]))
+    assert 2 <= scale / 2.0**-10 < 2.25
+
+
 def test_a_fresh_blur_fills_its_eighth_and_every_lower_bit():
     least, extents = 3 * 2**256, [Extent("float32", 1.0, 0.0, 3)] * 4000
     blurs = [number(size) - least for size in draw_sizes(extents) + draw_sizes(extents)]

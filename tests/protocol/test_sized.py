@@ -145,6 +145,24 @@ def test_the_sum_does_not_wrap_when_it_fills_the_range(parties, bits, monkeypatc
     assert np.abs(result.mean - values).max() <= result.error_bound
 
 
+def test_a_size_that_equals_its_range_is_within_it(parties, monkeypatch):
+    def draw_sizes(extents):
+        return [int(extent.largest * 2**256).to_bytes(64, "little") for extent in extents]
+
+    monkeypatch.setattr("secagg._values.encoder.draw_sizes", draw_sizes)
+    updates = dict.fromkeys("abc", np.zeros(COUNT, "f4")) | {"a": np.full(COUNT, 3, "f4")}
+    result = parties.run(1, updates, bits=16, scales={"values": 1.5})  # a range of 3
+    assert np.abs(result.mean - 1).max() <= result.error_bound < 1e-3
+
+
+def test_a_size_has_room_for_the_dither_of_a_tensors_last_part(parties, monkeypatch):
+    monkeypatch.setattr("secagg._values.encoder._MEASURED_AT_ONCE", 300)
+    base = np.concatenate([np.full(300, 2**-10), np.full(300, 1.5)]).astype("f2")
+    values = np.nextafter(base, np.float16(2))  # by 2^-10 at most, with a dither of half that
+    result = parties.run(1, dict.fromkeys("abc", values), base=base, bits=16)
+    assert result.scales["values"] >= 3 * 1.5 * 2**-10
+
+
 @pytest.mark.parametrize(
     "frozen",
     [
@@ -312,10 +330,13 @@ def test_a_base_that_is_trained_in_place_is_noticed(parties):
 
 
 def test_a_change_that_is_not_finite_spends_nothing(parties):
-    collector = parties.hub.open_round(1, like={"w": normal(1), "b": np.float32([0])}, bits=16)
+    def update():
+        return {"w": normal(1), "b": np.float32([0]), "c": np.float32([0])}
+
+    collector = parties.hub.open_round(1, like=update(), bits=16)
     joined = parties.node("a").join(collector.request)
-    for name in ("w", "b"):
-        values = {"w": normal(1), "b": np.float32([0])}
+    for name in update():
+        values = update()
         values[name][0] = np.nan
         with pytest.raises(RangeError, match=f"'{name}' holds NaN"):
             joined.protect(values)

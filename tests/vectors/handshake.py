@@ -144,9 +144,11 @@ def handshake():
 
 def fixed_round(file, keys):
     """Add an upload in fixed words, and the check of that round's patch."""
-    base = file.model("like", {"w": np.zeros(3, np.float32), "steps": np.array(0)})
-    own = Update(file.model("small", {"w": floats("own", (3,)), "steps": np.array(7)}), 10)
-    other = Update({"w": floats("other", (3,)), "steps": np.array(12)}, 21)
+    base = file.model("like", {"w": np.zeros(3, np.float32), "steps": np.array(0, np.int64)})
+    own = Update(
+        file.model("small", {"w": floats("own", (3,)), "steps": np.array(7, np.int64)}), 10
+    )
+    other = Update({"w": floats("other", (3,)), "steps": np.array(12, np.int64)}, 21)
     cohort = tuple(keys.members)
     request = request_for(
         keys.session, 3, 1, declared(base), None, cohort, transcript=keys.transcript
@@ -178,7 +180,7 @@ def checked_sums():
     keys = Steps(file, session, (0, 1, 2)).all()
     base = {name: floats(name, (257,), "float16") for name in ("known", "outgrown", "frozen")}
     base |= {"exp_avg_sq": np.full(257, 2.0**-12, np.float32), "bias": floats("bias", (2,))}
-    base = file.model("base", base | {"steps": np.array(7), "tied": base["known"]})
+    base = file.model("base", base | {"steps": np.array(7, np.int64), "tied": base["known"]})
 
     def update_of(node):
         moving = ("known", "outgrown", "bias")

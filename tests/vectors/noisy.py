@@ -14,14 +14,18 @@ from .vector_file import VectorFile
 def noisy_words():
     session = session_of("noisy", 3)
     file = VectorFile("Rounds with noise, of version 2 and 3, under LOM.", session)
-    base = {"w": floats("w", (2, 4)), "half": floats("half", (3,), "float16"), "steps": np.array(7)}
+    base = {
+        "w": floats("w", (2, 4)),
+        "half": floats("half", (3,), "float16"),
+        "steps": np.array(7, np.int64),
+    }
     file.model("base", base)
 
     def update(name, scale):
         values = {
             tensor: moved(f"{name} {tensor}", base[tensor], scale) for tensor in ("w", "half")
         }
-        return Update(file.model(name, values | {"steps": np.array(8)}), 50, base)
+        return Update(file.model(name, values | {"steps": np.array(8, np.int64)}), 50, base)
 
     def round(version, number, noise):
         return Round(request_for(session, version, number, declared(base), base, noise=noise))

@@ -27,7 +27,7 @@ def sized_values():
 def joye_libert():
     session = session_of("joye-libert", 3, scheme="jl", modulus=MODULUS)
     file = VectorFile("Fixed and sized rounds under Joye-Libert.", session)
-    small = file.model("small", {"w": floats("w", (16,)), "steps": np.array(7)})
+    small = file.model("small", {"w": floats("w", (16,)), "steps": np.array(7, np.int64)})
     file.upload(
         "fixed words", Round(request_for(session, 1, 1, declared(small))), Update(small, 10)
     )

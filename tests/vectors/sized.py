@@ -65,7 +65,8 @@ def every_kind_of_tensor(file, session):
         "small half": np.float16([1, 1.5, 0, -np.inf, 0.001]),
         "small double": np.float64([2.0**-30, 0.7, np.nan, -(2.0**-67)]),
         "small brain": floats("small brain", (3,), "bfloat16"),
-        "steps": np.array(7),
+        "steps": np.array(7, np.int64),
+        "new levels": floats("new levels", (257,), "int8", scale=100),
     }
     values = {name: moved(f"{name} moves", base[name], 0.01) for name in list(base)[:4]}
     values["half"][::2] = base["half"][::2]
@@ -74,13 +75,17 @@ def every_kind_of_tensor(file, session):
         "small half": np.float16([1, 1.501, 0, -np.inf, 0.0011]),
         "small double": np.float64([2.0**40, 0.1, np.nan, 2.0**-13 + 2.0**-65]),
         "small brain": moved("small brain moves", base["small brain"], 0.1),
-        "steps": np.array(12),
+        "steps": np.array(12, np.int64),
         "tied": values["half"],
         "aux/loss": np.array(0.3),
+        "new levels": base["new levels"] // 3,
+        "aux/spread": floats("spread", (257,)),
     }
     base["tied"] = base["half"]
     ranges = {"half": 2.0, "brain": 6.0, "outgrown": 0.01, "levels": 20_000.0}
-    tensors = declared(values, range=ranges, tie={"tied": 1}, weighted={"aux/loss": False})
+    ranges["aux/spread"] = 30.0
+    unweighted = {"aux/loss": False, "aux/spread": False}
+    tensors = declared(values, range=ranges, tie={"tied": 1}, weighted=unweighted)
     update = Update(file.model("mixed update", values), 33, file.model("mixed base", base))
     round = Round(request_for(session, 2, 2, tensors, base, bits=16))
 
@@ -88,7 +93,7 @@ def every_kind_of_tensor(file, session):
         bad_second_sums(file, round, second, first, update)
 
     second, first = with_second_sum(file, "every kind of tensor", round, update, before)
-    assert list(second.ranges) == [2, 3]
+    assert list(second.ranges) == [2, 3, 5]
     wider = second._replace(ranges={2: 100.0})
     ask = round.ask(SECOND_ASK, NODE, round.second_ask(wider, first))
     file.bad_ask("another second sum", "The node has answered one for this request.", ask, update)
@@ -99,15 +104,16 @@ def version_3(file, session):
         "master": floats("master", (257,), "bfloat16"),
         "stale": floats("stale", (258,), "float16"),
         "running_mean": floats("running_mean", (257,), "float16"),
+        "new mean": floats("new mean", (257,)),
     }
     values = {name: moved(f"{name} moves", base[name], 0.01) for name in base}
     values["master"] = moved("master moves", base["master"].astype(np.float32), 0.01)
     ranges = {"master": 0.5, "stale": 100.0, "running_mean": 0.001}
-    tensors = declared(base, range=ranges, exact={"running_mean": True})
+    tensors = declared(base, range=ranges, exact={"running_mean": True, "new mean": True})
     update = Update(file.model("wider update", values), 5, file.model("16-bit base", base))
     round = Round(request_for(session, 3, 3, tensors, base, bits=8))
     second, _ = with_second_sum(file, "version 3, in 8 bits", round, update)
-    assert list(second.ranges) == [1]
+    assert list(second.ranges) == [1, 3]
 
 
 def bad_requests(file, request, base):

@@ -1,7 +1,10 @@
 """What is different about files on Windows. `run` starts these tests with Windows's Python."""
 
+import errno
+import hashlib
 import mmap
 import os
+import pkgutil
 import shutil
 import subprocess
 import sys
@@ -15,10 +18,13 @@ import pytest
 from own_loop import Federation, shift, shifted
 from safetensors.numpy import load_file, save_file
 
-from secagg import Identity, Node, Session, StorageError, Terms
+from secagg import Identity, Node, Session, StorageError, Terms, UsageError
 from secagg._base import files, scratch
 from secagg._base.system import system
+from secagg._cli import _parser
 from secagg._cli.checking import private_copy
+from secagg._cli.checkpoints.checkpoint import check_memory
+from secagg._node.database import transaction
 from secagg._parties.array_file import read_arrays, write_arrays
 from secagg._study.data_digest import digest_data
 from secagg._study.folder import ExchangeFolder
@@ -49,6 +55,18 @@ def readers_of(path):
     return names - {"SYSTEM"}  # which wine adds to every list
 
 
+def spy_on(name, monkeypatch):
+    """Return a list that gets the arguments of each call."""
+    real, calls = pkgutil.resolve_name(name), []
+    monkeypatch.setattr(name, lambda *arguments: calls.append(arguments) or real(*arguments))
+    return calls
+
+
+def new_node(path):
+    keys = [Identity.generate(name) for name in ("a", "b", "c", "hub")]
+    return Node.create(path, Session([key.public for key in keys[:3]], keys[3].public), keys[0])
+
+
 def open_for_a_moment(path):
     """As a virus scanner has it."""
     file = open(path, "rb")  # noqa: SIM115
@@ -60,9 +78,7 @@ def test_keys_and_a_sites_state_are_their_owners_alone():
 
     secagg("site", "north")
     secagg("identity", "hub", "-o", "hub.key")
-    keys = [Identity.generate(name) for name in "abc"]
-    session = Session([key.public for key in keys], Identity.load("hub.key").public)
-    Node.create("a.db", session, keys[0])
+    new_node("a.db")
     files.make_folder(Path("state"))
     for path in "north.key", "hub.key", "a.db", "state":
         assert readers_of(path) == {win32api.GetUserName()}
@@ -71,16 +87,44 @@ def test_keys_and_a_sites_state_are_their_owners_alone():
     assert not system.is_private(Path("north.pub"))
 
 
-def test_a_private_list_takes_nothing_from_its_folder_and_passes_itself_on():
+def test_a_private_list_takes_nothing_from_its_folder_and_passes_itself_on(monkeypatch):
     """Wine neither inherits entries nor keeps their flags, so this looks at what is asked for."""
     import win32security as security
 
-    from secagg._base.windows import _user_alone
-
-    asked = _user_alone(inherited=True).SECURITY_DESCRIPTOR
+    calls = spy_on("win32file.CreateDirectoryW", monkeypatch)
+    files.make_folder(Path("state"))
+    ((_, attributes),) = calls
+    asked = attributes.SECURITY_DESCRIPTOR
     assert asked.GetSecurityDescriptorControl()[0] & security.SE_DACL_PROTECTED
     (_, flags), _, _ = asked.GetSecurityDescriptorDacl().GetAce(0)
     assert flags == security.OBJECT_INHERIT_ACE | security.CONTAINER_INHERIT_ACE
+
+
+def test_a_journal_is_private_in_any_folder_and_is_emptied_to_commit():
+    def change(database):
+        database.execute("UPDATE node SET rules = 'null'")
+        return journal.stat().st_size, system.is_private(journal)
+
+    new_node("a.db")
+    journal = Path("a.db-journal")
+    size, was_private = transaction(Path("a.db"), change, StorageError, changes=True)
+    assert (size > 0, was_private) == (True, True)
+    assert journal.stat().st_size == 0
+
+
+def test_a_new_file_and_its_name_are_synced(monkeypatch):
+    contents = spy_on("os.fsync", monkeypatch)
+    names = spy_on("win32file.FlushFileBuffers", monkeypatch)
+    files.write_file("key", b"new")
+    assert (len(contents), len(names)) == (1, 1)
+
+
+def test_a_reply_outwaits_a_slow_scanner(monkeypatch):
+    monkeypatch.setattr(files, "IN_USE_WAIT_SECONDS", 0.01)
+    with files.new_stream("reply") as draft:
+        draft.write(b"the only copy")
+        open_for_a_moment(draft.name)
+    assert Path("reply").read_bytes() == b"the only copy"
 
 
 def test_a_file_that_another_program_has_open_for_a_moment_is_waited_for():
@@ -168,6 +212,20 @@ def test_a_change_of_data_shows_though_its_time_was_set_back():
     assert digest_data(data, accepted).sha256 != accepted.sha256
 
 
+def test_a_folder_of_data_has_the_digest_that_it_has_on_linux():
+    for name in "a", "B":
+        Path(name).write_text(name)
+    names = [len(name).to_bytes(4, "little") + name for name in (b"B", b"a")]
+    digests = [hashlib.sha256(name).digest() for name in (b"B", b"a")]
+    assert digest_data(Path()).sha256 == hashlib.sha256(b"".join(names + digests)).hexdigest()
+
+
+def test_a_packed_checkpoint_is_held_to_the_machines_memory():
+    check_memory("small.npz", 2**20)
+    with pytest.raises(UsageError, match="more than this machine's memory"):
+        check_memory("liar.npz", 2**60)
+
+
 @pytest.mark.parametrize("start", ["Åse 100% #1", r"\\hospital\share"])
 def test_sites_work_in_folders_with_any_name_and_on_a_share(start, tmp_path):
     """`run` has made the share, as a folder of wine's."""
@@ -192,7 +250,19 @@ def test_an_outbox_is_not_held_to_260_characters(tmp_path):
         assert str(RunFiles(Path(folder), "0", ".reply").path("1")) == rf"{start}\0-1.reply"
 
 
-def test_the_exchange_folder_waits_for_a_program_that_reads_a_message():
+def test_the_exchange_folder_waits_for_programs_that_hold_its_files(monkeypatch):
+    def denied_at_first(call):
+        def deny_or_call(path, *arguments):
+            if (call, path) not in denied:
+                denied.add((call, path))
+                raise PermissionError(errno.EACCES, "Access is denied")
+            return call(path, *arguments)
+
+        return deny_or_call
+
+    denied = set()
+    for name in "exists", "read_bytes", "replace":
+        monkeypatch.setattr(Path, name, denied_at_first(getattr(Path, name)))
     keys = [Identity.generate(name).public for name in ("a", "b", "c", "hub")]
     folder = ExchangeFolder(Path("shared"), Terms(keys[:3], keys[3]))
 
@@ -216,6 +286,12 @@ def test_the_command_expands_wildcards_and_takes_either_separator():
     for out in "one/", "two\\":
         secagg("simulate", r"in [1]\*.safetensors", "-o", out)
         assert load_file(f"{out}model.safetensors")["w"].tolist() == [3, 3, 3]
+
+
+def test_an_options_value_is_no_wildcard():
+    Path("a.csv").touch()
+    arguments = _parser().parse_args(["train", "--label", "y", "--missing-code", "*", "*.csv"])
+    assert (arguments.missing_code, arguments.files) == (["*"], ["a.csv"])
 
 
 def test_a_party_may_have_a_devices_name():

@@ -91,7 +91,7 @@ def kill_while_protecting(node, request, moment):
 def test_a_node_that_is_killed_before_its_commit_can_answer_the_round(start, open_round):
     hub, request = open_round
     kill_while_protecting(start("windows"), request, "before")
-    assert Path("a.db-journal").exists()
+    assert Path("a.db-journal").stat().st_size
     hub("rounds.add", start("windows")("rounds.protect", "a", request, 1))
     assert hub("rounds.finish") == MEAN
 

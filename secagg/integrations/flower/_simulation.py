@@ -21,7 +21,7 @@ def is_simulated(context: Context) -> bool:
 @contextmanager
 def simulated_site(context: Context) -> Iterator[SiteFolder]:
     """Any worker may get a node's next message, so its files travel in the node's context."""
-    with TemporaryDirectory(prefix="secagg-") as name:
+    with TemporaryDirectory(prefix="secagg-", ignore_cleanup_errors=True) as name:
         folder = Path(name)
         for relative, data in context.state.pop(_FILES, {}).items():
             assert isinstance(data, bytes)

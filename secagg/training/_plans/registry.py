@@ -143,7 +143,7 @@ def importable(source: str) -> Iterator[None]:
     name = _module_name(source)
     # As a literal: in a file of its own, a coding comment could make it another text.
     code = f"exec(compile({source!a}, '<{name}>', 'exec', dont_inherit=True))"
-    with tempfile.TemporaryDirectory(prefix="secagg-plan-") as folder:
+    with tempfile.TemporaryDirectory(prefix="secagg-plan-", ignore_cleanup_errors=True) as folder:
         Path(folder, f"{name}.py").write_text(code, encoding="ascii")
         sys.path.append(folder)
         try:
