@@ -83,7 +83,7 @@ def study_text(frame, analyses, columns=None, **more):
 
 def write_files(folder, frame, analyses, columns=None, **more):
     """Return the study's path, and each site's."""
-    (folder / "study.toml").write_text(study_text(frame, analyses, columns, **more))
+    (folder / "study.toml").write_text(study_text(frame, analyses, columns, **more), "utf-8")
     paths = {}
     for site, rows in frame.groupby("site"):
         paths[f"site{site}"] = folder / f"site{site}.csv"

@@ -270,13 +270,12 @@ def test_the_exchange_folder_waits_for_programs_that_hold_its_files(monkeypatch)
         open_for_a_moment(next(Path("shared").glob("*.message")))
         return message
 
-    with ThreadPoolExecutor() as pool:
-        site = pool.submit(folder.serve, "a", handle)
-        try:
-            assert dict(folder.exchange({"a": b"hello"}, 60)) == {"a": b"hello"}
-        finally:
-            folder.finish()
-    site.result()
+    site = threading.Thread(target=folder.serve, args=("a", handle), daemon=True)
+    site.start()
+    assert dict(folder.exchange({"a": b"hello"}, 30)) == {"a": b"hello"}
+    folder.finish()
+    site.join(30)
+    assert not site.is_alive()
 
 
 def test_the_command_expands_wildcards_and_takes_either_separator():
