@@ -8,6 +8,7 @@ import torch
 
 from secagg import PeerError, simulate
 from secagg._study.description import Column
+from secagg._study.tables.plans import TablePlan
 from secagg._study.tables.scaling import Features
 from secagg._study.training.first_model import check_first_model
 from secagg._values.base import Snapshot
@@ -15,6 +16,16 @@ from secagg.federation import FedAdam, FedAvgM, FedYogi, History, Round, RoundCo
 from secagg.training import TrainingRequest, TrainingResult
 
 COUNT = 20_000  # A root that is not rounded correctly shows in a few values of a thousand.
+
+
+def test_the_built_in_models_first_weights_are_rounded_once():
+    torch.manual_seed(0)
+    model = TablePlan({"features": 13, "classes": 3}).model
+    torch.manual_seed(0)
+    for weights, inputs in zip(model.parameters(), [13, 13, 13, 13, 32], strict=True):
+        draws = torch.rand(weights.shape).numpy().astype(np.float64)
+        exact = (2 * draws - 1) * float(np.float32(1 / math.sqrt(inputs)))
+        assert weights.detach().numpy().tobytes() == exact.astype(np.float32).tobytes()
 
 
 def momentum(strategy, state, change, _):

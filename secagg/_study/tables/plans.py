@@ -1,5 +1,6 @@
 """The built-in training plan for tables, and the rows that a site gives to any plan."""
 
+import math
 from typing import Any
 
 import torch
@@ -45,14 +46,26 @@ class SiteRowsPlan(TrainingPlan):
         return data.held_out
 
 
+def _layer(inputs: int, outputs: int, *, bias: bool = True) -> nn.Module:
+    """A linear layer with torch's usual draws, rounded in the same way on every machine.
+
+    `uniform_` fuses its multiplication and addition on some systems and not on others. A weight
+    near zero then differs by thousands of units in its last place, and sites refuse the model.
+    """
+    layer: nn.Module = nn.utils.skip_init(nn.Linear, inputs, outputs, bias=bias)  # type: ignore[no-untyped-call]
+    for each in layer.parameters():
+        each.data = (2 * torch.rand_like(each) - 1) * (1 / math.sqrt(inputs))
+    return layer
+
+
 class _TableModel(nn.Module):
     """Logistic regression, plus one hidden layer for what a line cannot separate."""
 
     def __init__(self, features: int, classes: int) -> None:
         super().__init__()
-        self.linear = nn.Linear(features, classes)
-        self.hidden = nn.Linear(features, _HIDDEN_UNITS)
-        self.output = nn.Linear(_HIDDEN_UNITS, classes, bias=False)
+        self.linear = _layer(features, classes)
+        self.hidden = _layer(features, _HIDDEN_UNITS)
+        self.output = _layer(_HIDDEN_UNITS, classes, bias=False)
 
     def forward(self, rows: torch.Tensor) -> Any:
         return self.linear(rows) + self.output(self.hidden(rows).relu())

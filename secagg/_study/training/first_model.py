@@ -24,7 +24,9 @@ def check_first_model(given: Snapshot, own: Snapshot) -> None:
         if not is_alike or not _is_close(given.array(name), own.array(name), infos[0][0]):
             raise RuleError(
                 f"the first model is not what the plan and the seed give here: {name[:256]!r} "
-                "differs. All parties need the same versions of torch and of any pretrained weights"
+                "differs. All parties need the same versions of torch and of any pretrained "
+                "weights. Across operating systems or kinds of CPU, the plan must also draw its "
+                "weights from torch.rand, as the guide to the study file shows"
             )
 
 
