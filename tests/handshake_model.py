@@ -7,11 +7,11 @@ import hashlib
 import hmac
 import struct
 
-import mlkem_model
 from cryptography.hazmat.primitives.asymmetric.mlkem import MLKEM768PrivateKey
 from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X25519PublicKey
 from cryptography.hazmat.primitives.ciphers.aead import AESGCM
 from message_model import pieces, prefix, u32
+from vectors.recorded_hpke import encrypt
 
 HPKE_SUITE = b"HPKE" + struct.pack(">HHH", 0x647A, 0x0001, 0x0002)
 HYBRID_LABEL = b"\\.//^\\"
@@ -66,9 +66,13 @@ def public_half(private):
     return b"".join(key.public_key().public_bytes_raw() for key in private_keys(private))
 
 
-def hpke_key(both_secrets, ephemeral, recipient, info):
-    """Return the cipher and its nonce. `recipient` is the X25519 half of its public key."""
-    shared = hashlib.sha3_256(both_secrets + ephemeral + recipient + HYBRID_LABEL).digest()
+def decrypt(private, ciphertext, info):
+    lattice, curve = private_keys(private)
+    encapsulated, ephemeral, sealed = ciphertext[:1088], ciphertext[1088:1120], ciphertext[1120:]
+    both = lattice.decapsulate(encapsulated)
+    both += curve.exchange(X25519PublicKey.from_public_bytes(ephemeral))
+    own = curve.public_key().public_bytes_raw()
+    shared = hashlib.sha3_256(both + ephemeral + own + HYBRID_LABEL).digest()
 
     # The key schedule of RFC 9180, section 5.1, in the base mode.
     label = b"HPKE-v1" + HPKE_SUITE
@@ -77,26 +81,7 @@ def hpke_key(both_secrets, ephemeral, recipient, info):
     secret = extract(shared, label + b"secret")
     key = expand(secret, struct.pack(">H", 32) + label + b"key" + context)
     nonce = expand(secret, struct.pack(">H", 12) + label + b"base_nonce" + context, 12)
-    return AESGCM(key), nonce
-
-
-def decrypt(private, ciphertext, info):
-    lattice, curve = private_keys(private)
-    encapsulated, ephemeral, sealed = ciphertext[:1088], ciphertext[1088:1120], ciphertext[1120:]
-    both = lattice.decapsulate(encapsulated)
-    both += curve.exchange(X25519PublicKey.from_public_bytes(ephemeral))
-    cipher, nonce = hpke_key(both, ephemeral, curve.public_key().public_bytes_raw(), info)
-    return cipher.decrypt(nonce, sealed, None)
-
-
-def encrypt(public, content, info, randomness):
-    """`randomness` is ML-KEM's 32 bytes, and then an X25519 private key."""
-    both, encapsulated = mlkem_model.encapsulate(public[:1184], randomness[:32])
-    curve = X25519PrivateKey.from_private_bytes(randomness[32:])
-    both += curve.exchange(X25519PublicKey.from_public_bytes(public[1184:]))
-    ephemeral = curve.public_key().public_bytes_raw()
-    cipher, nonce = hpke_key(both, ephemeral, public[1184:], info)
-    return encapsulated + ephemeral + cipher.encrypt(nonce, content, None)
+    return AESGCM(key).decrypt(nonce, sealed, None)
 
 
 class Handshake:
@@ -104,14 +89,12 @@ class Handshake:
 
     def __init__(self, session, id, draws):
         self.session, self.id, self.members = session, id, list(draws)
-        self.private, self.contributions, self.drawn, self._randomness = {}, {}, {}, {}
+        self.private, self.contributions, self.drawn = {}, {}, {}
         for node, draw in draws.items():
             self.private[node] = draw("private_half", 96)
             self.contributions[node] = draw("contribution", 32)
             secrets = pieces(draw("secrets", 32 * len(draws)), 32)
             self.drawn[node] = dict(zip(self.members, secrets, strict=True))
-            randomness = pieces(draw("hpke_randomness", 64 * (len(draws) - 1)), 64)
-            self._randomness[node] = dict(zip(self.others(node), randomness, strict=True))
         self.offers = {node: self.message(18, node, self.public(node)) for node in self.members}
         self.transcript = transcript(b"".join(self.offers.values()))
         self.group_key = group_key(self.transcript, self.contributions.values())
@@ -131,7 +114,7 @@ class Handshake:
 
     def ciphertext(self, a, b):
         content = self.contributions[a] + self.drawn[a][b]
-        return encrypt(self.public(b), content, self.info(a, b), self._randomness[a][b])
+        return encrypt(self.public(b), content, self.info(a, b))
 
     def sealed(self, a, b, ciphertext=None):
         ciphertext = ciphertext or self.ciphertext(a, b)

@@ -185,7 +185,10 @@ def checked_sums():
     def update_of(node):
         moving = ("known", "outgrown", "bias")
         values = base | {name: moved(f"{name} at {node}", base[name], 0.01) for name in moving}
-        values |= {"exp_avg_sq": np.float32([0.01] + [0] * 256), "steps": np.array(7 + node)}
+        values |= {
+            "exp_avg_sq": np.float32([0.01] + [0] * 256),
+            "steps": np.array(7 + node, np.int64),
+        }
         values |= {"tied": values["known"], "aux/loss": np.array(0.3 * node)}
         return Update(values, 10 + node, base)
 

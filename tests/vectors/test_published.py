@@ -118,7 +118,7 @@ class Player:
             names = [node["name"] for node in self._content["nodes"]]
             counted = [names.index(name) for name in outcome.nodes]
             assert {"counted": counted, "total_weight": outcome.total_weight} == step["fields"]
-        elif "hpke_randomness" in step.get("draws", {}):
+        elif "recipients" in step.get("intermediate", {}):
             assert self._unsealed(step, outcome) == self._unsealed(
                 step, bytes.fromhex(step["reply"])
             )
