@@ -142,7 +142,7 @@ def test_a_round_that_was_spent_without_its_reply_is_never_computed_again(tmp_pa
         raise KeyboardInterrupt
 
     def train(name, model, config):
-        patch.setattr("secagg._base.files._take_free_name", killed)  # the reply's rename
+        patch.setattr("secagg._base.posix.take_free_name", killed)  # the reply's rename
         return model, 1
 
     federation = Federation(tmp_path)
