@@ -51,13 +51,14 @@ target_link_libraries(secagg PRIVATE OpenSSL::Crypto Threads::Threads secagg::gm
 if(WIN32)
   target_link_libraries(secagg PRIVATE bcrypt)
   # With the compiler's own libraries inside, a DLL needs only those of OpenSSL and GMP beside it.
-  add_link_options(-static)
+  add_link_options(-static) # for the targets below: the Python module and the tests
   target_link_options(secagg PRIVATE -static)
 endif()
 include(cmake/avx2.cmake)
 
 if(SKBUILD)
-  # The interpreter is the one that runs the build. In a cross build the headers are another's.
+  # The Python that runs the build writes the module's source. In a cross build it is not the
+  # Python that the module is for, so only that one's headers and library are looked up.
   set(generator ${Python_EXECUTABLE} ${PROJECT_SOURCE_DIR}/bindings/generate.py)
   find_package(Python REQUIRED COMPONENTS Development.Module ${SKBUILD_SABI_COMPONENT})
   add_custom_command(OUTPUT _libsecagg.c

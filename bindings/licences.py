@@ -1,7 +1,8 @@
 """Usage: licences.py FOLDER [FILE...]
 
 Gather in FOLDER the licences of the libraries that a wheel carries, and copies of any more files.
-GMP's are those of gmpy2, which must be installed. OpenSSL's is our own.
+GMP has the same licence as gmpy2, which must be installed for its texts. OpenSSL has the same as
+secagg.
 """
 
 import shutil

@@ -3,7 +3,9 @@
 # quietly COMMAND...: shows the output only if it fails, and then ends the script.
 quietly() {
     local output
-    output=$("$@" 2>&1) || { echo "$output" >&2 && exit 1; }
+    output=$("$@" 2>&1) && return
+    printf '%s\nfailed: %s\n' "$output" "$*" >&2
+    exit 1
 }
 
 # need PACKAGE...: on Debian, installs those that are missing.

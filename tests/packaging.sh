@@ -5,6 +5,7 @@
 set -euo pipefail
 
 root=$(cd "$(dirname "$0")/.." && pwd)
+source "$root/bindings/shell.sh"
 versions=(3.10 3.11 3.12 3.13)
 # It builds the wheel, and borrows the torch of the checkout's environment.
 main=$("$root/.venv/bin/python" -c 'import sys; print("%d.%d" % sys.version_info[:2])')
@@ -19,13 +20,6 @@ unset PYTHONPATH
 fail() {
   echo "packaging: $*" >&2
   exit 1
-}
-
-quietly() {
-  "$@" >"$work/log" 2>&1 || {
-    tail -n 60 "$work/log" >&2
-    fail "failed: $*"
-  }
 }
 
 find_python() {

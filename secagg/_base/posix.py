@@ -102,9 +102,9 @@ def locked(path: Path) -> Iterator[None]:
 
 
 def hold_folder(folder: Path) -> int:
-    """Keep `remove_unless_held` from a new folder, until the descriptor is closed.
+    """Protect a new folder from `remove_unless_held`, until the returned descriptor is closed.
 
-    The folder may have been removed just before. It then has no file named "lock".
+    Another process may have removed it first. The caller tells that by its missing file "lock".
     """
     lock = _open_lock(folder)
     with suppress(OSError):  # where there are no locks, nobody removes it either
@@ -129,13 +129,16 @@ def _open_lock(folder: Path) -> int:
     return os.open(folder / "lock", os.O_RDWR | os.O_CREAT | os.O_NOFOLLOW, 0o600)
 
 
-def changed_at(path: Path) -> int:
-    """The time of the last change, in ns. It moves even if a program sets `st_mtime` back."""
-    return path.stat().st_ctime_ns
+def changed_at(path: Path, found: os.stat_result) -> int:
+    """The time of the last change, in ns. It moves even if a program sets `st_mtime` back.
+
+    `found` is the path's `stat`, which the caller has already.
+    """
+    return found.st_ctime_ns
 
 
 def for_long_names(folder: Path) -> Path:
-    """The same folder, written so that the length of its path sets no limit to its files' names."""
+    """The same folder, in a form that lets the paths of its files be of any length."""
     return folder
 
 
@@ -144,9 +147,9 @@ def is_device_name(stem: str) -> bool:
     return False
 
 
-def expand_wildcards(arguments: list[str]) -> list[str]:
-    """A command's list of files, with `*.pub` as those that it stands for."""
-    return arguments  # The shell has done it.
+def expand_wildcards(paths: list[str]) -> list[str]:
+    """Replace each pattern, such as `*.pub`, with the files that match it, if any do."""
+    return paths  # The shell has done it.
 
 
 def memory_bytes() -> int:

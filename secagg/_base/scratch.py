@@ -63,7 +63,7 @@ def _clear_abandoned(parent: Path) -> None:
 
 
 def _has_memory() -> bool:
-    """On Windows the path has no drive, and would be any folder that a user had made there."""
+    # On Windows the path is not absolute, and any folder of that name would be on a disk.
     if not (MEMORY_FOLDER.is_absolute() and os.access(MEMORY_FOLDER, os.W_OK)):
         return False
     return shutil.disk_usage(MEMORY_FOLDER).free > 2**30

@@ -136,8 +136,8 @@ def remove_unless_held(folder: Path, free_name: Path) -> None:
     shutil.rmtree(folder, ignore_errors=True)
 
 
-def changed_at(path: Path) -> int:
-    # `st_ctime` is the time of creation here.
+def changed_at(path: Path, found: os.stat_result) -> int:
+    # `found.st_ctime` is the time of creation here.
     with _as_os_error(path), _opened(path, ntsecuritycon.FILE_READ_ATTRIBUTES) as handle:
         times = win32file.GetFileInformationByHandleEx(handle, win32file.FileBasicInfo)
     return int(times["ChangeTime"].timestamp() * 1e9)
@@ -157,14 +157,14 @@ def is_device_name(stem: str) -> bool:
     return _DEVICES.fullmatch(stem) is not None
 
 
-def expand_wildcards(arguments: list[str]) -> list[str]:
-    # Windows's shells leave that to the program. No file's name can hold * or ?, but it can hold [.
+def expand_wildcards(paths: list[str]) -> list[str]:
+    # Windows's shells leave that to the program. Only * and ? are wildcards here, so [ is escaped.
     expanded = []
-    for argument in arguments:
+    for path in paths:
         files = []
-        if "*" in argument or "?" in argument:
-            files = sorted(glob.glob(argument.replace("[", "[[]")))
-        expanded += files or [argument]
+        if "*" in path or "?" in path:
+            files = sorted(glob.glob(path.replace("[", "[[]")))
+        expanded += files or [path]
     return expanded
 
 
@@ -205,7 +205,7 @@ def _create_private(path: Path, flags: int) -> Any:
 
 
 def _opened(path: Path, rights: int) -> AbstractContextManager[Any]:
-    """A handle of a file or a folder that is in no other program's way."""
+    """Open a file or a folder. Other programs can still read, write and remove it."""
     even_a_folder = win32file.FILE_FLAG_BACKUP_SEMANTICS
     return closing(
         win32file.CreateFileW(

@@ -45,9 +45,9 @@ def _files_in(folder: Path) -> list[Path]:
 
 
 def _stamp_of(file: Path) -> bytes:
-    """A copy that keeps times sets the time of the last write back, but not that of the change."""
+    """A program can set the time of the last write back, so the time of change counts too."""
     found = file.stat()
-    return f"{found.st_size} {found.st_mtime_ns} {system.changed_at(file)};".encode()
+    return f"{found.st_size} {found.st_mtime_ns} {system.changed_at(file, found)};".encode()
 
 
 def _sha256_of(file: Path) -> bytes:
